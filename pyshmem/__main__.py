@@ -1,0 +1,8 @@
+"""`python -m pyshmem` is the `pyshmem` command."""
+
+import sys
+
+from pyshmem._cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

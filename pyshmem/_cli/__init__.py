@@ -1,0 +1,34 @@
+"""The `pyshmem` command."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+# A command is a module with `main(argv) -> int`, imported only when it is asked for.
+COMMANDS = {
+    "run": ("pyshmem._cli.run", "start a program on several PEs"),
+    "demo": ("pyshmem._demo", "filter a photograph and attend over its patches, across PEs"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command that `argv` names, and return its exit status."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="pyshmem", description="OpenSHMEM for Python, on CPUs and GPUs.")
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+
+    options = parser.parse_args(arguments[:1])  # the rest belongs to the command
+    if options.version:
+        from importlib.metadata import version
+
+        print("pyshmem", version("pyshmem-rdma"))
+        return 0
+    if options.command is None:
+        parser.error(f"name a command: {', '.join(COMMANDS)}")
+    module, _ = COMMANDS[options.command]
+    status: int = importlib.import_module(module).main(arguments[1:])
+    return status
