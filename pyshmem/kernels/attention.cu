@@ -1,0 +1,139 @@
+// One PE's share of attention, by an online softmax. Portable: any GPU, element type and width.
+#include "tile.cuh"
+
+#ifndef VALUE_COLUMNS
+#define VALUE_COLUMNS 64  // that one block sums; wider values take more blocks along y
+#endif
+
+constexpr int kTileKeys = kTileRows;
+constexpr int kThreadKeys = kTileKeys / kLanes;
+constexpr int kThreadColumns = VALUE_COLUMNS / kLanes;
+constexpr int kNoKey = 0x7fffffff;
+
+struct Span {
+  int start, stop;  // both zero if empty
+
+  __device__ bool holds(int key) const { return start <= key && key < stop; }
+  __device__ int next(int key) const { return key < stop ? max(start, key) : kNoKey; }
+};
+
+// The keys that one query sees.
+struct Spans {
+  Span a, b;
+
+  __device__ bool holds(int key) const { return a.holds(key) || b.holds(key); }
+  __device__ int next(int key) const { return min(a.next(key), b.next(key)); }
+};
+
+// Combines a value over the 16 threads that hold the same rows.
+template <class Value, class Combine>
+__device__ inline Value across_lanes(Value value, Combine combine) {
+#pragma unroll
+  for (int lane = kLanes / 2; lane > 0; lane /= 2) value = combine(value, __shfl_xor_sync(~0u, value, lane));
+  return value;
+}
+
+// The first key from `key` on that any query of the tile sees. Every thread gets the same answer.
+__device__ inline int next_key(const Spans* spans, int key) {
+  int next = kNoKey;
+#pragma unroll
+  for (int j = 0; j < kTileRows / kLanes; ++j) next = min(next, spans[tile_column(j)].next(key));
+  return across_lanes(next, [](int a, int b) { return min(a, b); });
+}
+
+// A block takes 64 queries of one head through the tiles of keys that they see.
+extern "C" __global__ void __launch_bounds__(kThreads)
+    attention(Element* __restrict__ output, Real* __restrict__ lse, const Element* __restrict__ q,
+              const Element* __restrict__ k, const Element* __restrict__ v, const Spans* all_spans,
+              const int* key_head_of, long queries, long keys, long heads, long key_heads, long width,
+              long value_width, double scale) {
+  __shared__ Spans spans[kTileRows];
+  __shared__ Line<kTileRows> weights[kTileKeys];
+  __shared__ union {
+    Line<kTileRows> qk[2][kDepth];
+    Line<VALUE_COLUMNS> v[kDepth];
+  } staged;
+
+  // The last queries go first, since under a causal mask they have the most to do.
+  const long head = blockIdx.x % heads;
+  const long first_query = (gridDim.x - 1 - blockIdx.x) / heads * kTileRows;
+  const long first_column = long{blockIdx.y} * VALUE_COLUMNS;
+  const long q_pitch = heads * width, k_pitch = key_heads * width, v_pitch = key_heads * value_width;
+  q += first_query * q_pitch + head * width;
+  k += key_head_of[head] * width;
+  v += key_head_of[head] * value_width + first_column;
+
+  if (threadIdx.x < kTileRows) {
+    spans[threadIdx.x] = first_query + threadIdx.x < queries ? all_spans[first_query + threadIdx.x] : Spans{};
+  }
+  __syncthreads();
+
+  const Real minus_infinity = __uint_as_float(0xff800000);
+  Real peak[kThreadRows], total[kThreadRows] = {}, sums[kThreadRows][kThreadColumns] = {};
+#pragma unroll
+  for (int i = 0; i < kThreadRows; ++i) peak[i] = minus_infinity;
+
+  for (int first_key = next_key(spans, 0); first_key != kNoKey;
+       first_key = next_key(spans, first_key + kTileKeys)) {
+    Real scores[kThreadRows][kThreadKeys] = {};
+    for (long column = 0; column < width; column += kDepth) {
+      stage_transposed(staged.qk[0], q, q_pitch, queries - first_query, width, column);
+      stage_transposed(staged.qk[1], k + first_key * k_pitch, k_pitch, keys - first_key, width, column);
+      __syncthreads();
+      multiply_add(scores, staged.qk[0], staged.qk[1]);
+      __syncthreads();
+    }
+
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) {
+      const Spans visible = spans[tile_row(i)];
+      Real new_peak = peak[i];
+#pragma unroll
+      for (int j = 0; j < kThreadKeys; ++j) {
+        scores[i][j] =
+            visible.holds(first_key + tile_column(j)) ? scores[i][j] * Real(scale) : minus_infinity;
+        new_peak = fmax(new_peak, scores[i][j]);
+      }
+      new_peak = across_lanes(new_peak, [](Real a, Real b) { return fmax(a, b); });
+      const Real shift = new_peak == minus_infinity ? Real(0) : new_peak;  // no key yet: avoid inf - inf
+      const Real decay = exp(peak[i] - shift);
+      peak[i] = new_peak;
+      total[i] *= decay;
+#pragma unroll
+      for (int j = 0; j < kThreadColumns; ++j) sums[i][j] *= decay;
+#pragma unroll
+      for (int j = 0; j < kThreadKeys; ++j) {
+        const Real weight = exp(scores[i][j] - shift);
+        weights[tile_column(j)].at[tile_row(i)] = weight;
+        total[i] += weight;
+      }
+    }
+
+    for (int first = 0; first < kTileKeys; first += kDepth) {
+#pragma unroll
+      for (int step = 0; step < kDepth; step += kThreads / VALUE_COLUMNS) {
+        const int line = step + threadIdx.x / VALUE_COLUMNS, column = threadIdx.x % VALUE_COLUMNS;
+        const long key = first_key + first + line;
+        const bool inside = key < keys && first_column + column < value_width;
+        staged.v[line].at[column] = inside ? Real(v[key * v_pitch + column]) : Real(0);
+      }
+      __syncthreads();
+      multiply_add(sums, weights + first, staged.v);
+      __syncthreads();
+    }
+  }
+
+#pragma unroll
+  for (int i = 0; i < kThreadRows; ++i) {
+    const Real norm = across_lanes(total[i], [](Real a, Real b) { return a + b; });
+    const long query = first_query + tile_row(i), row = query * heads + head;
+    if (query >= queries) continue;
+    if (first_column + tile_column(0) == 0) lse[row] = peak[i] + log(norm);
+#pragma unroll
+    for (int j = 0; j < kThreadColumns; ++j) {
+      const long column = first_column + tile_column(j);
+      if (column < value_width)
+        output[row * value_width + column] = Element(norm == 0 ? 0 : sums[i][j] / norm);
+    }
+  }
+}

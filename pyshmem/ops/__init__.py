@@ -1,0 +1,13 @@
+"""Tensor operations on arrays that are split over the PEs.
+
+Each operation is a cached plan (``_*_plan``: who needs which rows, in pure Python), the one exchange that
+all of them share (``_exchange``), and local arithmetic (``_*_cpu``, ``_*_gpu``).
+"""
+
+from pyshmem.ops._attention import attention
+from pyshmem.ops._conv import conv
+from pyshmem.ops._halo import halo_exchange
+from pyshmem.ops._key_ranges import KeyRanges
+from pyshmem.ops._sharded import ShardedArray, from_local, shard
+
+__all__ = ["KeyRanges", "ShardedArray", "attention", "conv", "from_local", "halo_exchange", "shard"]

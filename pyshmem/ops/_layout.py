@@ -1,0 +1,35 @@
+"""How an array is split over the PEs."""
+
+from typing import NamedTuple, TypeAlias
+
+Shape: TypeAlias = tuple[int, ...]
+Interval: TypeAlias = tuple[int, int]  # [start, stop)
+
+
+class Layout(NamedTuple):
+    """PE ``p`` holds rows ``bounds[p]`` up to ``bounds[p + 1]``. A row is an index along ``axis``."""
+
+    shape: Shape
+    axis: int
+    bounds: tuple[int, ...]
+
+    @property
+    def n_pes(self) -> int:
+        return len(self.bounds) - 1
+
+    @property
+    def parts(self) -> tuple[Interval, ...]:
+        return tuple(zip(self.bounds, self.bounds[1:], strict=False))
+
+    def local_shape(self, pe: int) -> Shape:
+        return replaced(self.shape, self.axis, self.bounds[pe + 1] - self.bounds[pe])
+
+
+def even_layout(shape: Shape, axis: int, n_pes: int) -> Layout:
+    """Split as ``numpy.array_split`` does: the first PEs take one row more."""
+    rows, extra = divmod(shape[axis], n_pes)
+    return Layout(shape, axis, tuple(pe * rows + min(pe, extra) for pe in range(n_pes + 1)))
+
+
+def replaced(values: tuple[int, ...], index: int, value: int) -> tuple[int, ...]:
+    return (*values[:index], value, *values[index + 1 :])

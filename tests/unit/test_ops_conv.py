@@ -1,0 +1,129 @@
+"""Conv's plan and CPU arithmetic, run for all PEs in one process."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from pyshmem.ops import _conv_cpu
+from pyshmem.ops._conv_plan import check_shapes, plan_conv, resolve_windows
+from pyshmem.ops._layout import Layout, even_layout
+from tests import reference
+from tests.reference import assert_close, normal
+
+
+def split_conv(x, weight, bias, layout, group=1, **attributes):
+    check_shapes(x.shape, weight.shape, None if bias is None else bias.shape, group)
+    windows = resolve_windows(x.shape[2:], weight.shape[2:], **attributes)
+    parts = []
+    for pe in range(layout.n_pes):
+        plan = plan_conv(layout, len(weight), windows, pe)
+        ((start, stop),) = plan.needs[pe]
+        parts.append(np.full(plan.layout.local_shape(pe), np.nan, x.dtype))
+        if parts[-1].size:
+            rows = x.take(np.arange(start, stop), layout.axis)
+            _conv_cpu.convolve(parts[-1], rows, weight, bias, plan.windows)
+    return np.concatenate(parts, layout.axis)
+
+
+def random_layout(rng, shape):
+    axis = int(rng.choice([0, *range(2, len(shape))]))
+    return Layout(shape, axis, reference.random_bounds(rng, shape[axis], rng.integers(1, 9)))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_agrees_with_onnx_runtime(seed):
+    rng = np.random.default_rng(seed)
+    x, weight, bias, attributes = reference.random_conv(rng)
+    if seed % 2:
+        x = np.pad(x, [(0, 0)] * 2 + [(0, 3)] * (x.ndim - 2), "reflect")
+        del attributes["pads"], attributes["dilations"]  # ONNX Runtime refuses dilation with SAME padding
+        attributes["strides"] = np.minimum(attributes["strides"], weight.shape[2:]).tolist()
+        attributes["auto_pad"] = str(rng.choice(["VALID", "SAME_UPPER", "SAME_LOWER"]))
+    y = split_conv(x, weight, bias, random_layout(rng, x.shape), **attributes)
+    assert_close(y, reference.onnx_conv(x, weight, bias, **attributes))
+
+
+@pytest.mark.parametrize("dtype", reference.DTYPES)
+@pytest.mark.parametrize("seed", range(8))
+def test_agrees_with_float64_in_small_blocks(seed, dtype, monkeypatch):
+    monkeypatch.setattr(_conv_cpu, "_BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr(_conv_cpu, "_MIN_BLOCK_PIXELS", 5 + 9 * seed)
+    rng = np.random.default_rng(seed)
+    *arrays, attributes = reference.random_conv(rng)
+    x, weight, bias = (None if a is None else a.astype(dtype) for a in arrays)
+    y = split_conv(x, weight, bias, random_layout(rng, x.shape), **attributes)
+    assert_close(y, reference.conv(x, weight, bias, **attributes))
+
+
+@pytest.mark.parametrize(
+    ("width", "taps", "attributes", "pads", "outputs"),
+    [
+        (22, 3, {"auto_pad": "SAME_UPPER", "dilations": [2]}, (2, 2), 22),
+        (6, 3, {"auto_pad": "SAME_UPPER", "strides": [2]}, (0, 1), 3),
+        (6, 3, {"auto_pad": "SAME_LOWER", "strides": [2]}, (1, 0), 3),
+        (6, 1, {"auto_pad": "SAME_LOWER", "strides": [3]}, (0, 0), 2),
+        (6, 3, {"auto_pad": "VALID", "strides": [2]}, (0, 0), 2),
+    ],
+)
+def test_auto_pad(width, taps, attributes, pads, outputs):
+    (window,) = resolve_windows((width,), (taps,), **attributes)
+    assert ((window.before, window.after), window.outputs(width)) == (pads, outputs)
+
+
+@pytest.mark.parametrize("pads", [(2, 1), (1, 2), (3, 0)])
+def test_padding_that_keeps_the_length_keeps_the_bounds(pads):
+    layout = Layout((1, 1, 20), 2, (0, 0, 1, 9, 9, 20, 20))
+    assert plan_conv(layout, 1, resolve_windows((20,), (4,), pads=pads), 0).layout == layout
+
+
+def test_a_pe_needs_only_its_halo():
+    windows = resolve_windows((32,), (7,), strides=[2], pads=[3, 3])
+    plan = plan_conv(even_layout((1, 1, 32), 2, 4), 1, windows, 0)
+    assert plan.layout.bounds == (0, 4, 8, 12, 16)
+    assert plan.needs == (((0, 10),), ((5, 18),), ((13, 26),), ((21, 32),))
+
+
+def test_the_input_is_never_unfolded_whole():
+    x, weight = normal(0, (1, 8, 384, 384)), normal(1, (1, 8, 5, 5))
+    y = np.empty((1, 1, 380, 380), np.float32)
+    tracemalloc.start()
+    _conv_cpu.convolve(y, x, weight, None, resolve_windows((384, 384), (5, 5)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 25 * x.nbytes / 10
+
+
+@pytest.mark.parametrize(
+    ("attributes", "error", "message"),
+    [
+        ({"pads": [1] * 4, "auto_pad": "VALID"}, ValueError, r"pads=\[1, 1, 1, 1\].*'VALID'"),
+        ({"auto_pad": "SAME"}, ValueError, "not 'SAME'"),
+        ({"pads": [1, 1]}, ValueError, r"pads must be 4 .*\(1, 1\)"),
+        ({"pads": [0, 0, -1, 0]}, ValueError, "at least 0.*-1"),
+        ({"strides": [1, 0]}, ValueError, r"strides.*\(1, 0\)"),
+        ({"strides": 2}, TypeError, "strides.*not 2"),
+        ({"dilations": [1.5, 1]}, TypeError, r"dilations.*1\.5"),
+        ({"dilations": [1, 4]}, ValueError, "spans 9 on axis 3.*only 8"),
+        ({"kernel_shape": [3, 5]}, ValueError, r"\[3, 5\].*\(3, 3\)"),
+    ],
+)
+def test_bad_attributes(attributes, error, message):
+    with pytest.raises(error, match=message):
+        resolve_windows((8, 8), (3, 3), **attributes)
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "bias", "group", "message"),
+    [
+        ((4, 8), (2, 8), None, 1, r"spatial axes.*\(4, 8\)"),
+        ((1, 4, 8), (2, 4, 3, 3), None, 1, r"\(2, 4, 3, 3\).*\(1, 4, 8\)"),
+        ((1, 4, 8), (3, 2, 3), None, 2, "group=2.*3 filters"),
+        ((1, 4, 8), (2, 4, 3), None, 0, "group=0"),
+        ((1, 4, 8), (2, 3, 3), None, 1, "4 channels.*takes 3"),
+        ((1, 4, 8), (2, 4, 3), (3,), 1, r"\(3,\).*2 filters"),
+    ],
+)
+def test_bad_shapes(x, weight, bias, group, message):
+    with pytest.raises(ValueError, match=message):
+        check_shapes(x, weight, bias, group)
