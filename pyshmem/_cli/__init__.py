@@ -23,12 +23,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     options = parser.parse_args(arguments[:1])  # the rest belongs to the command
     if options.version:
-        from importlib.metadata import version
-
-        print("pyshmem", version("pyshmem-rdma"))
+        print("pyshmem", _version())
         return 0
     if options.command is None:
         parser.error(f"name a command: {', '.join(COMMANDS)}")
     module, _ = COMMANDS[options.command]
     status: int = importlib.import_module(module).main(arguments[1:])
     return status
+
+
+def _version() -> str:
+    from importlib import metadata  # slow to import, and no other command needs it
+
+    try:
+        return metadata.version("pyshmem-rdma")
+    except metadata.PackageNotFoundError:
+        return "(a checkout that is not installed)"
