@@ -1,0 +1,82 @@
+"""Installed outside the checkout, the package runs the demo from another folder."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from tests.support import missing
+
+ROOT = Path(__file__).resolve().parent.parent
+LIMIT = 480
+NOT_SOURCES = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "*.so", "__pycache__")
+PRINT_LOCATION = "import pyshmem; pyshmem.init(); print(pyshmem.__file__)"
+
+
+def run(*command, cwd, **variables):
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
+    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=LIMIT)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def check_installation(python, prefix, folder, **variables):
+    folder.mkdir()
+    assert Path(run(python, "-c", PRINT_LOCATION, cwd=folder, **variables).strip()).is_relative_to(prefix)
+    run(prefix / "bin/pyshmem", "demo", cwd=folder, **variables)
+    assert list(folder.glob("*.png"))
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory):
+    """A folder with an sdist, and the wheel that was built from it. Nothing is downloaded."""
+    for package in ("build", "setuptools", "nanobind", "skimage"):
+        if importlib.util.find_spec(package) is None:
+            missing(f"building the package and running its demo need {package}")
+    # A copy, so that no earlier build can stand in for a file that the sdist lacks.
+    source = shutil.copytree(ROOT, tmp_path_factory.mktemp("install") / "source", ignore=NOT_SOURCES)
+    run(sys.executable, "-m", "build", "--no-isolation", cwd=source)
+    return source / "dist"
+
+
+def test_the_sdist_can_build_and_test_itself(dist):
+    with tarfile.open(next(dist.glob("*.tar.gz"))) as sdist:
+        names = {name.partition("/")[2] for name in sdist.getnames()}
+    assert {"Makefile", "tools/environment.py", "tests/conftest.py", "benchmarks/kernels.cu"} <= names
+
+
+def test_the_wheel_runs_the_demo(dist, tmp_path):
+    site, wheel = tmp_path / "site", next(dist.glob("*.whl"))
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-index",
+        "--no-deps",
+        "--target",
+        site,
+        wheel,
+        cwd=tmp_path,
+    )
+    # The demo needs only some of the kernels and headers, and none of them on a CPU.
+    sources = [path for path in (dist.parent / "pyshmem").rglob("*") if path.is_file()]
+    assert [path for path in sources if not (site / path.relative_to(dist.parent)).exists()] == []
+    check_installation(sys.executable, site, tmp_path / "elsewhere", PYTHONPATH=str(site))
+
+
+@pytest.mark.skipif(
+    not os.environ.get("PYSHMEM_TEST_INSTALL"), reason="downloads for minutes; set PYSHMEM_TEST_INSTALL=1"
+)
+@pytest.mark.parametrize(("origin", "mpi"), [("*.whl", "openmpi"), ("*.tar.gz", "mpich"), ("git", "openmpi")])
+def test_a_bare_environment_runs_the_demo(origin, mpi, dist, tmp_path):
+    url = f"git+{ROOT.as_uri()}" if origin == "git" else next(dist.glob(origin)).as_uri()
+    venv = tmp_path / "venv"
+    run(sys.executable, "-m", "venv", venv, cwd=tmp_path)
+    run(venv / "bin/pip", "install", f"pyshmem-rdma[demo,{mpi}] @ {url}", cwd=tmp_path)
+    check_installation(venv / "bin/python", venv, tmp_path / "elsewhere")
