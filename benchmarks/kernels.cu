@@ -1,0 +1,85 @@
+// The timed kernels. nvshmem_peer.cu compiles this same file over NVSHMEM, so both sides run the same loops.
+// All take the same arguments, so that one launcher serves them all.
+
+#ifndef NVSHMEM_PEER
+#include <pyshmem/device.cuh>
+
+using pyshmem::Block;
+using pyshmem::Cmp;
+using pyshmem::Ctx;
+using pyshmem::Signal;
+#endif
+
+using Word = unsigned long long;
+
+extern "C" {
+
+// Leaves `first + rounds - 1` in the peer's target[0].
+__global__ void put_quiet(Ctx ctx, Word* target, Word*, long words, int rounds, Word first) {
+  const int peer = 1 - ctx.my_pe();
+  for (int i = 0; i < rounds; ++i) {
+    ctx.p(target, first + i, peer);
+    ctx.quiet();
+  }
+}
+
+// Adds `rounds` to the peer's target[0], and leaves the last value fetched in source[0].
+__global__ void fetch_add(Ctx ctx, Word* target, Word* source, long words, int rounds, Word first) {
+  const int peer = 1 - ctx.my_pe();
+  Word fetched = 0;
+  // The top bit is never set. Depending on it makes each add wait for the one before.
+  for (int i = 0; i < rounds; ++i) fetched = ctx.atomic_fetch_add(target, 1 + (fetched >> 63), peer);
+  source[0] = fetched;
+}
+
+// Leaves `first + rounds - 1` in target[0] on both PEs.
+__global__ void ping_pong(Ctx ctx, Word* target, Word*, long words, int rounds, Word first) {
+  const int peer = 1 - ctx.my_pe();
+  for (int i = 0; i < rounds; ++i) {
+    if (peer == 1) ctx.signal(target, first + i, Signal::Set, peer);
+    if (!ctx.wait_until(target, Cmp::Ge, first + i)) return;
+    if (peer == 0) ctx.signal(target, first + i, Signal::Set, peer);
+  }
+}
+
+// Leaves in source[0] what the peer put before the last barrier: `first + rounds - 1`.
+__global__ void barriers(Ctx ctx, Word* target, Word* source, long words, int rounds, Word first) {
+  for (int i = 0; i < rounds; ++i) {
+    if (i == rounds - 1) ctx.p(target, first + i, 1 - ctx.my_pe());
+    ctx.barrier_all();
+  }
+  source[0] = *static_cast<volatile Word*>(target);
+}
+
+// Each block puts its own `words`, and completes them before the next round.
+__global__ void __launch_bounds__(1024)
+    block_puts(Ctx ctx, Word* target, Word* source, long words, int rounds, Word first) {
+  const int peer = 1 - ctx.my_pe();
+  const long offset = blockIdx.x * words;
+  for (int i = 0; i < rounds; ++i) {
+    ctx.put_nbi<Block>(target + offset, source + offset, words, peer);
+    ctx.quiet<Block>();
+  }
+}
+
+// Each thread puts its own `words` in every round, to a new place each time.
+__global__ void thread_puts(Ctx ctx, Word* target, Word* source, long words, int rounds, Word first) {
+  const int peer = 1 - ctx.my_pe();
+  for (long i = 0; i < rounds; ++i) {
+    const long offset = ((i * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x) * words;
+    ctx.put_nbi(target + offset, source + offset, words, peer);
+  }
+  ctx.quiet<Block>();
+}
+
+// Put number k writes `first + k` to the peer's target[source[k]].
+__global__ void word_puts(Ctx ctx, Word* target, Word* source, long words, int rounds, Word first) {
+  const int peer = 1 - ctx.my_pe();
+  for (long i = 0; i < rounds; ++i) {
+    const long k = (i * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x;
+    ctx.p(target + source[k], first + k, peer);
+  }
+  ctx.quiet<Block>();
+}
+
+}  // extern "C"

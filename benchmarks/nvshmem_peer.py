@@ -1,0 +1,75 @@
+"""Build nvshmem_peer.cu against NVIDIA's NVSHMEM wheel, and load it.
+
+`python benchmarks/nvshmem_peer.py sm_90` builds it ahead of time, with no GPU.
+"""
+
+import ctypes
+import hashlib
+import importlib.util
+import shutil
+import subprocess
+import sys
+from ctypes import c_char_p, c_int, c_long, c_size_t, c_uint64, c_void_p
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+CACHE = HERE.parent / "build" / "benchmarks"
+HOST_LIBRARY = "libnvshmem_host.so.3"
+BUILD_SECONDS = 600
+
+SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
+    "peer_id_size": (c_size_t, []),
+    "peer_new_id": (c_int, [c_char_p]),
+    "peer_init": (c_int, [c_int, c_int, c_int, c_char_p]),
+    "peer_finalize": (None, []),
+    "peer_malloc": (c_void_p, [c_size_t]),
+    "peer_free": (None, [c_void_p]),
+    "peer_barrier": (None, []),
+    "peer_put": (None, [c_void_p, c_void_p, c_size_t, c_int]),
+    "peer_launch": (c_int, [c_char_p, c_int, c_int, c_void_p, c_void_p, c_long, c_int, c_uint64]),
+}
+
+
+class MissingError(Exception):
+    """NVSHMEM, or the compiler that it needs, is not installed."""
+
+
+def installation() -> Path:
+    spec = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.nvshmem")
+    if spec is None or not spec.submodule_search_locations:
+        raise MissingError("pip install nvidia-nvshmem-cu13 (or -cu12) provides it")
+    return Path(next(iter(spec.submodule_search_locations)))
+
+
+def build(architecture: str) -> Path:
+    """The path of the peer's library, which is compiled unless the cache has it."""
+    nvshmem = installation()
+    options = [f"-arch={architecture}", "-O3", "-std=c++17", "-rdc=true", "-shared", "-Xcompiler=-fPIC"]
+    inputs = [HERE / "nvshmem_peer.cu", HERE / "kernels.cu", nvshmem / "lib" / "libnvshmem_device.a"]
+    key = hashlib.sha256(b"".join(path.read_bytes() for path in inputs) + repr(options).encode())
+    library = CACHE / f"nvshmem_peer-{key.hexdigest()[:16]}.so"
+    if library.exists():
+        return library
+    if shutil.which("nvcc") is None:
+        raise MissingError("its kernels need nvcc, which is not on PATH")
+
+    CACHE.mkdir(parents=True, exist_ok=True)
+    partial = library.with_suffix(".partial")
+    paths = [f"-I{nvshmem}/include", f"-L{nvshmem}/lib", "-lnvshmem_device", f"-l:{HOST_LIBRARY}"]
+    subprocess.run(["nvcc", *options, inputs[0], *paths, "-o", partial], check=True, timeout=BUILD_SECONDS)
+    return partial.replace(library)
+
+
+def load(path: Path) -> ctypes.CDLL:
+    ctypes.CDLL(str(installation() / "lib" / HOST_LIBRARY), ctypes.RTLD_GLOBAL)
+    library = ctypes.CDLL(str(path))
+    for name, (result, arguments) in SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    print(build(sys.argv[1]))

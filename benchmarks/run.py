@@ -1,0 +1,103 @@
+"""Run the benchmarks, each part as a job of its own, and end with the rows that have a target."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import report
+from pyshmem._cli import gpus
+
+HERE = Path(__file__).resolve().parent
+
+
+@dataclass(frozen=True)
+class Part:
+    script: str
+    groups: tuple[str, ...] = ()
+    mps: bool = True
+    gpu_share: int | None = None  # percent of the GPU for each PE, under MPS
+    nvshmem: bool = False
+
+
+HOST = {
+    "host": Part("host.py"),
+    "host-idle": Part("idle.py", ("cpu",)),
+}
+GPU = {
+    # NVSHMEM supports waiting kernels only if the shares of the PEs on a GPU add up to at most 100%.
+    "direct": Part("kernel.py", ("direct",), gpu_share=50, nvshmem=True),
+    "direct-bulk": Part("kernel.py", ("direct-bulk",), nvshmem=True),
+    "stream": Part("kernel.py", ("stream",), mps=False, nvshmem=True),
+    "loopback": Part("kernel.py", ("loopback", "loopback-sizes")),
+    "gpu-idle": Part("idle.py", ("cuda",)),
+}
+PARTS = HOST | GPU
+SUITES = {"cpu": list(HOST), "gpu": list(GPU)}
+
+
+def run(part: Part, arguments: list[str], limit: float) -> tuple[list[report.Row], str | None]:
+    """The rows that a part measured, and what went wrong, if anything did."""
+    env = {"PYSHMEM_TIMEOUT": str(limit / 3), **os.environ}  # a stuck wait should name itself first
+    env.pop("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", None)
+    if part.gpu_share is not None:
+        env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(part.gpu_share)
+    # -P: the launcher must be the pyshmem that the scripts import, not the one in the current folder.
+    launcher = [sys.executable, "-P", "-m", "pyshmem", "run", "-n", "2", *([] if part.mps else ["--no-mps"])]
+
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "rows.json")
+        script = [str(HERE / part.script), *part.groups, *arguments, "--json", str(output)]
+        with subprocess.Popen([*launcher, *script], env=env, stdin=subprocess.DEVNULL) as job:
+            try:
+                failure = f"exit status {job.returncode}" if job.wait(limit) else None
+            except subprocess.TimeoutExpired:
+                failure = f"still running after {limit:g} s"
+                job.terminate()  # the launcher ends the job within a bounded time
+        return report.load(output) if output.exists() else [], failure
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join([*SUITES, *PARTS])}; default: all")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows, with their samples")
+    parser.add_argument("--quick", action="store_true", help="only check that every case runs correctly")
+    parser.add_argument("--limit", type=float, default=90, metavar="S", help="seconds for each part (90)")
+    options = parser.parse_args()
+    if unknown := [name for name in options.parts if name not in SUITES | PARTS]:
+        parser.error(f"no such part: {', '.join(unknown)}")
+    chosen = options.parts or list(SUITES)
+    if not options.parts and not gpus.visible():
+        print("# No GPU was found, so only the CPU parts run.")
+        chosen = ["cpu"]
+
+    rows, failures = [], []
+    arguments = ["--quick"] if options.quick else []
+    for name in (name for choice in chosen for name in SUITES.get(choice, [choice])):
+        print(f"\n== {name}", flush=True)
+        start = time.monotonic()
+        measured, failure = run(PARTS[name], arguments, options.limit)
+        if failure:
+            failures.append(f"{name}: {failure}")
+            if PARTS[name].nvshmem and not measured:
+                print(f"# {name} failed before its first row; trying it without NVSHMEM", flush=True)
+                measured, failure = run(PARTS[name], [*arguments, "--no-peers"], options.limit)
+                failures += [f"{name} without NVSHMEM: {failure}"] if failure else []
+        print(f"# {name} took {time.monotonic() - start:.0f} s", flush=True)
+        rows += measured
+        if options.json:
+            report.save(rows, options.json)
+
+    if targets := [row for row in rows if row.verdict]:
+        print("\n== targets", report.HEADING, *targets, sep="\n")
+    for failure in failures:
+        print(f"FAILED {failure}")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

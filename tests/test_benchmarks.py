@@ -1,0 +1,62 @@
+"""The benchmarks run, pass their own checks, and judge their targets rightly. Nothing here is timed."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.nvrtc import compile_source
+
+ROOT = Path(__file__).resolve().parent.parent
+BENCHMARKS = ROOT / "benchmarks"
+
+
+def run(*arguments):
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    command = [sys.executable, BENCHMARKS / "run.py", *arguments]
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+
+
+def test_the_host_benchmarks_run(tmp_path):
+    result = run("cpu", "--quick", "--json", tmp_path / "rows.json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    rows = {row["name"]: row for row in json.loads((tmp_path / "rows.json").read_text())}
+    assert rows["host direct: fetch-add"]["peer_name"] == "mpi4py"
+    assert rows["host loopback: bandwidth, 4 MiB"]["peer"] is None
+    assert "idle loopback, cpu heap: in a wait" in rows
+    assert all(name in result.stdout for name in rows)
+
+
+def test_a_part_that_overruns_is_reported_and_the_next_still_starts():
+    result = run("host", "host-idle", "--limit", "0.01")
+    assert result.returncode == 1
+    assert "FAILED host: still running" in result.stdout
+    assert "FAILED host-idle: still running" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("unit", "peer", "target", "verdict"),
+    [
+        ("us", 12, {"speedup": 6}, "met"),
+        ("us", 11, {"speedup": 6}, "MISSED"),
+        ("GB/s", 2.1, {"speedup": 0.95}, "met"),
+        ("GB/s", 2.2, {"speedup": 0.95}, "MISSED"),
+        ("us", None, {"speedup": 6}, "no peer"),
+        ("us", None, {"goal": 16}, "met"),
+        ("M/s", None, {"goal": 16}, "MISSED"),
+        ("us", 1, {}, ""),
+    ],
+)
+def test_verdicts(unit, peer, target, verdict):
+    report = runpy.run_path(str(BENCHMARKS / "report.py"))
+    row, figure = report["Row"], report["Figure"]
+    assert row("case", unit, figure([1, 2, 90]), "peer", peer and figure([peer]), **target).verdict == verdict
+
+
+@pytest.mark.parametrize("name", ["kernels.cu", "pattern.cu"])
+def test_the_kernels_compile(name):
+    assert compile_source((BENCHMARKS / name).read_text())
