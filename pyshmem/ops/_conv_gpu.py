@@ -1,20 +1,15 @@
 """One PE's convolution on the GPU: launches the kernels of ``conv.cu``."""
 
 import math
+from itertools import chain
 
 import numpy
 
-from pyshmem import _kernels
+from pyshmem import _gpu, _kernels
 from pyshmem.ops._conv_plan import Window
 from pyshmem.ops._local import KERNEL_TYPES, Array
 
-# These mirror conv.cu.
-_THREADS, _TILE_FILTERS, _TILE_PIXELS = 256, 64, 128
-_AXIS = numpy.dtype([(name, "i8") for name in ("inputs", "outputs", "taps", "stride", "dilation", "before")])
-_GEOMETRY = numpy.dtype(
-    [("images", "i8"), ("groups", "i8"), ("channels", "i8"), ("filters", "i8"), ("axes", _AXIS, 3)]
-)
-
+_THREADS, _TILE_FILTERS, _TILE_PIXELS = 256, 64, 128  # as in conv.cu
 _MIN_TILED_FILTERS = 8  # with fewer in a group, a tile would be mostly padding
 
 
@@ -26,8 +21,8 @@ def convolve(y: Array, x: Array, weight: Array, bias: Array | None, windows: tup
         (inputs, outputs, w.taps, w.stride, w.dilation, w.before)
         for inputs, outputs, w in zip(x.shape[2:], y.shape[2:], windows, strict=True)
     ]
-    # CuPy passes a NumPy array of one element by value.
-    geometry = numpy.array([(y.shape[0], groups, weight.shape[1], filters, axes)], _GEOMETRY)
+    fields = [y.shape[0], groups, weight.shape[1], filters, *chain(*axes)]  # of `Geometry`
+    geometry = _gpu.by_value(numpy.array(fields, numpy.int64).tobytes())
 
     if filters < _MIN_TILED_FILTERS:
         name, blocks = "conv_direct", -(-y.size // _THREADS)

@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 import numpy
 
-from pyshmem._operands import on_gpu
+from pyshmem._operands import as_array, on_gpu
 from pyshmem.ops._layout import Shape
 
 Array: TypeAlias = Any  # numpy.ndarray or cupy.ndarray; CuPy is optional and has no type stubs
@@ -55,7 +55,7 @@ def output(out: Array | None, shape: Shape, like: Array, **inputs: Array) -> Arr
     xp = namespace(device)
     if out is None:
         return xp.empty(shape, like.dtype)
-    if not isinstance(out, numpy.ndarray) and not on_gpu(out):
+    if as_array(out) is not out:
         raise TypeError(f"out must be a NumPy or CuPy array, not {type(out).__name__}")
     if out.dtype != like.dtype:
         raise TypeError(f"out is {out.dtype}, but the result is {like.dtype}")

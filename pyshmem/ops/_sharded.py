@@ -45,7 +45,8 @@ class ShardedArray:
     @property
     def dtype(self) -> DType:
         """The type of the elements."""
-        return numpy.dtype(self._local.dtype)
+        dtype: DType = self._local.dtype
+        return dtype
 
     @property
     def device(self) -> str:

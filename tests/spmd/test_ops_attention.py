@@ -1,0 +1,89 @@
+"""Attention across the PEs of a job."""
+
+import numpy as np
+import pytest
+
+from pyshmem import ops
+from pyshmem.ops._local import to_device
+from tests import reference
+from tests.reference import assert_close, normal
+
+
+def check(arrays, split, **keywords):
+    """Compare the result and its log-sum-exp with float64's."""
+    results = ops.attention(*split, return_lse=True, **keywords)
+    for result, expected in zip(results, reference.attention(*arrays, **keywords), strict=True):
+        assert (result.axis, result.bounds) == (split[0].axis, split[0].bounds)
+        assert_close(to_device(result.gather(), "cpu"), expected)
+    return results
+
+
+def check_even(arrays, device, **keywords):
+    return check(arrays, [ops.shard(a, device=device) for a in arrays], **keywords)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_masks_and_splits(seed, me, n, device):
+    rng, axis = np.random.default_rng(seed), int(seed % 3 == 2)
+    *arrays, keywords = reference.random_attention(rng, most_tokens=200)
+    parts = [np.split(a, reference.random_bounds(rng, a.shape[axis], n)[1:-1], axis)[me] for a in arrays]
+    check(arrays, [ops.from_local(part, axis, device=device) for part in parts], **keywords)
+
+
+@pytest.mark.parametrize("tokens", [7, 3])
+def test_causal_with_few_tokens(tokens, device):
+    check_even(normal(0, (3, tokens, 2, 8)), device, causal=True)
+
+
+def test_queries_without_keys_give_zeros(device):
+    q, (k, v) = normal(0, (9, 1, 4)), normal(1, (2, 3, 1, 4))
+    y, _ = check_even((q, k, v), device, causal=True)
+    assert not to_device(y.gather(), "cpu")[:6].any()
+
+
+@pytest.mark.parametrize("step", [200, -200])
+def test_scores_far_apart_on_different_pes(step, device):
+    k = np.repeat([0, step], 70).reshape(140, 1, 1) + np.round(normal(0, (140, 1, 1)) * 8) / 8
+    check_even(
+        (np.ones((4, 1, 1), np.float32), k.astype(np.float32), normal(1, (140, 1, 5))), device, scale=1
+    )
+
+
+@pytest.mark.parametrize("dtype", reference.DTYPES)
+def test_the_result_is_rounded_once_whatever_the_pe_count(dtype, device):
+    y, lse = check_even((normal(0, (70, 4, 64), dtype), *normal(1, (2, 150, 2, 64), dtype)), device)
+    assert (y.dtype, lse.dtype) == (dtype, np.float64 if dtype == np.float64 else np.float32)
+
+
+def test_wide_heads(device):
+    check_even(normal(0, (3, 20, 1, 200)), device)
+
+
+def test_sink_and_window_in_every_form(me, device, xp):
+    arrays = normal(0, (3, 150, 1, 8))
+    ranges = np.array([[0, 4, query - 15, 16] for query in range(150)])
+    split = [ops.shard(a, device=device) for a in arrays]
+    expected = reference.attention(*arrays, ranges)[0][slice(*split[0].bounds[me : me + 2])]
+    for form in (xp.asarray(ranges), ops.KeyRanges(ranges), ops.shard(ranges, device=device)):
+        out = split[0].with_local(xp.zeros_like(split[0].local))
+        assert ops.attention(*split, form, out=out) is out
+        assert_close(to_device(out.local, "cpu"), expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: ops.attention(x, x.local, x), TypeError, "k must be a ShardedArray"),
+        (lambda x: ops.attention(x, x, x.with_local(x.local.astype("f4"))), TypeError, "v is float32"),
+        (lambda x: ops.attention(*[x.with_local(x.local.astype("i8"))] * 3), TypeError, "q is int64"),
+        (lambda x: ops.attention(x, x, x, np.zeros((3, 4), int)), ValueError, r"\(3, 4\).*16 tokens"),
+        (lambda x: ops.attention(x, x, x, scale=np.nan), ValueError, "scale.*nan"),
+        (lambda x: ops.attention(x, x, x, out=x), ValueError, "out overlaps q"),
+    ],
+)
+def test_bad_arguments_write_nothing(call, error, message):
+    whole = normal(0, (16, 2, 4), np.float64)
+    x = ops.shard(whole)
+    with pytest.raises(error, match=message):
+        call(x)
+    np.testing.assert_array_equal(x.gather(), whole)
