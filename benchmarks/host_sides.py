@@ -75,7 +75,7 @@ class MpiRma:
     def __init__(self, words: int) -> None:
         self._window = MPI.Win.Allocate(8 * words, 8, comm=WORLD)
         self._window.Lock_all(MPI.MODE_NOCHECK)
-        self.symmetric: Words = np.frombuffer(self._window.tomemory(), np.int64)
+        self.symmetric: Words = np.asarray(self._window.tomemory()).view(np.int64)
         self.private: Words = np.zeros(words, np.int64)
 
     def close(self) -> None:

@@ -77,7 +77,9 @@ class Row:
 
 def save(rows: Iterable[Row], path: Path) -> None:
     def figure(value: Figure | None) -> dict[str, object] | None:
-        return value and {"median": value.median, "spread": value.spread, "samples": value.samples}
+        if value is None:
+            return None
+        return {"median": value.median, "spread": value.spread, "samples": value.samples}
 
     records = [
         vars(row)

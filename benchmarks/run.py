@@ -43,6 +43,7 @@ SUITES = {"cpu": list(HOST), "gpu": list(GPU)}
 def run(part: Part, arguments: list[str], limit: float) -> tuple[list[report.Row], str | None]:
     """The rows that a part measured, and what went wrong, if anything did."""
     env = {"PYSHMEM_TIMEOUT": str(limit / 3), **os.environ}  # a stuck wait should name itself first
+    env.setdefault("OMPI_MCA_osc", "sm")  # Open MPI's fastest RMA on one host
     env.pop("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", None)
     if part.gpu_share is not None:
         env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(part.gpu_share)
