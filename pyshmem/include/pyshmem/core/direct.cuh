@@ -1,0 +1,114 @@
+// The direct path in a kernel: loads, stores and processor atomics on a peer's mapped memory.
+#pragma once
+
+#include "word.h"
+
+namespace pyshmem::core {
+
+// The unsigned type that moves `Bytes` bytes in one access.
+template <u64 Bytes>
+struct UnitOf;
+// clang-format off
+template <> struct UnitOf<1> { using Type = u8; };
+template <> struct UnitOf<2> { using Type = u16; };
+template <> struct UnitOf<4> { using Type = u32; };
+template <> struct UnitOf<8> { using Type = u64; };
+template <> struct UnitOf<16> { using Type = uint4; };
+// clang-format on
+template <u64 Bytes>
+using Unit = typename UnitOf<Bytes>::Type;
+
+// One element, past this SM's cache, which does not learn of other PEs' stores.
+template <class T>
+PYSHMEM_FN T load_element(const T* p) {
+  if constexpr (sizeof(T) == 16) {
+    const u64* halves = reinterpret_cast<const u64*>(p);
+    return bit_cast<T>(ulonglong2{load(halves), load(halves + 1)});
+  } else {
+    const Unit<sizeof(T)> bits = *reinterpret_cast<const volatile Unit<sizeof(T)>*>(p);
+    return bit_cast<T>(bits);
+  }
+}
+
+template <class T>
+PYSHMEM_FN void store_element(T* p, T value) {
+  if constexpr (sizeof(T) == 16) {
+    __stcg(reinterpret_cast<uint4*>(p), bit_cast<uint4>(value));
+  } else {
+    *reinterpret_cast<volatile Unit<sizeof(T)>*>(p) = bit_cast<Unit<sizeof(T)>>(value);
+  }
+}
+
+// Few blocks fill the bus only with several loads in flight for each thread.
+template <class U, int InFlight>
+PYSHMEM_FN void copy_units(char* dst, const char* src, u64 bytes, u32 rank, u32 threads) {
+  U* to = reinterpret_cast<U*>(dst);
+  const U* from = reinterpret_cast<const U*>(src);
+  const u64 count = bytes / sizeof(U);
+  u64 i = rank;
+  if constexpr (InFlight > 1) {
+#pragma unroll 1
+    for (; i + (InFlight - 1) * threads < count; i += InFlight * threads) {
+      U held[InFlight];
+      PYSHMEM_UNROLL
+      for (int k = 0; k < InFlight; ++k) held[k] = __ldcg(from + i + k * threads);
+      PYSHMEM_UNROLL
+      for (int k = 0; k < InFlight; ++k) __stcg(to + i + k * threads, held[k]);
+    }
+  }
+#pragma unroll 1
+  for (; i < count; i += threads) __stcg(to + i, __ldcg(from + i));
+}
+
+// `threads` threads copy together. The addresses and `bytes` are multiples of Align, and no piece of
+// that size is torn.
+template <u64 Align>
+PYSHMEM_FN void copy(char* dst, const char* src, u64 bytes, u32 rank, u32 threads) {
+  using Narrow = Unit<smaller(Align, u64{16})>;
+  const u64 to = reinterpret_cast<u64>(dst), from = reinterpret_cast<u64>(src);
+  if ((to ^ from) % 16) return copy_units<Narrow, 4>(dst, src, bytes, rank, threads);
+  const u64 head = smaller(bytes, -to % 16), tail = head + (bytes - head) / 16 * 16;
+  copy_units<Narrow, 1>(dst, src, head, rank, threads);
+  copy_units<Narrow, 1>(dst + tail, src + tail, bytes - tail, rank, threads);
+  copy_units<uint4, 4>(dst + head, src + head, tail - head, rank, threads);
+}
+
+// Returns the old value's bits. With a constant `call.op`, one case remains.
+template <class T>
+PYSHMEM_FN u64 direct_atomic(T* target, const AtomicCall& call) {
+  using Bits = Unit<sizeof(T)>;
+  constexpr bool kFloat = is_float(word_of<T>());
+  Bits* word = reinterpret_cast<Bits*>(target);
+  const Bits value = Bits(call.value);
+  switch (call.op) {
+    case Atomic::Fetch:
+      return load(word);
+    case Atomic::Swap:
+      return atomicExch_system(word, value);
+    case Atomic::CompareSwap:
+      return atomicCAS_system(word, Bits(call.compare), value);
+    case Atomic::And:
+      return atomicAnd_system(word, value);
+    case Atomic::Or:
+      return atomicOr_system(word, value);
+    case Atomic::Xor:
+      return atomicXor_system(word, value);
+    case Atomic::Add:
+      if constexpr (kFloat) {
+        return bit_cast<u64>(atomicAdd_system(target, bit_cast<T>(value)));
+      } else {
+        return atomicAdd_system(word, value);
+      }
+    default:
+      break;
+  }
+  // Lock-free: a retry means that another thread has moved the word towards the limit.
+  for (Bits seen = load(word);;) {
+    const Bits wanted = Bits(call.applied_to(seen));
+    const Bits was = wanted == seen ? seen : atomicCAS_system(word, seen, wanted);
+    if (was == seen) return seen;
+    seen = was;
+  }
+}
+
+}  // namespace pyshmem::core

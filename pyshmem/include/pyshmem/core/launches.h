@@ -1,0 +1,57 @@
+// Arguments of the kernels that carry out host calls on the GPU heap.
+#pragma once
+
+#include "device_state.h"
+#include "strided.h"
+#include "verbs.h"
+
+namespace pyshmem::core {
+
+// Off the direct path, operands outside the heap pass through these slots, which lie inside it.
+constexpr u32 kBounceSlots = 16;
+constexpr u64 kBounceSlotBytes = 1 << 20;
+
+struct Bounce {
+  alignas(256) u32 locks[kBounceSlots];
+  alignas(256) char slots[kBounceSlots][kBounceSlotBytes];
+};
+
+struct TransferLaunch {
+  Strided remote;
+  Strided local;  // with null data, a view of `value`
+  Segment value;
+  u64 bytes;
+  u32 unit;  // the widest access that every address, run and stride allows
+  Direction direction;
+  int pe;
+  Bounce* bounce;  // null if `local` is contiguous and symmetric
+};
+
+struct AtomicLaunch {
+  void* target;
+  AtomicCall call;
+  int pe;
+  u64* result;  // in host memory; null if unwanted
+};
+
+struct SignalLaunch {
+  u64* signal;
+  u64 value;
+  Signal op;
+  int pe;
+};
+
+struct WaitLaunch {
+  const void* ivar;
+  Word word;
+  Cmp cmp;
+  u64 value;
+};
+
+// A gate is a word of host memory that a stream waits on: open when zero.
+struct GateLaunch {
+  u64* own;
+  const Keyed* gates;  // every PE's: mapped addresses on the direct path, remote ones off it
+};
+
+}  // namespace pyshmem::core

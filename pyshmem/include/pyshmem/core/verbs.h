@@ -1,0 +1,97 @@
+// Puts, gets and atomics as WQEs on a ring. Each returns false once the job has failed.
+#pragma once
+
+#include "chunks.h"
+#include "ring.h"
+#include "word.h"
+
+namespace pyshmem::core {
+
+enum class Direction : u32 { Put, Get };
+
+// A put of up to this many bytes travels inside its WQE: one block in a kernel, two on the host.
+constexpr u32 kInlineLimit = kInKernel ? 28 : 92;
+
+// An address in a heap, or, with no heap, anywhere in the host's memory.
+struct Located {
+  const ChunkTable* heap;
+  const char* address;
+};
+
+PYSHMEM_FN void count_bytes(Counters* counters, Direction direction, u64 bytes) {
+  tally(direction == Direction::Put ? &counters->bytes_put : &counters->bytes_got, bytes);
+}
+
+// Moves contiguous bytes, in as many WQEs as chunk edges and the largest message require.
+// With kAwait, `local` is free for other use on return.
+template <class Watch>
+PYSHMEM_COLD bool post_transfer(Ring* ring, Watch* watch, Direction direction, Located remote, Located local,
+                                u64 bytes, u32 flags) {
+  const bool readable = !local.heap || local.heap->on_gpu == kInKernel;
+  const bool inlined = direction == Direction::Put && bytes <= kInlineLimit && readable;
+  if (inlined) flags &= ~kAwait;
+  while (bytes) {
+    const Stretch there = remote.heap->remote(remote.address, ring->memory.pe);
+    const Stretch here = local.heap && !inlined
+                             ? local.heap->local(local.address)
+                             : Stretch{{reinterpret_cast<u64>(local.address), kProcessKey}, bytes};
+    const u32 piece = smaller(smaller(bytes, u64{kMaxMessage}), smaller(there.bytes, here.bytes));
+    const Wqe wqe = inlined                       ? Wqe::write_inline(there.start, local.address, piece)
+                    : direction == Direction::Put ? Wqe::write(there.start, here.start, piece)
+                                                  : Wqe::read(there.start, here.start, piece);
+    if (!ring->post(watch, wqe, piece == bytes ? flags : kDefer | (flags & kFence)).ok) return false;
+    remote.address += piece;
+    local.address += piece;
+    bytes -= piece;
+  }
+  return true;
+}
+
+PYSHMEM_FN Wqe atomic_wqe(Keyed remote, const AtomicCall& call) {
+  constexpr u64 kAll = ~u64{0};
+  const u32 width = width_of(call.word);
+  const u64 value = call.op == Atomic::Fetch ? 0 : call.value;
+  switch (call.op) {
+    case Atomic::Fetch:
+    case Atomic::Add:
+      return width == 8 ? Wqe::fetch_add(remote, value) : Wqe::masked_add(remote, width, value, 0);
+    case Atomic::Xor:  // addition without carries
+      return Wqe::masked_add(remote, width, value, kAll);
+    case Atomic::CompareSwap:
+      return width == 8 ? Wqe::compare_swap(remote, value, call.compare)
+                        : Wqe::masked_swap(remote, width, value, kAll, call.compare, kAll);
+    default: {
+      const u64 mask = call.op == Atomic::And ? ~value : call.op == Atomic::Or ? value : kAll;
+      return Wqe::masked_swap(remote, width, value, mask, 0, 0);
+    }
+  }
+}
+
+// With kFetch, the old value comes back in `low`. Emulated calls wait either way.
+template <class Watch>
+PYSHMEM_COLD Receipt post_atomic(Ring* ring, Watch* watch, Keyed remote, AtomicCall call, u32 flags) {
+  const bool emulated = call.is_emulated();
+  AtomicCall step = emulated ? AtomicCall{Atomic::Fetch, call.word, 0, 0} : call;
+  typename Watch::Spin spin(watch, Awaited::Retry, ring->memory.pe);
+  do {
+    Receipt receipt = ring->post(watch, atomic_wqe(remote, step), emulated ? flags | kFetch : flags);
+    // A NIC returns 4-byte results big-endian, and 8-byte results in host order.
+    if (width_of(call.word) == 4) receipt.low = big_endian(u32(receipt.low));
+    if (!emulated || !receipt.ok) return receipt;
+    const u64 wanted = call.applied_to(receipt.low);
+    const bool swapped = step.op == Atomic::CompareSwap && receipt.low == step.compare;
+    if (swapped || wanted == receipt.low) return receipt;
+    step = {Atomic::CompareSwap, call.word, wanted, receipt.low};
+  } while (spin.again());
+  return {};
+}
+
+// Fenced, so that the signal is seen only after the data before it. A plain write sets it in one block.
+template <class Watch>
+PYSHMEM_FN bool post_signal(Ring* ring, Watch* watch, Keyed remote, Signal op, u64 value, u32 flags) {
+  const Wqe wqe =
+      op == Signal::Set ? Wqe::write_inline(remote, &value, sizeof value) : Wqe::fetch_add(remote, value);
+  return ring->post(watch, wqe, flags | kFence).ok;
+}
+
+}  // namespace pyshmem::core

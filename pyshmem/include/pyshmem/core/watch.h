@@ -1,0 +1,83 @@
+// Bounds on waiting. Every spin has a deadline and watches the job's abort word; the first trouble sticks.
+#pragma once
+
+#include "port.h"
+
+namespace pyshmem::core {
+
+// What a spin is waiting for, so that a timeout can say.
+enum class Awaited : u32 { Room, Turn, Completion, Retry, Buffer, Value, Barrier, Stream, Collective };
+
+enum class Cause : u32 {
+  None,
+  Timeout,       // detail: an Awaited
+  Completion,    // detail: the CQE's opcode << 8 | its syndrome
+  Mismatch,      // a peer's flag carries another call's fingerprint
+  BadPe,         // pe: the number given
+  NotSymmetric,  // detail: the address
+  Misaligned,    // detail: the address
+};
+
+struct Trouble {
+  u32 cause;  // a Cause, stored last
+  int pe;
+  u64 detail;
+};
+
+// A kernel's view of the job's health. It never traps, since that would take the CUDA context with it.
+// The ring takes any type with this `report` and `Spin`; host calls bring their own.
+struct Watch {
+  u32 failed;        // in GPU memory: mirrors *abort for those who cannot afford to cross the bus
+  u32 reporter;      // a lock, never released
+  const u32* abort;  // in host memory
+  Trouble* trouble;  // in host memory
+  u64 timeout_ns;    // 0: no limit
+
+  PYSHMEM_FN bool known_ok() const { return !load_cached(&failed); }
+
+  PYSHMEM_FN bool ok() {
+    if (load_acquire(&failed)) return false;
+    if (!load(abort)) return true;
+    store(&failed, 1u);
+    return false;
+  }
+
+  PYSHMEM_COLD void report(Cause cause, int pe, u64 detail) {
+    if (try_lock(&reporter)) {
+      trouble->pe = pe;
+      trouble->detail = detail;
+      fence(Reach::System);
+      store(&trouble->cause, static_cast<u32>(cause));
+    }
+    store(&failed, 1u);
+  }
+
+  // One wait. `again` follows each fruitless look, and says whether to look again.
+  class Spin {
+   public:
+    PYSHMEM_FN Spin(Watch* watch, Awaited what, int pe) : watch_(watch), what_(what), pe_(pe) {}
+
+    PYSHMEM_FN bool again() {
+      if (++turns_ > kEagerTurns) give_way();
+      if (turns_ % kTurnsPerCheck) return true;
+      const u64 now = clock_ns();
+      if (!start_) start_ = now;
+      if (watch_->timeout_ns && now - start_ > watch_->timeout_ns) {
+        watch_->report(Cause::Timeout, pe_, static_cast<u32>(what_));
+      }
+      return watch_->ok();
+    }
+
+   private:
+    static constexpr u32 kTurnsPerCheck = 256;  // A check reads host memory: five turns' worth of time.
+    static constexpr u32 kEagerTurns = kInKernel ? 4096 : 16;
+
+    Watch* watch_;
+    Awaited what_;
+    int pe_;
+    u32 turns_ = 0;
+    u64 start_ = 0;
+  };
+};
+
+}  // namespace pyshmem::core

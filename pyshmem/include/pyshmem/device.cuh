@@ -1,0 +1,308 @@
+// One-sided communication from a kernel. The same source runs on every transport.
+//
+// Compile with `pyshmem.kernel_options()` and pass `pyshmem.device_ctx()` as a `pyshmem::Ctx`.
+// Counts are in elements. Once the job has failed or timed out, ok() and the waits return false and
+// fetches return zero; the next blocking host call raises the cause.
+#pragma once
+
+#include "core/direct.cuh"
+#include "queue_pair.cuh"
+
+namespace pyshmem {
+
+class Ctx {
+  using u32 = core::u32;
+  using u64 = core::u64;
+  template <class T>
+  using Like = core::Like<T>;
+
+ public:
+  PYSHMEM_FN explicit Ctx(const core::DeviceHandle& handle) : job_(handle) {}
+
+  PYSHMEM_FN int my_pe() const { return job_.me; }
+  PYSHMEM_FN int n_pes() const { return job_.pes; }
+
+  // Asks the host, which takes about a microsecond.
+  PYSHMEM_FN bool ok() const { return watch()->ok(); }
+
+  // The peer's copy of a symmetric address, or null where loads and stores do not reach it.
+  template <class T>
+  PYSHMEM_FN T* ptr(T* p, int pe) const {
+    return (direct() || pe == job_.me) && valid(pe) && in_window(p) ? on(pe, p) : nullptr;
+  }
+
+  // ---- Put and get
+
+  template <class T>
+  PYSHMEM_FN void p(T* dst, Like<T> value, int pe) const {
+    if (!check(dst, pe)) return;
+    if (direct()) return core::store_element(on(pe, dst), value);
+    queue(pe).p(dst, value);
+  }
+
+  template <class T>
+  PYSHMEM_FN T g(const T* src, int pe) const {
+    if (!check(src, pe)) return T{};
+    return unless_failed(direct() ? core::load_element(on(pe, src)) : queue(pe).g(src));
+  }
+
+  // Both arrays are symmetric. On return from put, `src` may be changed; from get, `dst` holds the data.
+  // The _nbi forms promise that only after quiet.
+  template <class Scope = Thread, class T>
+  PYSHMEM_FN void put(T* dst, const T* src, u64 count, int pe) const {
+    transfer<Scope>(core::Direction::Put, dst, src, count, pe, core::kAwait);
+  }
+
+  template <class Scope = Thread, class T>
+  PYSHMEM_FN void put_nbi(T* dst, const T* src, u64 count, int pe) const {
+    transfer<Scope>(core::Direction::Put, dst, src, count, pe, 0);
+  }
+
+  template <class Scope = Thread, class T>
+  PYSHMEM_FN void get(T* dst, const T* src, u64 count, int pe) const {
+    transfer<Scope>(core::Direction::Get, src, dst, count, pe, core::kAwait);
+  }
+
+  template <class Scope = Thread, class T>
+  PYSHMEM_FN void get_nbi(T* dst, const T* src, u64 count, int pe) const {
+    transfer<Scope>(core::Direction::Get, src, dst, count, pe, 0);
+  }
+
+  // ---- Signals
+
+  // The peer sees the signal only after the data.
+  template <class Scope = Thread, class T, class S>
+  PYSHMEM_FN void put_signal(T* dst, const T* src, u64 count, S* signal, u64 value, Signal op, int pe) const {
+    put_then_signal<Scope>(dst, src, count, signal, value, op, pe, true);
+  }
+
+  template <class Scope = Thread, class T, class S>
+  PYSHMEM_FN void put_signal_nbi(T* dst, const T* src, u64 count, S* signal, u64 value, Signal op,
+                                 int pe) const {
+    put_then_signal<Scope>(dst, src, count, signal, value, op, pe, false);
+  }
+
+  // The signal alone. To announce earlier puts with it, call fence first.
+  template <class S>
+  PYSHMEM_FN void signal(S* signal, u64 value, Signal op, int pe) const {
+    if (check(signal, pe)) send_signal(signal, value, op, pe, 0);
+  }
+
+  // ---- Atomics, on 32- and 64-bit integers and, bar the bitwise ones, float and double
+
+#define PYSHMEM_ATOMIC(name, fetching_name, op)                        \
+  template <class T>                                                   \
+  PYSHMEM_FN void name(T* target, Like<T> value, int pe) const {       \
+    atomic<Atomic::op, false>(target, value, T{}, pe);                 \
+  }                                                                    \
+  template <class T>                                                   \
+  PYSHMEM_FN T fetching_name(T* target, Like<T> value, int pe) const { \
+    return atomic<Atomic::op, true>(target, value, T{}, pe);           \
+  }
+  PYSHMEM_ATOMIC(atomic_set, atomic_swap, Swap)
+  PYSHMEM_ATOMIC(atomic_add, atomic_fetch_add, Add)
+  PYSHMEM_ATOMIC(atomic_and, atomic_fetch_and, And)
+  PYSHMEM_ATOMIC(atomic_or, atomic_fetch_or, Or)
+  PYSHMEM_ATOMIC(atomic_xor, atomic_fetch_xor, Xor)
+  PYSHMEM_ATOMIC(atomic_min, atomic_fetch_min, Min)
+  PYSHMEM_ATOMIC(atomic_max, atomic_fetch_max, Max)
+#undef PYSHMEM_ATOMIC
+
+  template <class T>
+  PYSHMEM_FN void atomic_inc(T* target, int pe) const {
+    atomic_add(target, 1, pe);
+  }
+
+  template <class T>
+  PYSHMEM_FN T atomic_fetch_inc(T* target, int pe) const {
+    return atomic_fetch_add(target, 1, pe);
+  }
+
+  template <class T>
+  PYSHMEM_FN T atomic_fetch(const T* target, int pe) const {
+    return atomic<Atomic::Fetch, true>(const_cast<T*>(target), T{}, T{}, pe);
+  }
+
+  template <class T>
+  PYSHMEM_FN T atomic_compare_swap(T* target, Like<T> cond, Like<T> value, int pe) const {
+    return atomic<Atomic::CompareSwap, true>(target, value, cond, pe);
+  }
+
+  // ---- Ordering and waiting
+
+  // The scope's earlier puts and atomics reach each PE before its later ones.
+  template <class Scope = Thread>
+  PYSHMEM_FN void fence() const {
+    core::by_leader<Scope>([&] {
+      if (direct()) return core::fence(job_.reach), true;
+      for (int pe = 0; pe < job_.pes; ++pe) job_.rings[pe].order();
+      return true;
+    });
+  }
+
+  // Waits until the scope's earlier calls are complete.
+  template <class Scope = Thread>
+  PYSHMEM_FN bool quiet() const {
+    return core::by_leader<Scope>([&] { return complete(); });
+  }
+
+  // On a true return, what was put before `ivar` changed is visible to the scope.
+  template <class Scope = Thread, class T>
+  PYSHMEM_FN bool wait_until(const T* ivar, Cmp cmp, Like<T> value) const {
+    return core::by_leader<Scope>([&] {
+      if (!watch()->known_ok() || !check(ivar, job_.me)) return false;
+      core::Watch::Spin spin(watch(), core::Awaited::Value, job_.me);
+      while (!core::holds(acquire(ivar), cmp, value)) {
+        if (!spin.again()) return false;
+      }
+      return true;
+    });
+  }
+
+  template <class Scope = Thread, class T>
+  PYSHMEM_FN bool test(const T* ivar, Cmp cmp, Like<T> value) const {
+    return core::by_leader<Scope>([&] {
+      return watch()->known_ok() && check(ivar, job_.me) && core::holds(acquire(ivar), cmp, value);
+    });
+  }
+
+  // A quiet, then a wait for all PEs. One thread, warp or block of each PE calls it.
+  template <class Scope = Thread>
+  PYSHMEM_FN bool barrier_all() const {
+    return core::by_leader<Scope>([&] {
+      const u64 epoch = core::load(&job_.state->epoch) + 1;
+      if (!complete()) return false;
+      core::store(&job_.state->epoch, epoch);
+      return meet(epoch, kBarrierFingerprint);
+    });
+  }
+
+ private:
+  static constexpr core::u16 kBarrierFingerprint = 0xba77;
+
+  PYSHMEM_FN bool direct() const { return !job_.rings; }
+  PYSHMEM_FN bool valid(int pe) const { return u32(pe) < u32(job_.pes); }
+  PYSHMEM_FN core::Watch* watch() const { return &job_.state->watch; }
+  PYSHMEM_FN QueuePair queue(int pe) const { return QueuePair({job_.state, job_.rings + pe}); }
+
+  PYSHMEM_FN bool in_window(const void* p) const {
+    return reinterpret_cast<u64>(p) - reinterpret_cast<u64>(job_.heap) < job_.stride;
+  }
+
+  template <class T>
+  PYSHMEM_FN T* on(int pe, T* p) const {
+    return reinterpret_cast<T*>(reinterpret_cast<u64>(p) + core::i64(pe - job_.me) * job_.stride);
+  }
+
+  template <class T>
+  PYSHMEM_FN static T acquire(const T* p) {
+    static_assert(core::width_of(core::word_of<T>()) == sizeof(T));
+    return core::bit_cast<T>(core::load_acquire(reinterpret_cast<const core::Unit<sizeof(T)>*>(p)));
+  }
+
+  template <class T>
+  PYSHMEM_FN T unless_failed(T value) const {
+    return watch()->known_ok() ? value : T{};
+  }
+
+  PYSHMEM_FN bool check(int pe) const {
+    if (!valid(pe)) watch()->report(core::Cause::BadPe, pe, 0);
+    return valid(pe);
+  }
+
+  // For single elements: by arithmetic alone, since a load would cost as much as the call.
+  template <class T>
+  PYSHMEM_FN bool check(const T* element, int pe) const {
+    if (!in_window(element)) watch()->report(core::Cause::NotSymmetric, pe, reinterpret_cast<u64>(element));
+    return in_window(element) && check(pe) && core::check_aligned(job_.state, element);
+  }
+
+  template <class Scope, class T>
+  PYSHMEM_FN bool transfer(core::Direction direction, const T* remote, const T* local, u64 count, int pe,
+                           u32 flags) const {
+    if (!check(pe)) return false;
+    if (!direct()) return queue(pe).transfer<Scope>(direction, remote, local, count, flags);
+    const bool checked = !count || (core::check_symmetric(job_.state, remote, count) &&
+                                    core::check_symmetric(job_.state, local, count));
+    char* there = const_cast<char*>(reinterpret_cast<const char*>(on(pe, remote)));
+    char* here = const_cast<char*>(reinterpret_cast<const char*>(local));
+    const bool put = direction == core::Direction::Put;
+    Scope::sync();
+    if (checked) {
+      core::copy<alignof(T)>(put ? there : here, put ? here : there, count * sizeof(T), Scope::rank(),
+                             Scope::size());
+    }
+    Scope::sync();
+    return checked;
+  }
+
+  template <class Scope, class T, class S>
+  PYSHMEM_FN void put_then_signal(T* dst, const T* src, u64 count, S* signal, u64 value, Signal op, int pe,
+                                  bool blocking) const {
+    // The signal's doorbell and completion serve the data too.
+    if (!check(signal, pe) || !transfer<Scope>(core::Direction::Put, dst, src, count, pe, core::kDefer))
+      return;
+    if (Scope::rank() == 0) {
+      if (direct()) core::fence(job_.reach);
+      send_signal(signal, value, op, pe,
+                  blocking && count * sizeof(T) > core::kInlineLimit ? core::kAwait : 0u);
+    }
+    Scope::sync();
+  }
+
+  template <class S>
+  PYSHMEM_FN void send_signal(S* signal, u64 value, Signal op, int pe, u32 flags) const {
+    static_assert(core::word_of<S>() == core::Word::Uint64, "a signal is an unsigned 64-bit integer");
+    u64* word = reinterpret_cast<u64*>(signal);
+    if (!direct()) {
+      core::post_signal(job_.rings + pe, watch(), queue(pe).remote(word), op, value, flags);
+    } else if (op == Signal::Set) {
+      core::store(on(pe, word), value);
+    } else {
+      atomicAdd_system(on(pe, word), value);
+    }
+  }
+
+  template <Atomic Op, bool Fetching, class T>
+  PYSHMEM_FN T atomic(T* target, T value, T compare, int pe) const {
+    static_assert(!core::is_bitwise(Op) || !core::is_float(core::word_of<T>()),
+                  "bitwise atomics take integers");
+    if (!check(target, pe)) return T{};
+    const bool healthy = !Fetching || watch()->known_ok();
+    const u64 old = direct() ? core::direct_atomic(on(pe, target), core::atomic_call(Op, value, compare))
+                             : queue(pe).update(target, Op, value, compare, Fetching ? core::kFetch : 0u);
+    return healthy ? core::bit_cast<T>(old) : T{};
+  }
+
+  PYSHMEM_FN bool complete() const {
+    if (!direct()) return core::quiet_all(job_.state, job_.rings, job_.pes, &job_.state->quiets);
+    const bool healthy = watch()->known_ok();
+    core::fence(job_.reach);
+    return healthy;
+  }
+
+  // Dissemination: in round r, tell the PE 2^r ahead and hear from the one 2^r behind.
+  PYSHMEM_FN bool meet(u64 epoch, core::u16 fingerprint) const {
+    u64* flag = reinterpret_cast<core::DeviceControl*>(job_.heap)->flags[epoch & 1];
+    const u64 mine = epoch << 16 | fingerprint;
+    for (int hop = 1; hop < job_.pes; hop *= 2, ++flag) {
+      const int ahead = job_.me + hop, behind = job_.me - hop;
+      const int from = behind < 0 ? behind + job_.pes : behind;
+      if (hop > 1 && direct()) core::fence(job_.reach);  // Passes on what the earlier rounds acquired.
+      send_signal(flag, mine, Signal::Set, ahead < job_.pes ? ahead : ahead - job_.pes, 0);
+      core::Watch::Spin spin(watch(), core::Awaited::Barrier, from);
+      u64 theirs;
+      while (((theirs = core::load_acquire(flag)) ^ mine) >> 16) {
+        if (!spin.again()) return false;
+      }
+      if (theirs != mine) return watch()->report(core::Cause::Mismatch, from, 0), false;
+    }
+    return true;
+  }
+
+  core::DeviceHandle job_;
+};
+
+static_assert(sizeof(Ctx) == sizeof(core::DeviceHandle));
+
+}  // namespace pyshmem

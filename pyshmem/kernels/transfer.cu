@@ -1,0 +1,116 @@
+// Host puts and gets on the GPU heap. Each is complete at the peer when its kernel ends, so that the
+// stream's order is the order of delivery.
+#include <pyshmem/core/launches.h>
+#include <pyshmem/device.cuh>
+
+using namespace pyshmem;
+using namespace pyshmem::core;
+
+namespace {
+
+// Part of a view: its bytes from `skip` on.
+struct Cursor {
+  char* data;
+  const Strided* view;  // null: contiguous
+  u64 skip;
+
+  __device__ bool contiguous() const { return !view || !view->rank; }
+  __device__ char* at(u64 byte) const { return data + (view ? view->offset(skip + byte) : skip + byte); }
+};
+
+template <u64 Width>
+__device__ void move_units(Cursor to, Cursor from, u64 bytes, u32 rank, u32 threads) {
+  using U = Unit<Width>;
+  for (u64 byte = rank * Width; byte < bytes; byte += threads * Width) {
+    *reinterpret_cast<U*>(to.at(byte)) = *reinterpret_cast<const U*>(from.at(byte));
+  }
+}
+
+template <u64 Width>
+__device__ void move(Cursor to, Cursor from, u64 bytes, u32 rank, u32 threads) {
+  if (to.contiguous() && from.contiguous() && __isGlobal(from.data)) {
+    copy<Width>(to.at(0), from.at(0), bytes, rank, threads);
+  } else {
+    move_units<Width>(to, from, bytes, rank, threads);
+  }
+}
+
+__device__ __noinline__ void move(u32 unit, Cursor to, Cursor from, u64 bytes, u32 rank, u32 threads) {
+  switch (unit) {
+    case 16:
+      return move<16>(to, from, bytes, rank, threads);
+    case 8:
+      return move<8>(to, from, bytes, rank, threads);
+    case 4:
+      return move<4>(to, from, bytes, rank, threads);
+    case 2:
+      return move<2>(to, from, bytes, rank, threads);
+    default:
+      return move<1>(to, from, bytes, rank, threads);
+  }
+}
+
+__device__ char* local_data(const TransferLaunch& job) {
+  return job.local.data ? job.local.data : const_cast<char*>(reinterpret_cast<const char*>(&job.value));
+}
+
+// The block posts a WQE for each run of the remote view within [begin, end), and completes them.
+// `packed` holds that range contiguously.
+__device__ bool post_runs(const DeviceHandle& handle, const TransferLaunch& job, u64 begin, u64 end,
+                          char* packed) {
+  const QueuePair queue({handle.state, handle.rings + job.pe});
+  const u64 run = job.remote.run;
+  __syncthreads();
+  for (u64 i = begin / run + threadIdx.x; i * run < end; i += blockDim.x) {
+    const u64 from = max(begin, i * run), count = min(end, (i + 1) * run) - from;
+    char* there = job.remote.data + job.remote.offset(from);
+    char* here = packed + (from - begin);
+    if (job.direction == Direction::Put) {
+      queue.put_nbi(there, here, count);
+    } else {
+      queue.get_nbi(here, there, count);
+    }
+  }
+  return queue.quiet<Block>();
+}
+
+}  // namespace
+
+// `remote` is already the peer's mapped address.
+extern "C" __global__ void __launch_bounds__(256)
+    transfer_direct(const __grid_constant__ TransferLaunch job) {
+  const Cursor there{job.remote.data, &job.remote, 0}, here{local_data(job), &job.local, 0};
+  const bool put = job.direction == Direction::Put;
+  move(job.unit, put ? there : here, put ? here : there, job.bytes, blockIdx.x * blockDim.x + threadIdx.x,
+       gridDim.x * blockDim.x);
+}
+
+// One block without the bounce buffer; with it, a block for each slot in use.
+extern "C" __global__ void __launch_bounds__(512)
+    transfer_queued(DeviceHandle handle, const __grid_constant__ TransferLaunch job) {
+  if (!job.bounce) {
+    post_runs(handle, job, 0, job.bytes, job.local.data);
+    return;
+  }
+  // Kernels on other streams use the slots too.
+  u32* lock = &job.bounce->locks[blockIdx.x];
+  const bool locked = by_leader<Block>([&] {
+    Watch::Spin spin(&handle.state->watch, Awaited::Buffer, job.pe);
+    while (!try_lock(lock)) {
+      if (!spin.again()) return false;
+    }
+    return true;
+  });
+  if (!locked) return;
+
+  const Cursor slot{job.bounce->slots[blockIdx.x], nullptr, 0};
+  for (u64 begin = blockIdx.x * kBounceSlotBytes; begin < job.bytes; begin += gridDim.x * kBounceSlotBytes) {
+    const u64 bytes = min(kBounceSlotBytes, job.bytes - begin);
+    const Cursor here{local_data(job), &job.local, begin};
+    if (job.direction == Direction::Put) move(job.unit, slot, here, bytes, threadIdx.x, blockDim.x);
+    if (!post_runs(handle, job, begin, begin + bytes, slot.data)) break;
+    if (job.direction == Direction::Get) move(job.unit, here, slot, bytes, threadIdx.x, blockDim.x);
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) unlock(lock);
+}

@@ -1,0 +1,49 @@
+// Host atomics, signals and stream waits on single words of the GPU heap. One thread runs each.
+#include <pyshmem/core/launches.h>
+#include <pyshmem/device.cuh>
+
+using namespace pyshmem;
+using namespace pyshmem::core;
+
+namespace {
+
+struct DirectAtomic {
+  const AtomicLaunch& job;
+
+  template <class T>
+  __device__ u64 operator()(T) const {
+    return direct_atomic(static_cast<T*>(job.target), job.call);
+  }
+};
+
+struct Wait {
+  const Ctx& ctx;
+  const WaitLaunch& job;
+
+  template <class T>
+  __device__ bool operator()(T) const {
+    return ctx.wait_until(static_cast<const T*>(job.ivar), job.cmp, bit_cast<T>(job.value));
+  }
+};
+
+}  // namespace
+
+// On the direct path, `target` is already the peer's mapped address.
+extern "C" __global__ void word_atomic(DeviceHandle handle, AtomicLaunch job) {
+  u64 old;
+  if (handle.rings) {
+    const Keyed remote = handle.state->chunks.remote(job.target, job.pe).start;
+    old = post_atomic(handle.rings + job.pe, &handle.state->watch, remote, job.call, kFetch).low;
+  } else {
+    old = with_type(job.call.word, DirectAtomic{job});
+  }
+  if (job.result) store(job.result, old);
+}
+
+// The data that it announces is complete: its kernel has ended.
+extern "C" __global__ void word_signal(DeviceHandle handle, SignalLaunch job) {
+  Ctx(handle).signal(job.signal, job.value, job.op, job.pe);
+  if (handle.rings) handle.rings[job.pe].quiet(&handle.state->watch);
+}
+
+extern "C" __global__ void word_wait(Ctx ctx, WaitLaunch job) { with_type(job.word, Wait{ctx, job}); }
