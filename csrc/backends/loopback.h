@@ -1,0 +1,27 @@
+// The back end for PEs on this host, whose heaps are all mapped into this process.
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "../engine/backend.h"
+#include "gpu_mover.h"
+
+namespace pyshmem::core {
+
+class Loopback : public Backend {
+ public:
+  explicit Loopback(const Regions& regions) : regions_(regions) {}
+
+  // Must precede any request that touches GPU memory. The first call makes a CUDA context.
+  void serve_gpu(int ordinal);
+
+  Outcome execute(Call& call, int pe, std::span<Request> requests) override;
+
+ private:
+  const Regions& regions_;
+  std::once_flag once_;
+  std::unique_ptr<GpuMover> mover_;
+};
+
+}  // namespace pyshmem::core

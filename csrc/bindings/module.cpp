@@ -1,0 +1,44 @@
+#define PYSHMEM_IMPORTS_NUMPY
+#include "python.h"
+
+namespace pyshmem::core {
+
+void set_python_error(const Error& error) {
+  constexpr const char* kOurs[] = {"TimeoutError", "MismatchError", "PeerError", "TransportError",
+                                   "KernelError"};
+  PyObject* const builtin[] = {PyExc_ValueError, PyExc_TypeError, PyExc_MemoryError, PyExc_RuntimeError};
+  const size_t kind = size_t(error.kind);
+  const nb::object type =
+      kind < std::size(builtin)
+          ? nb::borrow(builtin[kind])
+          : nb::module_::import_("pyshmem._errors").attr(kOurs[kind - std::size(builtin)]);
+  // A text that was cut to fit a control block may end inside a character.
+  const std::string_view message = error.what();
+  PyErr_SetObject(type.ptr(),
+                  nb::steal(PyUnicode_DecodeUTF8(message.data(), message.size(), "replace")).ptr());
+}
+
+nb::handle helper(const char* name) {
+  return nb::object(nb::module_::import_("pyshmem._operands").attr(name)).release();
+}
+
+}  // namespace pyshmem::core
+
+NB_MODULE(_core, module) {
+  using namespace pyshmem::core;
+  if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
+  // Arrays that a script leaves alive at its end keep their heap alive, by design.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Error& error) {
+      set_python_error(error);
+    }
+  });
+  bind_setup(module);
+  bind_rma(module);
+  bind_atomics(module);
+  bind_sync(module);
+  bind_queue_pair(module);
+}

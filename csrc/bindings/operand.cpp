@@ -1,0 +1,164 @@
+#include "operand.h"
+
+#include <limits>
+
+namespace pyshmem::core {
+namespace {
+
+PyTypeObject* cupy_type = nullptr;  // known once one has been seen
+
+std::string dtype_text(const Operand& operand) { return str(reinterpret_cast<PyObject*>(operand.dtype)); }
+
+std::optional<Word> word_type(const PyArray_Descr* dtype) {
+  const auto size = PyDataType_ELSIZE(dtype);
+  if ((size != 4 && size != 8) || !PyArray_ISNBO(dtype->byteorder)) return {};
+  const bool wide = size == 8;
+  if (PyTypeNum_ISSIGNED(dtype->type_num)) return wide ? Word::Int64 : Word::Int32;
+  if (PyTypeNum_ISUNSIGNED(dtype->type_num)) return wide ? Word::Uint64 : Word::Uint32;
+  if (PyTypeNum_ISFLOAT(dtype->type_num)) return wide ? Word::Float64 : Word::Float32;
+  return {};
+}
+
+// The common cases. All others, errors included, are left to Python.
+std::optional<u64> quick_bits(PyObject* value, Word word) {
+  if (PyFloat_CheckExact(value)) {
+    const double number = PyFloat_AS_DOUBLE(value);
+    if (word == Word::Float64) return bit_cast<u64>(number);
+    if (word == Word::Float32 && std::abs(number) <= std::numeric_limits<float>::max()) {
+      return bit_cast<u64>(float(number));
+    }
+    return {};
+  }
+  if (!PyLong_CheckExact(value)) return {};
+  int overflow;
+  const i64 number = PyLong_AsLongLongAndOverflow(value, &overflow);
+  if (overflow) return {};
+  return with_type(word, [&]<class T>(T) -> std::optional<u64> {
+    if constexpr (std::is_integral_v<T>) {
+      if (!std::in_range<T>(number)) return {};
+    }
+    return bit_cast<u64>(T(number));
+  });
+}
+
+}  // namespace
+
+void Operand::replace(nb::object array) {
+  owned_ = std::move(array);
+  PyArray_Check(owned_.ptr()) ? take_numpy(owned_.ptr()) : take_cupy(owned_.ptr());
+}
+
+void Operand::take_cupy(PyObject* array_object) {
+  static const auto intern = [](const char* name) { return nb::handle(PyUnicode_InternFromString(name)); };
+  static const nb::handle kData = intern("data"), kPtr = intern("ptr"), kDevice = intern("device_id"),
+                          kShape = intern("shape"), kStrides = intern("strides"), kDtype = intern("dtype");
+  if (!cupy_type)
+    cupy_type = reinterpret_cast<PyTypeObject*>(nb::module_::import_("cupy").attr("ndarray").ptr());
+  const nb::handle array(array_object);
+  const nb::object data = array.attr(kData);
+  const nb::tuple shape(array.attr(kShape)), strides(array.attr(kStrides));
+  if (shape.size() > NPY_MAXDIMS)
+    refuse(ErrorKind::Value, "an array may have at most ", NPY_MAXDIMS, " axes");
+  object = array_object;
+  owned_dtype_ = array.attr(kDtype);
+  dtype = reinterpret_cast<PyArray_Descr*>(owned_dtype_.ptr());
+  view = {reinterpret_cast<char*>(nb::cast<u64>(data.attr(kPtr))),
+          int(shape.size()),
+          shape_,
+          strides_,
+          u64(PyDataType_ELSIZE(dtype)),
+          1,
+          true};
+  for (int i = view.ndim - 1; i >= 0; --i) {
+    shape_[i] = nb::cast<long>(shape[i]);
+    strides_[i] = nb::cast<long>(strides[i]);
+    view.contiguous &= shape_[i] == 1 || u64(strides_[i]) == view.count * view.itemsize;
+    view.count *= shape_[i];
+  }
+  on_gpu = writable = true;
+  gpu_ordinal = nb::cast<int>(data.attr(kDevice));
+}
+
+void Operand::take_other(PyObject* other, const char* role) {
+  if (Py_TYPE(other) == cupy_type) return take_cupy(other);
+  static const nb::handle require_array = helper("require_array");
+  replace(require_array(nb::handle(other), role));
+}
+
+void Operand::take_source(PyObject* source, const Operand& target) {
+  if (Py_TYPE(source) == cupy_type) return take_cupy(source);
+  const auto word = word_type(target.dtype);
+  if (const auto bits = word ? quick_bits(source, *word) : std::nullopt) {
+    scalar_ = *bits;
+    view = {reinterpret_cast<char*>(&scalar_), 0, nullptr, nullptr, width_of(*word), 1, true};
+    dtype = target.dtype;
+    object = nullptr;
+    on_gpu = writable = false;
+    return;
+  }
+  static const nb::handle as_source = helper("as_source");
+  replace(as_source(nb::handle(source), nb::handle(reinterpret_cast<PyObject*>(target.dtype))));
+}
+
+void Operand::compare_dtypes(const Operand& target) const {
+  if (PyArray_EquivTypes(dtype, target.dtype)) return;
+  refuse(ErrorKind::Type, "the source has dtype ", dtype_text(*this), " and the target ", dtype_text(target));
+}
+
+void not_symmetric(const Heap* heap, const Operand& operand, const char* role) {
+  const bool was = heap && heap->within_own_part(operand.view.data);
+  refuse(ErrorKind::Value, "the ", role, " (shape ", operand.view.shape_text(), ", ", dtype_text(operand),
+         ") ",
+         was ? "has been freed, or reaches outside its symmetric array"
+             : "is not symmetric: it must be a view of an array that pyshmem allocated on this PE");
+}
+
+i64 integer_slowly(PyObject* object, const char* role) {
+  if (!PyIndex_Check(object)) refuse(ErrorKind::Type, role, " must be an integer, not ", type_name(object));
+  int overflow;
+  const i64 value = PyLong_AsLongLongAndOverflow(object, &overflow);
+  if (overflow) refuse(ErrorKind::Value, role, " ", str(object), " is out of range");
+  if (value == -1 && PyErr_Occurred()) throw nb::python_error();
+  return value;
+}
+
+SymmetricWord::SymmetricWord(const Job& job, const char* call, PyObject* object, const char* role)
+    : operand(object, role), address(operand.view.data) {
+  const auto type = word_type(operand.dtype);
+  if (!type) {
+    refuse(ErrorKind::Type, call, " does not exist for dtype ", dtype_text(operand),
+           ": it takes 32- and 64-bit integers and floats");
+  }
+  word = *type;
+  if (operand.view.count != 1) {
+    refuse(ErrorKind::Value, "the ", role, " of ", call, " must be one element, such as a[3:4], not shape ",
+           operand.view.shape_text());
+  }
+  heap = symmetric_heap(job, operand, role);
+  if (reinterpret_cast<u64>(address) & (width_of(word) - 1)) {
+    refuse(ErrorKind::Value, "the ", role, " of ", call, " is misaligned: address ",
+           static_cast<void*>(address), " is no multiple of ", width_of(word));
+  }
+}
+
+u64 SymmetricWord::bits(PyObject* value) const {
+  if (const auto quick = quick_bits(value, word)) return *quick;
+  static const nb::handle as_bits = helper("as_bits");
+  return nb::cast<u64>(as_bits(nb::handle(value), nb::handle(reinterpret_cast<PyObject*>(operand.dtype))));
+}
+
+nb::object SymmetricWord::number(u64 bits) const {
+  return with_type(word, [&]<class T>(T) { return nb::cast(bit_cast<T>(bits)); });
+}
+
+void SymmetricWord::require_signal() const {
+  if (word != Word::Uint64) refuse(ErrorKind::Type, "a signal has dtype uint64, not ", dtype_text(operand));
+}
+
+void SymmetricWord::require_support(const char* call, Atomic op) const {
+  if (is_bitwise(op) && is_float(word))
+    refuse(ErrorKind::Type, call, " does not exist for dtype ", dtype_text(operand));
+  if (op != Atomic::Fetch) operand.require_writable();
+}
+
+}  // namespace pyshmem::core

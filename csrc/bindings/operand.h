@@ -1,0 +1,119 @@
+// Python's arguments, checked and turned into addresses and numbers.
+#pragma once
+
+#include "runtime.h"
+
+namespace pyshmem::core {
+
+class Operand {
+ public:
+  // A NumPy or CuPy array, or anything with DLPack. `role` names it in errors.
+  Operand(PyObject* object, const char* role) {
+    PyArray_Check(object) ? take_numpy(object) : take_other(object, role);
+  }
+
+  // A source, which may also be a Python scalar or list: those are taken in the target's dtype.
+  Operand(PyObject* object, const Operand& target) {
+    PyArray_Check(object) ? take_numpy(object) : take_source(object, target);
+  }
+
+  Operand(const Operand&) = delete;
+
+  // Takes another array in this one's place.
+  void replace(nb::object array);
+
+  View view;
+  PyArray_Descr* dtype;
+  PyObject* object;  // null for a scalar, whose bytes are held here
+  bool on_gpu, writable;
+  int gpu_ordinal;
+
+  void require_dtype_of(const Operand& target) const {
+    if (dtype != target.dtype) [[unlikely]]
+      compare_dtypes(target);
+  }
+
+  void require_writable() const {
+    if (!writable) refuse(ErrorKind::Value, "the target is read-only");
+  }
+
+ private:
+  void take_numpy(PyObject* array_object) {
+    auto* array = reinterpret_cast<PyArrayObject*>(array_object);
+    object = array_object;
+    dtype = PyArray_DESCR(array);
+    view = {PyArray_BYTES(array),
+            PyArray_NDIM(array),
+            PyArray_DIMS(array),
+            PyArray_STRIDES(array),
+            u64(PyDataType_ELSIZE(dtype)),
+            1,
+            bool(PyArray_IS_C_CONTIGUOUS(array))};
+    for (int i = 0; i < view.ndim; ++i) view.count *= view.shape[i];
+    on_gpu = false;
+    writable = PyArray_ISWRITEABLE(array);
+  }
+
+  void take_cupy(PyObject* array);
+  void take_other(PyObject* other, const char* role);
+  void take_source(PyObject* source, const Operand& target);
+  void compare_dtypes(const Operand& target) const;
+
+  nb::object owned_, owned_dtype_;
+  u64 scalar_;
+  long shape_[NPY_MAXDIMS], strides_[NPY_MAXDIMS];
+};
+
+[[noreturn]] void not_symmetric(const Heap* heap, const Operand& operand, const char* role);
+
+// The heap in which `operand` is a view of a live array. An empty view has no address to go by.
+inline const Heap* symmetric_heap(const Job& job, const Operand& operand, const char* role) {
+  const Heap* heap = !operand.on_gpu ? job.heap.get() : job.gpu ? job.gpu->context.heap.get() : nullptr;
+  if (heap && !operand.view.count) return heap;
+  const auto [low, high] = operand.view.extent();
+  if (!heap || !heap->within_array(low, high)) not_symmetric(heap, operand, role);
+  return heap;
+}
+
+i64 integer_slowly(PyObject* object, const char* role);
+
+inline i64 integer(PyObject* object, const char* role) {
+  int overflow = 1;
+  const i64 value = PyLong_CheckExact(object) ? PyLong_AsLongLongAndOverflow(object, &overflow) : 0;
+  return overflow ? integer_slowly(object, role) : value;
+}
+
+inline int peer(const Job& job, PyObject* object) {
+  const i64 pe = integer(object, "pe");
+  if (u64(pe) >= u64(job.health.pes())) {
+    refuse(ErrorKind::Value, "PE ", pe, " is out of range: the job has ", job.health.pes(), " PEs");
+  }
+  return int(pe);
+}
+
+inline std::optional<i64> optional_size(PyObject* size) {
+  return size ? std::optional(integer(size, "size")) : std::nullopt;
+}
+
+inline void default_context(PyObject* ctx) {
+  if (ctx) refuse(ErrorKind::Type, "ctx must be None, the default context, not ", type_name(ctx));
+}
+
+// One aligned 32- or 64-bit number in a symmetric array.
+struct SymmetricWord {
+  SymmetricWord(const Job& job, const char* call, PyObject* object, const char* role);
+
+  // A Python number as this word's bits.
+  u64 bits(PyObject* value) const;
+  nb::object number(u64 bits) const;
+
+  void require_signal() const;
+  void require_support(const char* call, Atomic op) const;
+
+  Operand operand;
+  const Heap* heap;
+  char* address;
+  Word word;
+};
+
+}  // namespace pyshmem::core

@@ -1,0 +1,34 @@
+// Python, NumPy and nanobind, and what every binding needs of them.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL pyshmem_numpy
+#ifndef PYSHMEM_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include "../job/error.h"
+
+namespace nb = nanobind;
+
+namespace pyshmem::core {
+
+void set_python_error(const Error& error);
+
+// A function of pyshmem._operands, which does in Python what need not be quick.
+nb::handle helper(const char* name);
+
+inline std::string str(nb::handle object) { return nb::str(object).c_str(); }
+inline const char* type_name(PyObject* object) { return Py_TYPE(object)->tp_name; }
+
+void bind_setup(nb::module_& module);
+void bind_rma(nb::module_& module);
+void bind_atomics(nb::module_& module);
+void bind_sync(nb::module_& module);
+void bind_queue_pair(nb::module_& module);
+
+}  // namespace pyshmem::core

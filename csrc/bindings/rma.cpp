@@ -1,0 +1,174 @@
+// put, get and put_signal.
+#include "fastcall.h"
+#include "operand.h"
+
+namespace pyshmem::core {
+namespace {
+
+// Whether `local` shares bytes with the peer's copy of `remote`, as in a put to oneself.
+bool overlap(const Heap& heap, int pe, const Operand& remote, const Operand& local) {
+  const auto there = remote.view.extent(), here = local.view.extent();
+  return here.low < heap.on(pe, there.high) && heap.on(pe, there.low) < here.high;
+}
+
+// Whether the transfer needs a copy of `local` beside `remote`.
+bool needs_staging(const Heap& heap, int pe, const Operand& remote, const Operand& local) {
+  if (local.on_gpu != remote.on_gpu || (local.on_gpu && local.gpu_ordinal != remote.gpu_ordinal)) return true;
+  return overlap(heap, pe, remote, local);
+}
+
+void move_on_host(Runtime& runtime, const char* name, Transfer& transfer, int pe, const Operand& local,
+                  bool blocking, const SignalLaunch* signal) {
+  HostPath& host = runtime.job.host;
+  (transfer.direction == Direction::Put ? runtime.counted.bytes_put : runtime.counted.bytes_got) +=
+      transfer.bytes;
+  // A scalar's bytes do not outlive this call.
+  const bool inlined = transfer.direction == Direction::Put && transfer.bytes <= kInlineLimit;
+  const u32 await = (blocking || !local.object) && !inlined ? kAwait : 0u;
+  runtime.run_on_host(name, [&](Call& call) {
+    if (transfer.bytes) host.transfer(call, transfer, pe, signal ? kDefer : await);
+    if (signal) host.signal(call, signal->signal, signal->op, signal->value, pe, await);
+  });
+  if (!host.direct() && !await && !inlined) runtime.hold_for_rings(name, local.object);
+}
+
+[[gnu::noinline]] void move_on_gpu(Runtime& runtime, const char* name, const Transfer& transfer, int pe,
+                                   const Operand& local, const SignalLaunch* signal) {
+  if (runtime.job.host.direct()) {
+    (transfer.direction == Direction::Put ? runtime.counted.bytes_put : runtime.counted.bytes_got) +=
+        transfer.bytes;
+  }
+  Segment scalar{};
+  if (!local.on_gpu && transfer.bytes) std::memcpy(&scalar, local.view.data, local.view.itemsize);
+  runtime.run_on_stream(name, [&](Call& call, StreamPath& path, cuda::Stream stream) {
+    if (transfer.bytes) path.transfer(call, stream, transfer, pe, local.on_gpu ? nullptr : &scalar);
+    if (signal) path.signal(call, stream, *signal);
+  });
+  if (local.on_gpu) runtime.hold_for_streams(local.object);
+}
+
+struct SignalArguments {
+  PyObject *signal, *value, *op;
+};
+
+SignalLaunch check_signal(const Job& job, const char* name, const SignalArguments& given,
+                          const Operand& target, int pe) {
+  const SymmetricWord signal(job, name, given.signal, "signal");
+  signal.require_signal();
+  signal.operand.require_writable();
+  if (signal.operand.on_gpu != target.on_gpu) {
+    refuse(ErrorKind::Value, "the signal is on the ", target.on_gpu ? "cpu" : "cuda",
+           " device and the target on the ", target.on_gpu ? "cuda" : "cpu",
+           " device; they must be on the same");
+  }
+  Signal op;
+  if (!nb::try_cast(nb::handle(given.op), op, false)) {
+    refuse(ErrorKind::Type, "sigop must be SIGNAL_SET or SIGNAL_ADD, not ", nb::repr(given.op).c_str());
+  }
+  return {reinterpret_cast<u64*>(signal.address), signal.bits(given.value), op, pe};
+}
+
+void put(const char* name, bool blocking, PyObject* to, PyObject* from, PyObject* rank, PyObject* size,
+         const SignalArguments* signal_arguments) {
+  const Current runtime = Current::healthy();
+  const int pe = peer(runtime->job, rank);
+  const Operand target(to, "target");
+  const Heap& heap = *symmetric_heap(runtime->job, target, "target");
+  target.require_writable();
+  Operand source(from, target);
+  source.require_dtype_of(target);
+  const auto count = optional_size(size);
+  Transfer transfer(Direction::Put, target.view, source.view, count);
+  SignalLaunch signal;
+  if (signal_arguments) signal = check_signal(runtime->job, name, *signal_arguments, target, pe);
+
+  // One host element reaches a kernel as an argument.
+  const bool by_value =
+      target.on_gpu && !source.on_gpu && source.view.count == 1 && source.view.itemsize <= sizeof(Segment);
+  if (transfer.bytes && !by_value && needs_staging(heap, pe, target, source)) [[unlikely]] {
+    static const nb::handle copy_beside = helper("copy_beside");
+    source.replace(copy_beside(nb::handle(source.object), nb::handle(target.object)));
+    transfer = Transfer(Direction::Put, target.view, source.view, count);
+  }
+  if (target.on_gpu)
+    return move_on_gpu(*runtime, name, transfer, pe, source, signal_arguments ? &signal : nullptr);
+  move_on_host(*runtime, name, transfer, pe, source, blocking, signal_arguments ? &signal : nullptr);
+}
+
+void get(const char* name, bool blocking, PyObject* to, PyObject* from, PyObject* rank, PyObject* size) {
+  const Current runtime = Current::healthy();
+  const int pe = peer(runtime->job, rank);
+  const Operand source(from, "source"), target(to, "target");
+  const Heap& heap = *symmetric_heap(runtime->job, source, "source");
+  target.require_writable();
+  source.require_dtype_of(target);
+  const auto count = optional_size(size);
+  Transfer transfer(Direction::Get, target.view, source.view, count);
+  if (!transfer.bytes) return;
+
+  if (needs_staging(heap, pe, source, target)) [[unlikely]] {
+    static const nb::handle staged_get = helper("staged_get");
+    staged_get(nb::handle(target.object), nb::handle(source.object), pe,
+               transfer.bytes / target.view.itemsize);
+  } else if (source.on_gpu) {
+    move_on_gpu(*runtime, name, transfer, pe, target, nullptr);
+  } else {
+    move_on_host(*runtime, name, transfer, pe, target, blocking, nullptr);
+  }
+}
+
+template <Direction Way, bool Blocking>
+nb::object transfer_call(const Passed& passed) {
+  constexpr const char* name = Way == Direction::Put ? Blocking ? "put" : "put_nbi"
+                               : Blocking            ? "get"
+                                                     : "get_nbi";
+  const auto [target, source, pe, size, ctx] =
+      arguments(name, passed, {3, 5}, {"target", "source", "pe", "size", "ctx"});
+  default_context(ctx);
+  Way == Direction::Put ? put(name, Blocking, target, source, pe, size, nullptr)
+                        : get(name, Blocking, target, source, pe, size);
+  return nb::none();
+}
+
+template <bool Blocking>
+nb::object put_signal_call(const Passed& passed) {
+  constexpr const char* name = Blocking ? "put_signal" : "put_signal_nbi";
+  const auto [target, source, pe, signal, value, sigop, size, ctx] =
+      arguments(name, passed, {6, 8}, {"target", "source", "pe", "signal", "value", "sigop", "size", "ctx"});
+  default_context(ctx);
+  const SignalArguments signal_arguments{signal, value, sigop};
+  put(name, Blocking, target, source, pe, size, &signal_arguments);
+  return nb::none();
+}
+
+}  // namespace
+
+void bind_rma(nb::module_& module) {
+  nb::enum_<Signal>(module, "SignalOp", "How a put updates its signal.")
+      .value("SET", Signal::Set)
+      .value("ADD", Signal::Add);
+
+  constexpr const char* kTransfer = "target, source, pe, size=None, ctx=None";
+  constexpr const char* kSignalled = "target, source, pe, signal, value, sigop, size=None, ctx=None";
+  define<transfer_call<Direction::Put, true>>(
+      module, "put", kTransfer,
+      "Assigns `source` to PE `pe`'s copy of `target`, any view of a symmetric array.\n\n"
+      "Shapes are equal, or a scalar fills the target, or a shorter 1-D source goes to the front. With "
+      "`size`, that\n"
+      "many elements go in C order. The source may be changed on return; the data has arrived after quiet.");
+  define<transfer_call<Direction::Put, false>>(module, "put_nbi", kTransfer,
+                                               "As put, but the source may be changed only after quiet.");
+  define<transfer_call<Direction::Get, true>>(
+      module, "get", kTransfer,
+      "Assigns PE `pe`'s copy of `source`, any view of a symmetric array, to `target`, by put's rules.\n\n"
+      "A host target holds the data on return; a GPU target does for later work on the current stream.");
+  define<transfer_call<Direction::Get, false>>(module, "get_nbi", kTransfer,
+                                               "As get, but the target holds the data only after quiet.");
+  define<put_signal_call<true>>(module, "put_signal", kSignalled,
+                                "A put, then an update of PE `pe`'s `signal` by `value` and `sigop`, which "
+                                "is seen only after the data.");
+  define<put_signal_call<false>>(module, "put_signal_nbi", kSignalled,
+                                 "As put_signal, but the source may be changed only after quiet.");
+}
+
+}  // namespace pyshmem::core

@@ -1,0 +1,135 @@
+// The running job as Python's calls see it. Its own members are guarded by the GIL.
+#pragma once
+
+#include <deque>
+
+#include "../calls/job.h"
+#include "python.h"
+
+namespace pyshmem::core {
+
+// Keeps the GIL until the call proves slow: releasing it costs more than a small put.
+class PythonCall final : public Call {
+ public:
+  using Call::Call;
+
+  void block() override {
+    if (!thread_) thread_ = PyEval_SaveThread();
+  }
+
+  void check_interrupt() override {
+    resume();
+    if (PyErr_CheckSignals()) throw nb::python_error();
+    block();
+  }
+
+  // Runs `f`, which must not touch Python, and returns holding the GIL.
+  template <class F>
+  void run(F f) {
+    try {
+      f(*this);
+    } catch (const std::exception&) {
+      resume();
+      throw;
+    }
+    resume();
+  }
+
+ private:
+  void resume() {
+    if (thread_) PyEval_RestoreThread(std::exchange(thread_, nullptr));
+  }
+
+  PyThreadState* thread_ = nullptr;
+};
+
+class Runtime {
+ public:
+  Runtime(std::shared_ptr<Heap> heap, const Settings& settings) : job(std::move(heap), settings) {}
+
+  // Operands that the engine or a stream may still be using. They outlive the job.
+  std::vector<nb::object> held_for_rings;
+  std::deque<std::pair<u64, nb::object>> held_for_streams;
+
+  Job job;
+  Counters counted{};        // what no ring counts
+  nb::object stream_getter;  // returns CuPy's current stream
+
+  template <class F>
+  void run(const char* name, F f, Progress* progress = nullptr) {
+    PythonCall(name, job.health, progress ? progress : job.host.progress()).run(f);
+  }
+
+  // For a call on the CPU heap, which must not overtake fenced calls on the GPU's.
+  template <class F>
+  void run_on_host(const char* name, F f) {
+    Gpu* gpu = job.gpu.get();
+    run(name, [&](Call& call) {
+      if (gpu) gpu->path.respect_fence(call);
+      f(call);
+    });
+  }
+
+  // For a call on the GPU heap: `f` also gets the stream path and the current stream.
+  template <class F>
+  void run_on_stream(const char* name, F f) {
+    const cuda::Stream stream = current_stream();
+    run(name, [&](Call& call) { f(call, job.gpu->path, stream); });
+  }
+
+  cuda::Stream current_stream() const { return cuda::Stream(nb::cast<u64>(stream_getter().attr("ptr"))); }
+
+  void hold_for_rings(const char* name, nb::handle operand);
+  void hold_for_streams(nb::handle operand);
+
+  // Completes this PE's calls, runs `then` without the GIL if need be, and lets go of their operands.
+  template <class F>
+  void quiet(const char* name, F then) {
+    ++counted.quiets;
+    const auto stream = job.gpu ? std::optional(current_stream()) : std::nullopt;
+    const u64 held = released_ + held_for_rings.size();
+    run(name, [&](Call& call) {
+      job.quiet(call, stream);
+      then(call);
+    });
+    if (held > released_ || stream) release(held);
+  }
+
+ private:
+  void release(u64 held);
+
+  u64 released_ = 0;  // of all that were ever in held_for_rings
+};
+
+nb::dict counters_dict(const Counters& counters);
+
+// The job that calls go to, kept alive for one call although another thread may finalize it.
+class Current {
+ public:
+  static void set(nb::handle runtime);
+
+  // Throws if there is no job.
+  Current() : keep_(nb::borrow(object_ ? object_ : absent())), runtime_(*pointer_) {}
+
+  // Throws if it has failed, too.
+  static Current healthy() {
+    Current current;
+    current->job.health.check();
+    return current;
+  }
+
+  Runtime* operator->() const { return &runtime_; }
+  Runtime& operator*() const { return runtime_; }
+  nb::handle object() const { return keep_; }
+
+ private:
+  [[noreturn]] static PyObject* absent();
+
+  static inline PyObject* object_ = nullptr;
+  static inline Runtime* pointer_ = nullptr;
+
+  nb::object keep_;
+  Runtime& runtime_;
+};
+
+}  // namespace pyshmem::core

@@ -1,0 +1,187 @@
+// Ordering and waiting: fence, quiet, barrier_all, wait_until and their kin.
+#include "fastcall.h"
+#include "operand.h"
+
+namespace pyshmem::core {
+namespace {
+
+struct Spelling {
+  const char *constant, *word, *symbol;
+  PyObject* member;
+};
+
+// In the order of Cmp.
+Spelling spellings[] = {{"EQ", "eq", "==", {}}, {"NE", "ne", "!=", {}}, {"GT", "gt", ">", {}},
+                        {"GE", "ge", ">=", {}}, {"LT", "lt", "<", {}},  {"LE", "le", "<=", {}}};
+
+Cmp comparison(PyObject* object) {
+  for (const Spelling& spelling : spellings) {
+    if (spelling.member == object) return Cmp(&spelling - spellings);
+  }
+  const bool is_text = PyUnicode_Check(object);
+  const std::string_view given = is_text ? nb::borrow<nb::str>(object).c_str() : "";
+  for (const Spelling& spelling : spellings) {
+    if (given == spelling.symbol || given == spelling.word) return Cmp(&spelling - spellings);
+  }
+  refuse(is_text ? ErrorKind::Value : ErrorKind::Type,
+         "cmp must be a comparison such as CMP_GE, '>=' or 'ge', not ", nb::repr(object).c_str());
+}
+
+cuda::Stream given_stream(PyObject* stream) {
+  static const nb::handle stream_pointer = helper("stream_pointer");
+  return cuda::Stream(nb::cast<u64>(stream_pointer(nb::handle(stream))));
+}
+
+struct Condition {
+  Condition(const Job& job, const char* name, PyObject* object, PyObject* cmp_object, PyObject* value_object)
+      : ivar(job, name, object, "variable"), cmp(comparison(cmp_object)), value(ivar.bits(value_object)) {}
+
+  bool met_by(u64 seen) const {
+    return with_type(ivar.word,
+                     [&]<class T>(T) { return holds(bit_cast<T>(seen), cmp, bit_cast<T>(value)); });
+  }
+
+  const SymmetricWord ivar;
+  const Cmp cmp;
+  const u64 value;
+};
+
+// Reads the word until `done` accepts its bits, and returns those.
+template <class Done>
+u64 watch(Runtime& runtime, const char* name, const SymmetricWord& ivar, Done done) {
+  const u32 width = width_of(ivar.word);
+  const int me = runtime.job.health.me();
+  u64 seen;
+  if (ivar.operand.on_gpu) {
+    runtime.run_on_stream(name, [&](Call& call, StreamPath& path, cuda::Stream stream) {
+      call.wait(Awaited::Value, me,
+                [&] { return done(seen = path.peek(call, stream, ivar.address, width)); });
+    });
+  } else {
+    runtime.run(name, [&](Call& call) {
+      call.wait(Awaited::Value, me, [&] { return done(seen = load_word(ivar.address, width)); });
+    });
+  }
+  return seen;
+}
+
+u64 read_once(Runtime& runtime, const char* name, const SymmetricWord& ivar) {
+  return watch(runtime, name, ivar, [](u64) { return true; });
+}
+
+nb::object wait_until(const Passed& passed) {
+  const auto [ivar, cmp, value, stream] =
+      arguments("wait_until", passed, {3, 3}, {"ivar", "cmp", "value", "stream"});
+  const Current runtime = Current::healthy();
+  const Condition condition(runtime->job, "wait_until", ivar, cmp, value);
+  if (!stream) {
+    watch(*runtime, "wait_until", condition.ivar, [&](u64 seen) { return condition.met_by(seen); });
+    return nb::none();
+  }
+  if (!condition.ivar.operand.on_gpu)
+    refuse(ErrorKind::Value, "a stream can wait only for a variable on the GPU");
+  const cuda::Stream on = given_stream(stream);
+  const WaitLaunch wait{condition.ivar.address, condition.ivar.word, condition.cmp, condition.value};
+  runtime->run("wait_until", [&](Call& call) { runtime->job.gpu->path.enqueue_wait(call, on, wait); });
+  return nb::none();
+}
+
+nb::object test(const Passed& passed) {
+  const auto [ivar, cmp, value] = arguments("test", passed, {3, 3}, {"ivar", "cmp", "value"});
+  const Current runtime = Current::healthy();
+  const Condition condition(runtime->job, "test", ivar, cmp, value);
+  return nb::bool_(condition.met_by(read_once(*runtime, "test", condition.ivar)));
+}
+
+nb::object signal_wait_until(const Passed& passed) {
+  constexpr const char* name = "signal_wait_until";
+  const auto [signal, cmp, value] = arguments(name, passed, {3, 3}, {"signal", "cmp", "value"});
+  const Current runtime = Current::healthy();
+  const Condition condition(runtime->job, name, signal, cmp, value);
+  condition.ivar.require_signal();
+  return condition.ivar.number(
+      watch(*runtime, name, condition.ivar, [&](u64 seen) { return condition.met_by(seen); }));
+}
+
+nb::object signal_fetch(const Passed& passed) {
+  const auto [object] = arguments("signal_fetch", passed, {1, 1}, {"signal"});
+  const Current runtime = Current::healthy();
+  const SymmetricWord signal(runtime->job, "signal_fetch", object, "signal");
+  signal.require_signal();
+  return signal.number(read_once(*runtime, "signal_fetch", signal));
+}
+
+nb::object fence(const Passed& passed) {
+  const auto [ctx] = arguments("fence", passed, {0, 1}, {"ctx"});
+  default_context(ctx);
+  const Current runtime = Current::healthy();
+  runtime->run("fence",
+               [&, with_gpu = bool(runtime->job.gpu)](Call& call) { runtime->job.fence(call, with_gpu); });
+  return nb::none();
+}
+
+// Calls on the CPU heap are completed here and now, as no stream can wait for them.
+[[gnu::noinline]] void enqueue(Runtime& runtime, const char* name, cuda::Stream stream,
+                               void (StreamPath::*what)(Call&, cuda::Stream)) {
+  ++runtime.counted.quiets;
+  runtime.run(name, [&, gpu = runtime.job.gpu.get()](Call& call) {
+    runtime.job.host.quiet(call);
+    if (gpu) (gpu->path.*what)(call, stream);
+  });
+}
+
+nb::object quiet(const Passed& passed) {
+  const auto [ctx, stream] = arguments("quiet", passed, {0, 1}, {"ctx", "stream"});
+  default_context(ctx);
+  const Current runtime = Current::healthy();
+  if (stream) {
+    enqueue(*runtime, "quiet", given_stream(stream), &StreamPath::enqueue_quiet);
+  } else {
+    runtime->quiet("quiet", [](Call&) {});
+  }
+  return nb::none();
+}
+
+nb::object barrier_all(const Passed& passed) {
+  static constexpr Description kBarrier{"barrier_all()"};
+  const auto [stream] = arguments("barrier_all", passed, {0, 0}, {"stream"});
+  const Current runtime = Current::healthy();
+  if (stream) {
+    const cuda::Stream on = given_stream(stream);
+    if (!runtime->job.gpu) nb::module_::import_("pyshmem._gpu").attr("current")();
+    enqueue(*runtime, "barrier_all", on, &StreamPath::enqueue_barrier);
+  } else {
+    runtime->quiet("barrier_all", [&](Call& call) { runtime->job.agreement.reach(call, kBarrier, 0); });
+  }
+  return nb::none();
+}
+
+}  // namespace
+
+void bind_sync(nb::module_& module) {
+  nb::enum_<Cmp> type(module, "Cmp", "A comparison for wait_until and test.");
+  for (Spelling& spelling : spellings) {
+    type.value(spelling.constant, Cmp(&spelling - spellings));
+    spelling.member = type.attr(spelling.constant).ptr();
+  }
+
+  define<wait_until>(module, "wait_until", "ivar, cmp, value, *, stream=None",
+                     "Waits until `ivar cmp value` holds for one symmetric element on this PE.\n\n"
+                     "With `stream`, that CUDA stream waits in place of the host.");
+  define<test>(module, "test", "ivar, cmp, value",
+               "Whether `ivar cmp value` holds for one symmetric element on this PE.");
+  define<signal_wait_until>(module, "signal_wait_until", "signal, cmp, value",
+                            "Waits until `signal cmp value` holds, and returns the value that satisfied it.");
+  define<signal_fetch>(module, "signal_fetch", "signal", "The value of this PE's `signal`.");
+  define<fence>(module, "fence", "ctx=None",
+                "Makes earlier puts and atomics reach each PE before later ones.");
+  define<quiet>(module, "quiet", "ctx=None, *, stream=None",
+                "Completes this PE's calls, the current stream's work, and what finished kernels posted.\n\n"
+                "With `stream`, that CUDA stream waits in place of the host.");
+  define<barrier_all>(
+      module, "barrier_all", "*, stream=None",
+      "A quiet, then a wait for all PEs.\n\n"
+      "With `stream`, that CUDA stream waits in place of the host. Every PE passes a stream, or none does.");
+}
+
+}  // namespace pyshmem::core

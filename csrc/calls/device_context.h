@@ -1,0 +1,57 @@
+// Sets up, and keeps current, what kernels need: the state behind a pyshmem::Ctx.
+#pragma once
+
+#include <pyshmem/core/launches.h>
+
+#include "queue.h"
+
+namespace pyshmem::core {
+
+struct GpuSharing {
+  bool one_gpu;      // for all PEs
+  bool time_sliced;  // some PEs share a GPU without MPS
+};
+
+class DeviceContext {
+ public:
+  // The heap's first chunk must hold `reserved_bytes`, and be new.
+  DeviceContext(std::shared_ptr<cuda::Device> device, std::shared_ptr<Heap> heap, const Heap& cpu_heap,
+                Health& health, SoftNic& nic, bool direct, GpuSharing sharing);
+  ~DeviceContext();
+
+  static u64 reserved_bytes(bool direct) { return kBounceOffset + (direct ? 0 : sizeof(Bounce)); }
+
+  const std::shared_ptr<cuda::Device> device;
+  const std::shared_ptr<Heap> heap;
+  const GpuSharing sharing;
+
+  const DeviceHandle& handle() const { return handle_; }
+  const GateLaunch& gates() const { return gates_; }
+  Bounce* bounce() const { return reinterpret_cast<Bounce*>(heap->base() + kBounceOffset); }
+
+  // Shows kernels, running ones too, the heap's newest chunk.
+  void publish_chunk();
+
+  // Kernels' calls of Ctx::quiet off the direct path.
+  u64 quiets() const;
+
+ private:
+  static constexpr u64 kBounceOffset = 4096;
+  static_assert(sizeof(DeviceControl) <= kBounceOffset);
+
+  template <class T>
+  T* allocate(u64 count = 1);
+  template <class T>
+  T* seen_by_kernels(int pe, T* in_control) const;
+  void open_queues(SoftNic& nic);
+  void route_gates(const Heap& cpu_heap, bool direct);
+
+  Health& health_;
+  std::vector<std::shared_ptr<char>> controls_, memory_;
+  std::vector<std::shared_ptr<Queue>> queues_;
+  PeerKeys* peers_;
+  DeviceHandle handle_{};
+  GateLaunch gates_{};
+};
+
+}  // namespace pyshmem::core

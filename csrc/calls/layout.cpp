@@ -1,0 +1,179 @@
+#include "layout.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "../job/error.h"
+
+namespace pyshmem::core {
+namespace {
+
+constexpr int kMaxDims = 64;  // NumPy's
+
+struct Axis {
+  u64 extent;
+  i64 stride;
+};
+
+// Axes, the fastest first.
+struct Axes {
+  char* data;
+  int count = 0;
+  Axis axis[kMaxDims];
+
+  explicit Axes(const View& view) : data(view.data) {
+    for (int i = view.ndim - 1; i >= 0; --i) axis[count++] = {u64(view.shape[i]), view.strides[i]};
+  }
+
+  // One element, repeated to the shape of `other`.
+  void broadcast_to(const Axes& other) {
+    for (count = 0; count < other.count; ++count) axis[count] = {other.axis[count].extent, 0};
+  }
+
+  void reverse(int i) {
+    data += (i64(axis[i].extent) - 1) * axis[i].stride;
+    axis[i].stride = -axis[i].stride;
+  }
+
+  // Joins what is adjacent in memory.
+  void merge_into(Strided& view, u64 itemsize) const {
+    view.data = data;
+    view.run = itemsize;
+    view.rank = 0;
+    for (int i = 0; i < count; ++i) {
+      const auto [extent, stride] = axis[i];
+      const u32 rank = view.rank;
+      if (extent == 1) continue;
+      if (!rank && stride == i64(view.run)) {
+        view.run *= extent;
+      } else if (rank && stride == view.stride[rank - 1] * i64(view.extent[rank - 1])) {
+        view.extent[rank - 1] *= extent;
+      } else if (rank == kMaxRank) {
+        refuse(ErrorKind::Value, "a view may have at most ", kMaxRank, " axes that cannot be merged");
+      } else {
+        view.extent[rank] = extent;
+        view.stride[rank] = stride;
+        ++view.rank;
+      }
+    }
+  }
+};
+
+// With equal shapes any order of elements will do. The one that ascends through the remote view makes
+// the longest runs, and so the fewest WQEs.
+void follow_remote_memory(Axes& remote, Axes& local) {
+  for (int i = 0; i < remote.count; ++i) {
+    if (remote.axis[i].stride < 0) remote.reverse(i), local.reverse(i);
+    for (int k = i; k && remote.axis[k].stride < remote.axis[k - 1].stride; --k) {
+      std::swap(remote.axis[k], remote.axis[k - 1]);
+      std::swap(local.axis[k], local.axis[k - 1]);
+    }
+  }
+}
+
+bool same_shape(const View& a, const View& b) {
+  if (a.ndim != b.ndim) return false;
+  for (int i = 0; i < a.ndim; ++i) {
+    if (a.shape[i] != b.shape[i]) return false;
+  }
+  return true;
+}
+
+u64 count_elements(const View& target, const View& source, std::optional<i64> size) {
+  const u64 available = source.ndim ? source.count : target.count;
+  if (size) {
+    if (*size >= 0 && u64(*size) <= std::min(target.count, available)) return *size;
+    refuse(ErrorKind::Value, "size ", *size, " does not fit a source of ", source.count,
+           " elements and a target of ", target.count);
+  }
+  const bool prefix = source.ndim == 1 && target.ndim == 1 && source.count <= target.count;
+  if (prefix || !source.ndim || same_shape(target, source)) return available;
+  refuse(ErrorKind::Value, "a source of shape ", source.shape_text(), " does not fit a target of shape ",
+         target.shape_text());
+}
+
+[[gnu::noinline]] void lay_out(Transfer& transfer, const View& target, const View& source, bool whole) {
+  Axes to(target), from(source);
+  if (!source.ndim) from.broadcast_to(to);
+  Axes& remote = transfer.direction == Direction::Put ? to : from;
+  Axes& local = transfer.direction == Direction::Put ? from : to;
+  if (whole) follow_remote_memory(remote, local);
+  remote.merge_into(transfer.remote, target.itemsize);
+  local.merge_into(transfer.local, target.itemsize);
+}
+
+// Pieces of one size at a constant distance.
+struct Row {
+  char* first;
+  i64 step;
+  u64 count;
+};
+
+Row row_at(const Strided& view, u64 byte, u64 piece) {
+  char* first = view.data + view.offset(byte);
+  if (!view.rank) return {first, i64(piece), ~u64{0}};
+  if (view.run > piece) return {first, i64(piece), (view.run - byte % view.run) / piece};
+  return {first, view.stride[0], view.extent[0] - byte / view.run % view.extent[0]};
+}
+
+// A constant `Piece` becomes plain loads and stores; 0 stands for any.
+template <u64 Piece>
+void copy_row(Row to, Row from, u64 count, u64 piece) {
+  for (u64 i = 0; i < count; ++i) {
+    std::memcpy(to.first + i64(i) * to.step, from.first + i64(i) * from.step, Piece ? Piece : piece);
+  }
+}
+
+}  // namespace
+
+View::Extent View::strided_extent() const {
+  Extent extent{data, data + itemsize};
+  for (int i = 0; i < ndim; ++i) (strides[i] < 0 ? extent.low : extent.high) += (shape[i] - 1) * strides[i];
+  return extent;
+}
+
+std::string View::shape_text() const {
+  std::string out = "(";
+  for (int i = 0; i < ndim; ++i) out += text(i ? ", " : "", shape[i]);
+  return out + (ndim == 1 ? ",)" : ")");
+}
+
+Transfer::Transfer(Direction direction, const View& target, const View& source, std::optional<i64> size)
+    : direction(direction) {
+  const u64 count = count_elements(target, source, size);
+  bytes = count * target.itemsize;
+  if (!bytes || (target.contiguous && source.contiguous && source.count >= count)) {
+    const bool put = direction == Direction::Put;
+    remote.data = put ? target.data : source.data;
+    local.data = put ? source.data : target.data;
+    remote.run = local.run = bytes;
+    remote.rank = local.rank = 0;
+  } else {
+    lay_out(*this, target, source, !size && count == target.count);
+  }
+}
+
+void copy_strided(const Strided& to, u64 to_skip, const Strided& from, u64 from_skip, u64 bytes) {
+  u64 piece = bytes;
+  if (to.rank) piece = std::gcd(piece, std::gcd(to.run, to_skip));
+  if (from.rank) piece = std::gcd(piece, std::gcd(from.run, from_skip));
+  const auto copy = piece == 1    ? copy_row<1>
+                    : piece == 2  ? copy_row<2>
+                    : piece == 4  ? copy_row<4>
+                    : piece == 8  ? copy_row<8>
+                    : piece == 16 ? copy_row<16>
+                                  : copy_row<0>;
+  for (u64 done = 0; done < bytes;) {
+    const Row target = row_at(to, to_skip + done, piece), source = row_at(from, from_skip + done, piece);
+    const u64 count = std::min({target.count, source.count, (bytes - done) / piece});
+    if (target.step == i64(piece) && source.step == i64(piece)) {
+      std::memcpy(target.first, source.first, count * piece);
+    } else {
+      copy(target, source, count, piece);
+    }
+    done += count * piece;
+  }
+}
+
+}  // namespace pyshmem::core

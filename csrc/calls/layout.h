@@ -1,0 +1,54 @@
+// From two array views to the bytes that travel between them, by the rules of NumPy assignment.
+#pragma once
+
+#include <pyshmem/core/strided.h>
+#include <pyshmem/core/verbs.h>
+
+#include <optional>
+#include <string>
+
+namespace pyshmem::core {
+
+// An array as NumPy and CuPy describe one. Strides are in bytes.
+struct View {
+  char* data;
+  int ndim;
+  const long* shape;
+  const long* strides;
+  u64 itemsize;
+  u64 count;
+  bool contiguous;  // in C order
+
+  struct Extent {
+    const char *low, *high;
+  };
+
+  Extent extent() const { return contiguous ? Extent{data, data + count * itemsize} : strided_extent(); }
+  std::string shape_text() const;
+
+ private:
+  Extent strided_extent() const;
+};
+
+// The `n`th byte of one side pairs with the `n`th byte of the other.
+struct Transfer {
+  // Throws if the shapes, or `size`, do not fit.
+  Transfer(Direction direction, const View& target, const View& source, std::optional<i64> size);
+
+  Direction direction;
+  u64 bytes;
+  Strided remote, local;
+};
+
+inline Strided contiguous(char* data, u64 bytes) {
+  Strided view;
+  view.data = data;
+  view.run = bytes;
+  view.rank = 0;
+  return view;
+}
+
+// Copies `bytes` bytes between host views, starting that far into each.
+void copy_strided(const Strided& to, u64 to_skip, const Strided& from, u64 from_skip, u64 bytes);
+
+}  // namespace pyshmem::core

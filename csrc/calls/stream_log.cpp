@@ -1,0 +1,52 @@
+#include "stream_log.h"
+
+namespace pyshmem::core {
+
+constexpr size_t kReapAt = 16;
+
+StreamLog::~StreamLog() {
+  device_.clean_up([&] {
+    for (const Entry& entry : entries_) cuda::destroy_event.unchecked(entry.event);
+    for (const cuda::Event event : spare_) cuda::destroy_event.unchecked(event);
+  });
+}
+
+void StreamLog::respect_fence(cuda::Stream stream) {
+  if (!fenced()) return;
+  const std::lock_guard lock(mutex_);
+  for (u64 i = 0; finished_ + i < fenced_; ++i) {
+    if (entries_[i].stream != stream) cuda::wait_event(stream, entries_[i].event, 0);
+  }
+}
+
+void StreamLog::record(cuda::Stream stream) {
+  const std::lock_guard lock(mutex_);
+  if (entries_.size() >= kReapAt) reap();
+  if (spare_.empty()) {
+    cuda::Event event;
+    cuda::create_event(&event, cuda::kEventNoTiming);
+    spare_.push_back(event);
+  }
+  cuda::record_event(spare_.back(), stream);
+  entries_.push_back({stream, spare_.back()});
+  spare_.pop_back();
+  ++latest_;
+}
+
+void StreamLog::await(Call& call, u64 number) {
+  call.wait(Awaited::Stream, call.health.me(), [&] {
+    const std::lock_guard lock(mutex_);
+    reap();
+    return finished_ >= number;
+  });
+}
+
+void StreamLog::reap() {
+  while (!entries_.empty() && cuda::query_event.ready(entries_.front().event)) {
+    spare_.push_back(entries_.front().event);
+    entries_.pop_front();
+    ++finished_;
+  }
+}
+
+}  // namespace pyshmem::core

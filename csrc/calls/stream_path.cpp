@@ -1,0 +1,222 @@
+#include "stream_path.h"
+
+#include <algorithm>
+
+namespace pyshmem::core {
+namespace {
+
+constexpr u32 kSlots = 4096;
+constexpr u32 kDirectThreads = 256, kQueuedThreads = 512, kUnitsPerThread = 4, kBlocksPerSm = 16;
+
+bool capturing(cuda::Stream stream) {
+  int status;
+  cuda::is_capturing(stream, &status);
+  return status;
+}
+
+// The widest access, up to 16 bytes, that stays aligned throughout.
+u32 widest_unit(const TransferLaunch& job) {
+  u64 bits = 16 | job.bytes;
+  for (const Strided* view : {&job.remote, &job.local}) {
+    bits |= reinterpret_cast<u64>(view->data) | (view->rank ? view->run : 0);
+    for (u32 axis = 0; axis < view->rank; ++axis) bits |= view->stride[axis];
+  }
+  return bits & -bits;
+}
+
+u64 divide_up(u64 a, u64 b) { return (a + b - 1) / b; }
+
+}  // namespace
+
+// Any driver call may block, so the GIL goes first.
+class StreamPath::Entered {
+ public:
+  Entered(const StreamPath& path, Call& call) : current_((call.block(), path.context_.device->context())) {}
+
+  // For a call that blocks the host, which a graph cannot hold.
+  Entered(const StreamPath& path, Call& call, Stream stream) : Entered(path, call) {
+    if (capturing(stream))
+      refuse(ErrorKind::Runtime, call.name, " blocks the host, so a CUDA graph cannot capture it");
+  }
+
+ private:
+  const cuda::Using current_;
+};
+
+class StreamPath::Slot {
+ public:
+  explicit Slot(StreamPath& path) : path_(path) {
+    const std::lock_guard lock(path.slots_mutex_);
+    if (path.free_slots_.empty())
+      refuse(ErrorKind::Runtime, "more than ", kSlots, " calls are fetching from the GPU");
+    word = path.free_slots_.back();
+    path.free_slots_.pop_back();
+    *word = 0;
+  }
+
+  // The slot of an interrupted call is not taken back: the GPU may yet write to it.
+  u64 take() {
+    const u64 value = load(word);
+    const std::lock_guard lock(path_.slots_mutex_);
+    path_.free_slots_.push_back(word);
+    return value;
+  }
+
+  u64* word;
+
+ private:
+  StreamPath& path_;
+};
+
+StreamPath::StreamPath(const DeviceContext& context, SoftNic& nic, const std::map<std::string, u64>& kernels)
+    : context_(context),
+      handle_(context.handle()),
+      nic_(nic),
+      most_blocks_(context.device->get(cuda::kMultiprocessorCount) * kBlocksPerSm),
+      transfer_direct_(cuda::Function(kernels.at("transfer_direct"))),
+      transfer_queued_(cuda::Function(kernels.at("transfer_queued"))),
+      word_atomic_(cuda::Function(kernels.at("word_atomic"))),
+      word_signal_(cuda::Function(kernels.at("word_signal"))),
+      word_wait_(cuda::Function(kernels.at("word_wait"))),
+      sync_quiet_(cuda::Function(kernels.at("sync_quiet"))),
+      sync_queue_(cuda::Function(kernels.at("sync_queue"))),
+      sync_barrier_(cuda::Function(kernels.at("sync_barrier"))),
+      sync_arrive_(cuda::Function(kernels.at("sync_arrive"))),
+      log_(*context.device),
+      slots_(context.device->allocate_pinned(kSlots * sizeof(u64))) {
+  for (u32 i = 0; i < kSlots; ++i) free_slots_.push_back(reinterpret_cast<u64*>(slots_.get()) + i);
+}
+
+template <class... Arguments>
+void StreamPath::launch(cuda::Function kernel, Stream stream, u32 blocks, u32 threads,
+                        const Arguments&... arguments) {
+  if (handle_.rings) nic_.wake();  // The kernel's doorbell cannot.
+  void* pointers[] = {const_cast<Arguments*>(&arguments)...};
+  cuda::launch(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, nullptr);
+}
+
+template <class F>
+void StreamPath::logged(Call& call, Stream stream, F enqueue) {
+  const Entered entered(*this, call);
+  if (capturing(stream)) return enqueue();
+  log_.respect_fence(stream);
+  enqueue();
+  log_.record(stream);
+}
+
+void StreamPath::transfer(Call& call, Stream stream, const Transfer& transfer, int pe,
+                          const Segment* scalar) {
+  TransferLaunch job{transfer.remote, transfer.local, {}, transfer.bytes, 0, transfer.direction, pe, nullptr};
+  if (scalar) job.value = *scalar, job.local.data = nullptr;
+  job.unit = widest_unit(job);
+  logged(call, stream, [&] {
+    if (!handle_.rings) {
+      job.remote.data = context_.heap->on(pe, job.remote.data);
+      const u64 blocks = divide_up(job.bytes / job.unit, kDirectThreads * kUnitsPerThread);
+      return launch(transfer_direct_, stream, std::min<u64>(blocks, most_blocks_), kDirectThreads, job);
+    }
+    if (job.local.rank || !context_.heap->table().covers(job.local.data, job.bytes))
+      job.bounce = context_.bounce();
+    const u64 blocks = job.bounce ? std::min<u64>(divide_up(job.bytes, kBounceSlotBytes), kBounceSlots) : 1;
+    launch(transfer_queued_, stream, blocks, kQueuedThreads, handle_, job);
+  });
+}
+
+void StreamPath::launch_atomic(Stream stream, char* word, const AtomicCall& atomic, int pe, u64* result) {
+  const AtomicLaunch job{handle_.rings ? word : context_.heap->on(pe, word), atomic, pe, result};
+  launch(word_atomic_, stream, 1, 1, handle_, job);
+}
+
+void StreamPath::update(Call& call, Stream stream, char* word, const AtomicCall& atomic, int pe) {
+  logged(call, stream, [&] { launch_atomic(stream, word, atomic, pe, nullptr); });
+}
+
+void StreamPath::signal(Call& call, Stream stream, const SignalLaunch& signal) {
+  logged(call, stream, [&] { launch(word_signal_, stream, 1, 1, handle_, signal); });
+}
+
+void StreamPath::enqueue_wait(Call& call, Stream stream, const WaitLaunch& wait) {
+  const Entered entered(*this, call);
+  launch(word_wait_, stream, 1, 1, handle_, wait);
+}
+
+// A quiet covers earlier calls on other streams too.
+void StreamPath::enqueue_quiet(Call& call, Stream stream) {
+  const Entered entered(*this, call);
+  if (!capturing(stream)) log_.fence(), log_.respect_fence(stream);
+  if (handle_.rings) launch(sync_quiet_, stream, 1, 1, handle_);
+}
+
+void StreamPath::enqueue_barrier(Call& call, Stream stream) {
+  const Entered entered(*this, call);
+  if (!capturing(stream)) log_.fence(), log_.respect_fence(stream);
+  if (!context_.sharing.time_sliced) return launch(sync_barrier_, stream, 1, 1, handle_);
+  launch(sync_arrive_, stream, 1, 1, handle_, context_.gates());
+  cuda::wait_value(stream, context_.gates().own, 0, cuda::kWaitEqual);
+}
+
+u64 StreamPath::fetch(Call& call, Stream stream, char* word, const AtomicCall& atomic, int pe) {
+  const Entered entered(*this, call, stream);
+  Slot slot(*this);
+  log_.respect_fence(stream);
+  launch_atomic(stream, word, atomic, pe, slot.word);
+  await(call, stream);
+  return slot.take();
+}
+
+// By a copy, which takes neither an SM nor a time slice from the PE that is to write the word.
+u64 StreamPath::peek(Call& call, Stream stream, const char* word, u32 width) {
+  const Entered entered(*this, call, stream);
+  Slot slot(*this);
+  cuda::download(slot.word, word, width, stream);
+  await(call, stream);
+  return slot.take();
+}
+
+void StreamPath::quiet(Call& call, Stream stream) {
+  const Entered entered(*this, call, stream);
+  const u64 latest = log_.latest();
+  await(call, stream);
+  log_.await(call, latest);
+  nic_.settle_kernels(call);
+}
+
+void StreamPath::quiet(Call& call, Stream stream, const Queue& queue) {
+  const Entered entered(*this, call, stream);
+  nic_.wake();
+  launch(sync_queue_, stream, 1, 1, QueueHandle{handle_.state, queue.ring()});
+  await(call, stream);
+}
+
+void StreamPath::synchronize(Call& call, Stream stream) {
+  const Entered entered(*this, call, stream);
+  await(call, stream);
+}
+
+bool StreamPath::idle(Call& call, u64 patience_ns) {
+  const Entered entered(*this, call);
+  cuda::Event event;
+  cuda::create_event(&event, cuda::kEventNoTiming);
+  const std::unique_ptr<cuda::EventTag, cuda::Result (*)(cuda::Event)> owner(event,
+                                                                             cuda::destroy_event.unchecked);
+  cuda::record_context(context_.device->context(), event);
+  const u64 start = clock_ns();
+  bool idle;
+  call.wait(Awaited::Stream, handle_.me, [&] {
+    idle = cuda::query_event.ready(event);
+    return idle || (patience_ns && clock_ns() - start > patience_ns);
+  });
+  return idle;
+}
+
+void StreamPath::await(Call& call, Stream stream) {
+  call.wait(Awaited::Stream, handle_.me, [&] { return cuda::query_stream.ready(stream); });
+  call.health.check();
+}
+
+void StreamPath::await_fenced(Call& call) {
+  const Entered entered(*this, call);
+  log_.await(call, log_.fenced());
+}
+
+}  // namespace pyshmem::core

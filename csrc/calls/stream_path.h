@@ -1,0 +1,73 @@
+// Host calls on the GPU heap. Each is a kernel on the caller's stream that makes the same device calls
+// as a user's would.
+#pragma once
+
+#include <map>
+
+#include "device_context.h"
+#include "layout.h"
+#include "stream_log.h"
+
+namespace pyshmem::core {
+
+class StreamPath {
+ public:
+  using Stream = cuda::Stream;
+
+  // `kernels` are loaded already: a module load can wait for a kernel that waits for this call.
+  StreamPath(const DeviceContext& context, SoftNic& nic, const std::map<std::string, u64>& kernels);
+
+  // These enqueue, and can be captured in a graph. With `scalar`, the local side is that host value.
+  void transfer(Call& call, Stream stream, const Transfer& transfer, int pe, const Segment* scalar);
+  void update(Call& call, Stream stream, char* word, const AtomicCall& atomic, int pe);
+  void signal(Call& call, Stream stream, const SignalLaunch& signal);
+  void enqueue_wait(Call& call, Stream stream, const WaitLaunch& wait);
+  void enqueue_quiet(Call& call, Stream stream);
+  void enqueue_barrier(Call& call, Stream stream);
+
+  // These wait for the stream's earlier work, and their own.
+  u64 fetch(Call& call, Stream stream, char* word, const AtomicCall& atomic, int pe);
+  u64 peek(Call& call, Stream stream, const char* word, u32 width);
+  void quiet(Call& call, Stream stream);
+  void quiet(Call& call, Stream stream, const Queue& queue);
+  void synchronize(Call& call, Stream stream);
+
+  // Whether all streams' work so far ends within `patience_ns`; 0 waits as long as any wait may.
+  bool idle(Call& call, u64 patience_ns);
+
+  void fence() { log_.fence(); }
+  // Holds a call on the CPU heap back until what was fenced before it is complete.
+  void respect_fence(Call& call) {
+    if (log_.fenced()) [[unlikely]]
+      await_fenced(call);
+  }
+
+  const StreamLog& log() const { return log_; }
+
+ private:
+  class Entered;
+  class Slot;
+
+  template <class... Arguments>
+  void launch(cuda::Function kernel, Stream stream, u32 blocks, u32 threads, const Arguments&... arguments);
+  template <class F>
+  void logged(Call& call, Stream stream, F enqueue);
+  void launch_atomic(Stream stream, char* word, const AtomicCall& atomic, int pe, u64* result);
+  void await(Call& call, Stream stream);
+  void await_fenced(Call& call);
+
+  const DeviceContext& context_;
+  const DeviceHandle& handle_;
+  SoftNic& nic_;
+  const u32 most_blocks_;
+  const cuda::Function transfer_direct_, transfer_queued_, word_atomic_, word_signal_, word_wait_,
+      sync_quiet_, sync_queue_, sync_barrier_, sync_arrive_;
+  StreamLog log_;
+
+  // Pinned words for results.
+  const std::shared_ptr<char> slots_;
+  std::mutex slots_mutex_;
+  std::vector<u64*> free_slots_;
+};
+
+}  // namespace pyshmem::core

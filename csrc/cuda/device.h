@@ -1,0 +1,62 @@
+// A GPU's primary context, which CuPy shares, and owners of what is made in it.
+#pragma once
+
+#include <memory>
+
+#include "driver.h"
+
+namespace pyshmem::core::cuda {
+
+// Makes a context current for a scope, whatever the thread had before.
+class Using {
+ public:
+  explicit Using(Context context) { push_context(context); }
+  Using(const Using&) = delete;
+  ~Using() {
+    Context popped;
+    pop_context.unchecked(&popped);
+  }
+};
+
+class Device : public std::enable_shared_from_this<Device> {
+ public:
+  explicit Device(int ordinal);
+  Device(const Device&) = delete;
+  ~Device();
+
+  int ordinal() const { return ordinal_; }
+  Context context() const { return context_; }
+  int get(int attribute) const;
+  u64 memory_bytes() const;
+
+  // Zeroed memory. Releasing either waits for the GPU, so the engine's thread must never be the one to.
+  std::shared_ptr<char> allocate(u64 bytes);
+  std::shared_ptr<char> allocate_pinned(u64 bytes);
+
+  // Lets kernels reach host memory, at the address returned.
+  std::shared_ptr<char> pin(void* host, u64 bytes);
+
+  // Blocking copies that wait for none of the user's streams.
+  void zero(void* device, u64 bytes) const;
+  void write(void* device, const void* host, u64 bytes) const;
+  void read(void* host, const void* device, u64 bytes) const;
+
+  // Sets a word without an SM, so it works while kernels fill the GPU.
+  void write_word(u32* device, u32 value) const;
+
+  // Runs a destructor's driver calls, unless the process is ending and the driver has gone first.
+  template <class F>
+  void clean_up(F calls) const {
+    if (push_context.unchecked(context_)) return;
+    calls();
+    Context popped;
+    pop_context.unchecked(&popped);
+  }
+
+ private:
+  const int ordinal_;
+  Context context_;
+  Stream stream_;
+};
+
+}  // namespace pyshmem::core::cuda

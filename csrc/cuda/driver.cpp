@@ -1,0 +1,35 @@
+#include "driver.h"
+
+#include <dlfcn.h>
+
+#include <mutex>
+
+#include "../job/error.h"
+
+namespace pyshmem::core::cuda {
+
+void raise(const char* symbol, Result result) {
+  const char* name = "an unknown error";
+  error_name.unchecked(result, &name);
+  refuse(result == kOutOfMemory ? ErrorKind::Memory : ErrorKind::Runtime, symbol, " failed with ", name);
+}
+
+void load_driver() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    void* library = dlopen("libcuda.so.1", RTLD_NOW);
+    if (!library) refuse(ErrorKind::Runtime, "the CUDA driver cannot be loaded: ", dlerror());
+    const auto find = [&](auto& entry) {
+      entry.unchecked = reinterpret_cast<decltype(entry.unchecked)>(dlsym(library, entry.symbol));
+      if (!entry.unchecked) {
+        refuse(ErrorKind::Runtime, "the CUDA driver lacks ", entry.symbol,
+               "; version 12.5 or later is needed");
+      }
+    };
+#define PYSHMEM_FIND(name, symbol, parameters) find(name);
+    PYSHMEM_CUDA_CALLS(PYSHMEM_FIND)
+#undef PYSHMEM_FIND
+  });
+}
+
+}  // namespace pyshmem::core::cuda

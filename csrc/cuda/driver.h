@@ -1,0 +1,148 @@
+// The part of the CUDA driver that we call, declared here and loaded at run time, so that building needs
+// no CUDA. tests/native/headers.cpp holds these declarations to <cuda.h>.
+#pragma once
+
+#include <pyshmem/core/port.h>
+
+#include <cstddef>
+
+namespace pyshmem::core::cuda {
+
+using Result = int;
+using Context = struct ContextTag*;
+using Stream = struct StreamTag*;
+using Event = struct EventTag*;
+using Function = struct FunctionTag*;
+using Allocation = u64;
+
+constexpr Result kOutOfMemory = 2;
+constexpr Result kDeinitialized = 4;
+constexpr Result kNotReady = 600;
+constexpr unsigned kStreamNonBlocking = 1;
+constexpr unsigned kEventNoTiming = 2;
+constexpr unsigned kHostPortableMapped = 3;
+constexpr unsigned kWaitEqual = 1;
+constexpr int kPosixDescriptor = 1;
+constexpr int kMultiprocessorCount = 16;
+constexpr int kMpsEnabled = 133;
+
+struct Location {
+  int type = 1;  // a device
+  int id;
+};
+
+struct AllocationProperties {
+  int type = 1;  // pinned
+  int handle_types = kPosixDescriptor;
+  Location location;
+  void* windows_only = nullptr;
+  u8 flags[8] = {};
+};
+
+struct Access {
+  Location location;
+  int flags = 3;  // read and write
+};
+
+struct Copy2D {
+  struct Side {
+    size_t x = 0, y = 0;
+    int memory_type = 4;  // whichever the address says
+    const void* host = nullptr;
+    const void* address;
+    void* array = nullptr;
+    size_t pitch;
+  };
+  Side from, to;
+  size_t width, height;
+};
+
+struct StreamWrite {
+  static constexpr int k32Bits = 2, k64Bits = 5;
+  int operation;
+  void* address;
+  u64 value;
+  unsigned flags = 0;
+  u64 padding[2] = {};
+};
+
+// name here, symbol, parameters. Device addresses are pointers, which is how the ABI passes them anyway.
+#define PYSHMEM_CUDA_CALLS(X)                                                                        \
+  X(error_name, cuGetErrorName, (Result, const char**))                                              \
+  X(attribute, cuDeviceGetAttribute, (int*, int, int))                                               \
+  X(total_memory, cuDeviceTotalMem_v2, (size_t*, int))                                               \
+  X(retain_primary, cuDevicePrimaryCtxRetain, (Context*, int))                                       \
+  X(release_primary, cuDevicePrimaryCtxRelease_v2, (int))                                            \
+  X(create_context, cuCtxCreate_v2, (Context*, unsigned, int))                                       \
+  X(destroy_context, cuCtxDestroy_v2, (Context))                                                     \
+  X(push_context, cuCtxPushCurrent_v2, (Context))                                                    \
+  X(pop_context, cuCtxPopCurrent_v2, (Context*))                                                     \
+  X(record_context, cuCtxRecordEvent, (Context, Event))                                              \
+  X(synchronize_context, cuCtxSynchronize, ())                                                       \
+  X(reserve, cuMemAddressReserve, (char**, size_t, size_t, void*, u64))                              \
+  X(unreserve, cuMemAddressFree, (char*, size_t))                                                    \
+  X(create_memory, cuMemCreate, (Allocation*, size_t, const AllocationProperties*, u64))             \
+  X(release_memory, cuMemRelease, (Allocation))                                                      \
+  X(export_memory, cuMemExportToShareableHandle, (void*, Allocation, int, u64))                      \
+  X(import_memory, cuMemImportFromShareableHandle, (Allocation*, void*, int))                        \
+  X(map, cuMemMap, (char*, size_t, size_t, Allocation, u64))                                         \
+  X(unmap, cuMemUnmap, (char*, size_t))                                                              \
+  X(set_access, cuMemSetAccess, (char*, size_t, const Access*, size_t))                              \
+  X(allocate, cuMemAlloc_v2, (char**, size_t))                                                       \
+  X(free, cuMemFree_v2, (char*))                                                                     \
+  X(allocate_pinned, cuMemHostAlloc, (char**, size_t, unsigned))                                     \
+  X(free_pinned, cuMemFreeHost, (char*))                                                             \
+  X(pin, cuMemHostRegister_v2, (void*, size_t, unsigned))                                            \
+  X(unpin, cuMemHostUnregister, (void*))                                                             \
+  X(device_address, cuMemHostGetDevicePointer_v2, (char**, void*, unsigned))                         \
+  X(upload, cuMemcpyHtoDAsync_v2, (void*, const void*, size_t, Stream))                              \
+  X(download, cuMemcpyDtoHAsync_v2, (void*, const void*, size_t, Stream))                            \
+  X(copy_2d, cuMemcpy2DAsync_v2, (const Copy2D*, Stream))                                            \
+  X(fill, cuMemsetD8Async, (void*, u8, size_t, Stream))                                              \
+  X(create_stream, cuStreamCreate, (Stream*, unsigned))                                              \
+  X(destroy_stream, cuStreamDestroy_v2, (Stream))                                                    \
+  X(query_stream, cuStreamQuery, (Stream))                                                           \
+  X(synchronize_stream, cuStreamSynchronize, (Stream))                                               \
+  X(is_capturing, cuStreamIsCapturing, (Stream, int*))                                               \
+  X(wait_event, cuStreamWaitEvent, (Stream, Event, unsigned))                                        \
+  X(wait_value, cuStreamWaitValue64_v2, (Stream, void*, u64, unsigned))                              \
+  X(write_values, cuStreamBatchMemOp_v2, (Stream, unsigned, StreamWrite*, unsigned))                 \
+  X(create_event, cuEventCreate, (Event*, unsigned))                                                 \
+  X(destroy_event, cuEventDestroy_v2, (Event))                                                       \
+  X(record_event, cuEventRecord, (Event, Stream))                                                    \
+  X(query_event, cuEventQuery, (Event))                                                              \
+  X(launch, cuLaunchKernel,                                                                          \
+    (Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream, void**, \
+     void**))
+
+[[noreturn]] void raise(const char* symbol, Result result);
+
+// A driver function. Calling it throws on failure; `unchecked` does not.
+template <class Signature>
+struct Entry;
+
+template <class... Parameters>
+struct Entry<Result(Parameters...)> {
+  const char* symbol;
+  Result (*unchecked)(Parameters...) = nullptr;
+
+  void operator()(Parameters... arguments) const {
+    if (const Result result = unchecked(arguments...)) raise(symbol, result);
+  }
+
+  // For queries: whether the work has finished.
+  bool ready(Parameters... arguments) const {
+    const Result result = unchecked(arguments...);
+    if (result && result != kNotReady) raise(symbol, result);
+    return !result;
+  }
+};
+
+#define PYSHMEM_DECLARE(name, symbol, parameters) inline Entry<Result parameters> name{#symbol};
+PYSHMEM_CUDA_CALLS(PYSHMEM_DECLARE)
+#undef PYSHMEM_DECLARE
+
+// Finds all of the above, once. CuPy has initialised the driver by then.
+void load_driver();
+
+}  // namespace pyshmem::core::cuda

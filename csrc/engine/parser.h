@@ -1,0 +1,48 @@
+// Reads one WQE, trusting none of its bytes.
+#pragma once
+
+#include <pyshmem/core/wqe.h>
+
+#include <span>
+
+#include "backend.h"
+
+namespace pyshmem::core {
+
+enum class Transport { Rc, Dci };
+
+struct ParsedWqe {
+  Opcode opcode;
+  u16 index;
+  u8 blocks;
+  bool signaled, fence;
+  u32 qpn, immediate;
+  u32 length;
+  Keyed remote, local;
+  const u8* inline_data;  // within the bytes parsed; null unless the WQE carries its data
+  Update update;
+
+  struct {
+    u64 key;
+    u32 number;
+    u16 lid;
+    u8 service_level;
+  } dc_target;
+};
+
+// Returns null, or what is wrong. `bytes` may run on past the WQE. The control segment's fields are set
+// whenever it is there.
+const char* parse(std::span<const u8> bytes, Transport transport, ParsedWqe& wqe);
+
+// The length that the control segment at `control` claims, and at least one block.
+inline u32 claimed_blocks(const u8* control) {
+  return blocks_for((control[7] & 0x3f) + !(control[7] & 0x3f));
+}
+
+// Lays the WQE at `index` of a ring out in one piece, using `spare` if it wraps.
+using WqeBuffer = std::array<u8, 16 * kBlockBytes>;
+std::span<const u8> unwrap(const Segment* ring, u32 depth, u64 index, WqeBuffer& spare);
+
+const char* name_of(Opcode opcode);
+
+}  // namespace pyshmem::core

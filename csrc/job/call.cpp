@@ -1,0 +1,59 @@
+#include "call.h"
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+
+namespace pyshmem::core {
+namespace {
+
+constexpr u32 kTurnsPerClock = 16;
+constexpr u64 kBlockAfterNs = 2'000;
+constexpr u64 kYieldAfterNs = 50'000;
+constexpr u64 kSleepAfterNs = 2'000'000;
+constexpr u64 kLongestSleepNs = 4'000'000;
+constexpr u64 kInterruptCheckNs = 50'000'000;
+// A kernel that times out can say what it waited for, so it should be the first to.
+constexpr u64 kStreamGraceNs = 1'000'000'000;
+
+// A wait inside a post or for the engine cannot be left half way; the deadline bounds those.
+bool interruptible(Awaited what) {
+  return what == Awaited::Value || what == Awaited::Collective || what == Awaited::Stream;
+}
+
+}  // namespace
+
+bool Call::Spin::again() {
+  Health& health = call_.health;
+  if (call_.progress) call_.progress->assist(call_);
+
+  // With too few cores, whoever is awaited may need this one.
+  const bool spinning = waited_ < (health.crowded() ? kBlockAfterNs / 2 : kYieldAfterNs);
+  if (spinning) {
+    relax();
+    if (++turns_ % kTurnsPerClock) return true;
+  }
+
+  const u64 now = clock_ns();
+  if (!start_) start_ = now;
+  waited_ = now - start_;
+  const u64 grace = what_ == Awaited::Stream ? kStreamGraceNs : 0;
+  if (health.timeout_ns() && waited_ > health.timeout_ns() + grace)
+    call_.report(Cause::Timeout, pe_, u32(what_));
+  if (health.stopped()) return false;
+
+  if (!spinning || waited_ > kBlockAfterNs) call_.block();
+  if (interruptible(what_) && waited_ > next_interrupt_check_ + kInterruptCheckNs) {
+    next_interrupt_check_ = waited_;
+    call_.check_interrupt();
+  }
+  if (waited_ > kSleepAfterNs) {
+    // A put wakes nobody. Sleeping a fraction of the time so far bounds the delay that sleep adds.
+    std::this_thread::sleep_for(std::chrono::nanoseconds(std::min(waited_ / 32, kLongestSleepNs)));
+  } else if (!spinning) {
+    give_way();
+  }
+  return true;
+}
+
+}  // namespace pyshmem::core

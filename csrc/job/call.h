@@ -1,0 +1,70 @@
+// One host call, and how it waits: it spins briefly, then yields, then sleeps.
+#pragma once
+
+#include "health.h"
+
+namespace pyshmem::core {
+
+class Call;
+
+// Work that a waiting thread can do in place of spinning.
+struct Progress {
+  virtual void assist(Call& call) = 0;
+
+ protected:
+  ~Progress() = default;
+};
+
+// The host's counterpart of a kernel's Watch.
+class Call {
+ public:
+  // A copy of this size takes long enough to let other threads run meanwhile.
+  static constexpr u64 kLongCopyBytes = 64 << 10;
+
+  Call(const char* name, Health& health, Progress* progress = nullptr)
+      : name(name), health(health), progress(progress) {}
+
+  const char* const name;
+  Health& health;
+  Progress* progress;
+
+  // The call is about to take a while.
+  virtual void block() {}
+  // Throws if the user has asked to stop.
+  virtual void check_interrupt() {}
+
+  void report(Cause cause, int pe, u64 detail) { health.report(name, cause, pe, detail); }
+
+  class Spin {
+   public:
+    Spin(Call* call, Awaited what, int pe) : call_(*call), what_(what), pe_(pe) {}
+
+    // False once the job has stopped.
+    bool again();
+
+   private:
+    Call& call_;
+    Awaited what_;
+    int pe_;
+    u32 turns_ = 0;
+    u64 start_ = 0, waited_ = 0, next_interrupt_check_ = 0;
+  };
+
+  template <class Condition>
+  void wait(Awaited what, int pe, Condition holds) {
+    for (Spin spin(this, what, pe); !holds();) {
+      if (!spin.again()) health.raise();
+    }
+  }
+};
+
+// Tells the processor that this is a spin loop.
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace pyshmem::core

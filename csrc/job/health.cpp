@@ -1,0 +1,147 @@
+#include "health.h"
+
+#include <cstdio>
+#include <utility>
+
+#include "../engine/parser.h"
+
+namespace pyshmem::core {
+
+const char* describe(Syndrome syndrome) {
+  switch (syndrome) {
+    case Syndrome::LocalLength:
+      return "local length error";
+    case Syndrome::LocalOperation:
+      return "local QP operation error";
+    case Syndrome::LocalProtection:
+      return "local protection error";
+    case Syndrome::Flushed:
+      return "work request flushed";
+    case Syndrome::WindowBind:
+      return "memory window bind error";
+    case Syndrome::BadResponse:
+      return "bad response";
+    case Syndrome::LocalAccess:
+      return "local access error";
+    case Syndrome::RemoteInvalidRequest:
+      return "remote invalid request";
+    case Syndrome::RemoteAccess:
+      return "remote access error";
+    case Syndrome::RemoteOperation:
+      return "remote operation error";
+    case Syndrome::RetriesExhausted:
+      return "retries exhausted";
+    case Syndrome::ReceiverNotReady:
+      return "receiver-not-ready retries exhausted";
+    case Syndrome::RemoteAbort:
+      return "aborted by the peer";
+    default:
+      return "general error";
+  }
+}
+
+Health::Health(int me, std::vector<Control*> controls, u64 timeout_ns, bool crowded)
+    : me_(me),
+      controls_(std::move(controls)),
+      own_(controls_[me]),
+      abort_(&controls_[0]->abort),
+      timeout_ns_(timeout_ns),
+      crowded_(crowded) {}
+
+void Health::fail(ErrorKind kind, const std::string& message) {
+  std::lock_guard lock(failing_);
+  if (load(abort_)) return;
+  // Each PE writes a record of its own and then bids for the abort word, so nobody waits for a winner.
+  own_->failure.kind = kind;
+  std::snprintf(own_->failure.text, sizeof own_->failure.text, "%s", message.c_str());
+  u32 none = 0;
+  __atomic_compare_exchange_n(abort_, &none, me_ + 1, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
+}
+
+void Health::report(const char* call, Cause cause, int pe, u64 detail) {
+  const std::string who = text(call, " on PE ", me_);
+  const void* address = reinterpret_cast<const void*>(detail);
+  switch (cause) {
+    case Cause::Timeout:
+      return fail(ErrorKind::Timeout, timeout_text(call, describe_wait(Awaited(detail), pe)));
+    case Cause::Completion:
+      return fail(ErrorKind::Transport, text(who, ": a ", name_of(Opcode(detail >> 8)), " to PE ", pe,
+                                             " failed: ", describe(Syndrome(detail & 0xff)), " (syndrome 0x",
+                                             std::hex, detail & 0xff, ")"));
+    case Cause::Mismatch:
+      return fail(ErrorKind::Mismatch, text(who, " met another collective call than its own on PE ", pe));
+    case Cause::BadPe:
+      return fail(ErrorKind::Kernel, text(who, " named PE ", pe, ", but the job has ", pes(), " PEs"));
+    case Cause::NotSymmetric:
+      return fail(ErrorKind::Kernel,
+                  text(who, " passed an operand at ", address, " that is not within the symmetric GPU heap"));
+    default:
+      return fail(ErrorKind::Kernel, text(who, " passed the misaligned address ", address));
+  }
+}
+
+void Health::spread() {
+  const Trouble& trouble = own_->trouble;
+  if (const u32 cause = load(&trouble.cause); cause && !load(abort_)) {
+    report("a kernel", Cause(cause), trouble.pe, trouble.detail);
+  }
+  std::lock_guard lock(notifying_);
+  if (notify_) std::exchange(notify_, nullptr)();
+}
+
+void Health::on_failure(std::function<void()> notify) {
+  std::lock_guard lock(notifying_);
+  notify_ = std::move(notify);
+}
+
+void Health::raise() {
+  if (!failed()) refuse(ErrorKind::Runtime, "pyshmem was finalized during this call");
+  spread();
+  reported_ = true;
+  const int culprit = int(load(abort_)) - 1;
+  const Failure& failure = control(culprit).failure;
+  const bool shared = failure.kind == ErrorKind::Timeout || failure.kind == ErrorKind::Mismatch ||
+                      failure.kind == ErrorKind::Peer;
+  if (culprit == me_ || shared) throw Error(failure.kind, failure.text);
+  throw Error(ErrorKind::Peer, text("PE ", culprit, " failed: ", failure.text));
+}
+
+std::string Health::name_pes(const std::function<bool(const Control&)>& missing) const {
+  std::string list;
+  int count = 0;
+  for (int pe = 0; pe < pes(); ++pe) {
+    if (missing(control(pe))) list += text(count++ ? ", " : "", pe);
+  }
+  return count ? text(count > 1 ? "PEs " : "PE ", list) : "";
+}
+
+std::string Health::timeout_text(const char* call, const std::string& awaited) const {
+  return text(call, " on PE ", me_, " timed out after ", timeout_ns_ / 1e9, " s waiting for ", awaited);
+}
+
+std::string Health::describe_wait(Awaited what, int pe) const {
+  switch (what) {
+    case Awaited::Room:
+      return text("room in the queue pair to PE ", pe);
+    case Awaited::Turn:
+      return text("an earlier post to PE ", pe);
+    case Awaited::Completion:
+      return text("a completion from PE ", pe);
+    case Awaited::Retry:
+      return text("a contended word on PE ", pe);
+    case Awaited::Buffer:
+      return text("a buffer for a transfer with PE ", pe);
+    case Awaited::Value:
+      return "the condition of a wait_until";
+    case Awaited::Barrier:
+      return text("PE ", pe, " in barrier_all");
+    case Awaited::Stream:
+      return "the work on a CUDA stream";
+    default:
+      const u64 epoch = load(&own_->epoch);
+      const std::string missing = name_pes([&](const Control& other) { return load(&other.epoch) < epoch; });
+      return missing.empty() ? text("PE ", pe) : missing;
+  }
+}
+
+}  // namespace pyshmem::core

@@ -1,0 +1,67 @@
+// Whether the job has failed, and why. The first failure on any PE is the one that all PEs report.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <mutex>
+#include <vector>
+
+#include "control.h"
+
+namespace pyshmem::core {
+
+class Health {
+ public:
+  // `controls` holds every PE's, as mapped here. `crowded`: the job has more busy threads than cores.
+  Health(int me, std::vector<Control*> controls, u64 timeout_ns, bool crowded);
+
+  int me() const { return me_; }
+  int pes() const { return int(controls_.size()); }
+  u64 timeout_ns() const { return timeout_ns_; }
+  bool crowded() const { return crowded_; }
+  Control& control(int pe) const { return *controls_[pe]; }
+  Control& own() const { return *own_; }
+
+  bool failed() const { return load(abort_) | load(&own_->trouble.cause); }
+  bool stopped() const { return failed() || closed_.load(std::memory_order_relaxed); }
+
+  // Whether a call has told the user of the failure.
+  bool reported() const { return reported_; }
+
+  void check() {
+    if (stopped()) [[unlikely]]
+      raise();
+  }
+
+  void fail(ErrorKind kind, const std::string& message);
+  void report(const char* call, Cause cause, int pe, u64 detail);
+  [[noreturn]] void raise();
+
+  // Tells the other PEs of this one's kernels' trouble, and this PE's GPU of any failure.
+  void spread();
+  void on_failure(std::function<void()> notify);
+
+  // Ends the waits of threads that outlive finalize.
+  void close() { closed_ = true; }
+
+  // "PE 3" or "PEs 1, 3": those for whom `missing` holds; "" if none.
+  std::string name_pes(const std::function<bool(const Control&)>& missing) const;
+  std::string timeout_text(const char* call, const std::string& awaited) const;
+
+ private:
+  std::string describe_wait(Awaited what, int pe) const;
+
+  const int me_;
+  const std::vector<Control*> controls_;
+  Control* const own_;
+  u32* const abort_;
+  const u64 timeout_ns_;
+  const bool crowded_;
+  std::atomic<bool> closed_ = false, reported_ = false;
+  std::mutex failing_, notifying_;
+  std::function<void()> notify_;
+};
+
+const char* describe(Syndrome syndrome);
+
+}  // namespace pyshmem::core

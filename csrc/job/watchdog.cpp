@@ -1,0 +1,58 @@
+#include "watchdog.h"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <cstring>
+
+namespace pyshmem::core {
+namespace {
+
+constexpr int kTickMs = 100;
+
+int new_event() {
+  const int fd = eventfd(0, EFD_CLOEXEC);
+  if (fd < 0) refuse(ErrorKind::Runtime, "eventfd failed: ", std::strerror(errno));
+  return fd;
+}
+
+}  // namespace
+
+Watchdog::Watchdog(Health& health, const std::vector<int>& sockets)
+    : health_(health), stop_(new_event()), thread_(&Watchdog::run, this, sockets) {}
+
+Watchdog::~Watchdog() {
+  eventfd_write(stop_, 1);
+  thread_.join();
+  close(stop_);
+}
+
+void Watchdog::run(std::vector<int> sockets) {
+  std::vector<pollfd> watched;
+  for (int socket : sockets) watched.push_back({socket, POLLRDHUP, 0});
+  watched.push_back({stop_, POLLIN, 0});
+
+  while (!health_.failed()) {
+    poll(watched.data(), watched.size(), kTickMs);
+    if (watched.back().revents) break;
+    for (int pe = 0; pe < int(sockets.size()); ++pe) {
+      if (!watched[pe].revents) continue;
+      watched[pe].fd = -1;
+      if (!load(&health_.control(pe).finished)) health_.fail(ErrorKind::Peer, text("PE ", pe, " died"));
+    }
+    watch_gate();
+  }
+  if (health_.failed()) health_.spread();
+}
+
+// A stream's wait has no deadline of its own.
+void Watchdog::watch_gate() {
+  const u64 ticket = load(&health_.own().gate), now = clock_ns();
+  if (ticket != ticket_) ticket_ = ticket, closed_at_ = now;
+  if (!ticket || !health_.timeout_ns() || now - closed_at_ < health_.timeout_ns()) return;
+  const std::string missing = health_.name_pes([](const Control& other) { return !load(&other.gate); });
+  health_.fail(ErrorKind::Timeout, health_.timeout_text("barrier_all(stream=...)", missing));
+}
+
+}  // namespace pyshmem::core

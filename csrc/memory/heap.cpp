@@ -1,0 +1,65 @@
+#include "heap.h"
+
+#include <algorithm>
+
+#include "../job/error.h"
+
+namespace pyshmem::core {
+
+Heap::Heap(std::unique_ptr<Window> window, int me, int pes, u64 stride)
+    : window_(std::move(window)), me_(me), stride_(stride), peers_(pes) {
+  table_.base = window_->base() + me * stride;
+  table_.peers = peers_.data();
+  table_.on_gpu = window_->on_gpu();
+}
+
+int Heap::create(u64 size) {
+  if (size > stride_ - bytes() || table_.count == kMaxChunks) {
+    refuse(ErrorKind::Memory, "the symmetric heap cannot grow by ", size, " bytes: it holds ", bytes(),
+           " of at most ", stride_);
+  }
+  return window_->create(base() + bytes(), size);
+}
+
+void Heap::attach(int pe, u64 size, int fd) { window_->attach(on(pe, base()) + bytes(), size, fd); }
+
+void Heap::discard(u64 size) {
+  if (size > stride_ - bytes()) return;
+  for (size_t pe = 0; pe < peers_.size(); ++pe) window_->discard(on(pe, base()) + bytes(), size);
+}
+
+void Heap::commit(u64 size, const std::vector<u64>& bases, const std::vector<u32>& keys) {
+  const u64 chunk = table_.count, end = bytes() + size;
+  for (size_t pe = 0; pe < peers_.size(); ++pe) {
+    if (!chunk) peers_[pe].base = bases.at(pe);
+    peers_[pe].keys[chunk] = keys.at(pe);
+  }
+  table_.local_keys[chunk] = keys[me_];
+  table_.ends[chunk] = end;
+  store(&table_.count, chunk + 1);
+  store(&table_.bytes, end);
+}
+
+std::vector<Heap::Extent>::const_iterator Heap::first_after(const char* address) const {
+  return std::ranges::upper_bound(arrays_, address, {}, &Extent::begin);
+}
+
+void Heap::add_array(u64 offset, u64 size) {
+  const char* begin = base() + offset;
+  arrays_.insert(first_after(begin), {begin, begin + size});
+}
+
+void Heap::remove_array(u64 offset) {
+  const auto next = first_after(base() + offset);
+  if (next != arrays_.begin() && next[-1].begin == base() + offset) arrays_.erase(next - 1);
+  recent_ = {};
+}
+
+bool Heap::search(const char* low, const char* high) const {
+  const auto next = first_after(low);
+  if (next == arrays_.begin() || high > next[-1].end) return false;
+  recent_ = next[-1];
+  return true;
+}
+
+}  // namespace pyshmem::core

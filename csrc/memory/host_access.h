@@ -1,0 +1,85 @@
+// Loads, stores and processor atomics on host memory that other PEs are watching.
+#pragma once
+
+#include <pyshmem/core/word.h>
+
+#include <atomic>
+#include <cstring>
+
+namespace pyshmem::core {
+
+#ifdef __SANITIZE_THREAD__  // It cannot follow fences, and the accesses that it sees are ordered without.
+inline void release_fence() {}
+inline void full_fence() {}
+#else
+inline void release_fence() { std::atomic_thread_fence(std::memory_order_release); }
+inline void full_fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
+#endif
+
+// A word is stored once and whole. The C library may store it twice, and undo a waiter's reset.
+inline void copy_bytes(char* to, const char* from, u64 bytes) {
+  switch (bytes) {
+    case 8:
+      return void(std::memmove(to, from, 8));
+    case 4:
+      return void(std::memmove(to, from, 4));
+    case 2:
+      return void(std::memmove(to, from, 2));
+    case 1:
+      return void(*to = *from);
+    default:
+      std::memmove(to, from, bytes);
+  }
+}
+
+inline u64 load_word(const char* word, u32 width) {
+  return width == 4 ? load(reinterpret_cast<const u32*>(word)) : load(reinterpret_cast<const u64*>(word));
+}
+
+// Replaces a word by a function of itself, atomically, and returns the old value. Lock-free.
+template <class Bits, class F>
+u64 update_bits(Bits* word, F next) {
+  Bits old = load(word);
+  while (Bits(next(old)) != old && !std::atomic_ref(*word).compare_exchange_weak(old, Bits(next(old)))) {
+  }
+  return old;
+}
+
+template <class F>
+u64 update_word(char* word, u32 width, F next) {
+  return width == 4 ? update_bits(reinterpret_cast<u32*>(word), next)
+                    : update_bits(reinterpret_cast<u64*>(word), next);
+}
+
+template <class Bits>
+u64 processor_atomic(Bits* address, const AtomicCall& call) {
+  if (call.is_emulated()) return update_bits(address, [&](u64 old) { return call.applied_to(old); });
+  const std::atomic_ref word(*address);
+  const Bits value = Bits(call.value);
+  switch (call.op) {
+    case Atomic::Add:
+      return word.fetch_add(value);
+    case Atomic::Swap:
+      return word.exchange(value);
+    case Atomic::And:
+      return word.fetch_and(value);
+    case Atomic::Or:
+      return word.fetch_or(value);
+    case Atomic::Xor:
+      return word.fetch_xor(value);
+    case Atomic::CompareSwap: {
+      Bits old = Bits(call.compare);
+      word.compare_exchange_strong(old, value);
+      return old;
+    }
+    default:
+      return word.load();
+  }
+}
+
+inline u64 processor_atomic(char* word, const AtomicCall& call) {
+  return width_of(call.word) == 4 ? processor_atomic(reinterpret_cast<u32*>(word), call)
+                                  : processor_atomic(reinterpret_cast<u64*>(word), call);
+}
+
+}  // namespace pyshmem::core

@@ -1,0 +1,81 @@
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "../job/error.h"
+#include "window.h"
+
+namespace pyshmem::core {
+namespace {
+
+constexpr int kReservation = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+
+[[noreturn]] void fail(const char* what, u64 bytes, int error) {
+  const bool memory = error == ENOMEM || error == ENOSPC || error == EFBIG;
+  refuse(memory ? ErrorKind::Memory : ErrorKind::Runtime, "cannot ", what, " ", bytes,
+         " bytes for the symmetric heap: ", std::strerror(error));
+}
+
+// Takes the pages now, so that a shortage is an error here and not a bus error later.
+// A signal undoes a whole fallocate, so each covers little.
+int commit(int fd, u64 bytes) {
+  constexpr u64 kStep = 4 << 20;
+  for (u64 offset = 0; offset < bytes;) {
+    if (!fallocate(fd, 0, offset, std::min(kStep, bytes - offset))) {
+      offset += kStep;
+    } else if (errno != EINTR) {
+      return errno;
+    }
+  }
+  return 0;
+}
+
+class HostWindow : public Window {
+ public:
+  explicit HostWindow(u64 bytes) : bytes_(bytes + kWindowAlignment) {
+    start_ = static_cast<char*>(mmap(nullptr, bytes_, PROT_NONE, kReservation, -1, 0));
+    if (start_ == MAP_FAILED) fail("reserve addresses (see `ulimit -v`) for", bytes, errno);
+  }
+
+  ~HostWindow() override { munmap(start_, bytes_); }
+
+  char* base() const override { return start_ + -reinterpret_cast<u64>(start_) % kWindowAlignment; }
+  bool on_gpu() const override { return false; }
+
+  int create(char* address, u64 bytes) override {
+    const int fd = memfd_create("pyshmem", MFD_CLOEXEC);
+    if (fd < 0) fail("create", bytes, errno);
+    try {
+      if (const int error = commit(fd, bytes)) fail("allocate", bytes, error);
+      attach(address, bytes, fd);
+    } catch (...) {
+      close(fd);
+      throw;
+    }
+    return fd;
+  }
+
+  void attach(char* address, u64 bytes, int fd) override {
+    if (mmap(address, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+      fail("map", bytes, errno);
+    }
+  }
+
+  void discard(char* address, u64 bytes) override {
+    if (mmap(address, bytes, PROT_NONE, kReservation | MAP_FIXED, -1, 0) == MAP_FAILED)
+      fail("unmap", bytes, errno);
+  }
+
+ private:
+  const u64 bytes_;
+  char* start_;
+};
+
+}  // namespace
+
+std::unique_ptr<Window> host_window(u64 bytes) { return std::make_unique<HostWindow>(bytes); }
+
+}  // namespace pyshmem::core

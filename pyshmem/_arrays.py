@@ -1,0 +1,203 @@
+"""Symmetric arrays: every PE has one of the same shape at the same place in its heap.
+
+The constructors and `free` are collective. They take these keywords:
+
+order: "C" or "F".
+align: a power of two, in bytes, up to 2 MiB.
+device: "cpu" for a numpy.ndarray, "cuda" for a cupy.ndarray, or "auto": "cuda" if every PE has a GPU.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal, SupportsIndex
+
+import numpy
+from numpy.typing import DTypeLike
+
+from . import _core, _gpu, _job
+from ._heap import GRANULE, Block
+from ._operands import Array, as_array, copy_beside, on_gpu, require_array
+
+Shape = SupportsIndex | Sequence[SupportsIndex]
+Order = Literal["C", "F"]
+
+# No two arrays share a cache line, so polling one does not slow puts to another.
+_ALIGNMENT = {"cpu": 128, "cuda": 256}
+_ZERO_BYTES = object()
+
+
+def empty(
+    shape: Shape,
+    dtype: DTypeLike = float,
+    *,
+    order: Order = "C",
+    align: int | None = None,
+    device: str = "cpu",
+) -> Array:
+    """A symmetric array whose elements are not set. Collective."""
+    return _create("empty", shape, dtype, None, order, align, device)
+
+
+def zeros(
+    shape: Shape,
+    dtype: DTypeLike = float,
+    *,
+    order: Order = "C",
+    align: int | None = None,
+    device: str = "cpu",
+) -> Array:
+    """A symmetric array of zeros. Collective."""
+    return _create("zeros", shape, dtype, _ZERO_BYTES, order, align, device)
+
+
+def ones(
+    shape: Shape,
+    dtype: DTypeLike = float,
+    *,
+    order: Order = "C",
+    align: int | None = None,
+    device: str = "cpu",
+) -> Array:
+    """A symmetric array of ones. Collective."""
+    return _create("ones", shape, dtype, 1, order, align, device)
+
+
+def full(
+    shape: Shape,
+    fill_value: Any,
+    dtype: DTypeLike | None = None,
+    *,
+    order: Order = "C",
+    align: int | None = None,
+    device: str = "cpu",
+) -> Array:
+    """A symmetric array of `fill_value`, which may differ between PEs. Collective."""
+    with _job.refusing("full"):
+        value = _initial(fill_value, dtype)
+    return _create("full", shape, value.dtype, value, order, align, device)
+
+
+def array(
+    obj: Any,
+    dtype: DTypeLike | None = None,
+    *,
+    order: Order = "C",
+    align: int | None = None,
+    device: str = "cpu",
+) -> Array:
+    """A symmetric copy of `obj`, whose values may differ between PEs. Collective."""
+    with _job.refusing("array"):
+        value = _initial(obj, dtype)
+    return _create("array", value.shape, value.dtype, value, order, align, device)
+
+
+def new_signal(*, device: str = "cpu") -> Array:
+    """A signal for `put_signal`: a symmetric array of one uint64, set to 0. Collective."""
+    return _create("new_signal", 1, "uint64", _ZERO_BYTES, "C", None, device)
+
+
+def free(a: Array) -> None:
+    """Completes pending work, then makes `a` and its views unfit for further calls. Collective.
+
+    The memory is used again once every PE has dropped them, as it is for arrays that were never freed.
+    """
+    job = _job.current()
+    with _job.refusing("free"):
+        a = require_array(a, "array")
+        device = "cuda" if on_gpu(a) else "cpu"
+        offset = job.runtime.locate(a)
+        if a.size and job.heaps[device].size_at(offset) != a.nbytes:
+            raise ValueError(f"free takes a whole symmetric array, not a view of shape {a.shape} into one")
+    _core.quiet()
+    _job.agree(f"free({a.nbytes} bytes at offset {offset if a.size else 0} on {device})")
+    if a.size:
+        job.heaps[device].memory.remove_array(offset)
+
+
+def resolve_device(device: str) -> str:
+    """Either "cpu" or "cuda", ready for use. Collective for "auto" and "cuda", until the job has used the GPU."""
+    if device not in ("cpu", "cuda", "auto"):
+        raise ValueError(f"device is {device!r}; it must be 'cpu', 'cuda' or 'auto'")
+    if device == "cpu" or (device == "auto" and _gpu.obstacles()):
+        return "cpu"
+    _gpu.current()
+    return "cuda"
+
+
+def _initial(obj: Any, dtype: DTypeLike | None) -> Array:
+    try:
+        if hasattr(obj, "__dlpack__") or dtype is None:
+            given = as_array(obj)
+            return given if dtype is None else given.astype(dtype, copy=False)
+        return numpy.asarray(obj, dtype)
+    except OverflowError as error:
+        raise ValueError(str(error)) from None
+
+
+def _create(
+    call: str, shape: Shape, dtype: Any, value: Any, order: Order, align: int | None, device: str
+) -> Array:
+    job = _job.current()
+    with _job.refusing(call):
+        # An empty array has NumPy's own reading of the arguments: "U" is "U1", and "(2,)i4" adds an axis.
+        like = numpy.empty(0, dtype)
+        extents, dtype = _extents(shape) + like.shape[1:], like.dtype
+        _check(extents, dtype, value, order, align)
+        device = resolve_device(device)
+        if device == "cuda" and (dtype.char in "SUMmgG" or not dtype.isnative):
+            raise TypeError(f"CuPy has no arrays of dtype {dtype}")
+
+    size, alignment = math.prod(extents) * dtype.itemsize, max(align or 1, _ALIGNMENT[device])
+    extras = (f", order={order!r}" if order != "C" else "") + (f", align={align}" if align else "")
+    description = f"an allocation of {size} bytes (shape {extents}, {dtype}, device={device!r}{extras})"
+    raw = _raw_bytes(job.heaps[device].allocate(description, size, alignment), device)
+    result = _view(raw, extents, dtype, order)
+    if value is _ZERO_BYTES:
+        raw.fill(0)
+    elif value is not None and size:
+        value = as_array(value).astype(dtype, copy=False)
+        result[...] = value if on_gpu(value) == on_gpu(result) else copy_beside(value, result)
+    if value is not None and device == "cuda":
+        job.runtime.synchronize(call)
+    _job.agree(description)  # No put may arrive before its target has been filled.
+    return result
+
+
+def _extents(shape: Shape) -> tuple[int, ...]:
+    try:
+        return (operator.index(shape),)  # type: ignore[arg-type]
+    except TypeError:
+        return tuple(operator.index(extent) for extent in shape)  # type: ignore[union-attr]
+
+
+def _check(
+    extents: tuple[int, ...], dtype: numpy.dtype[Any], value: Any, order: str, align: int | None
+) -> None:
+    if min(extents, default=0) < 0:
+        raise ValueError(f"shape {extents} has a negative extent")
+    if len(extents) > 64:
+        raise ValueError(f"an array may have at most 64 axes, not {len(extents)}")
+    if dtype.hasobject:
+        raise TypeError(f"dtype {dtype} holds pointers, which mean nothing to another PE")
+    if order not in ("C", "F"):
+        raise ValueError(f"order is {order!r}; it must be 'C' or 'F'")
+    if align is not None and not (0 < operator.index(align) <= GRANULE and align & (align - 1) == 0):
+        raise ValueError(f"align is {align}; it must be a power of two up to {GRANULE}")
+    if getattr(value, "ndim", 0) and numpy.broadcast_shapes(value.shape, extents) != extents:
+        raise ValueError(f"a value of shape {value.shape} does not fill shape {extents}")
+
+
+def _raw_bytes(block: Block, device: str) -> Array:
+    if device == "cpu":
+        return numpy.asarray(block)
+    import cupy
+
+    memory = cupy.cuda.UnownedMemory(block.address, block.size, block, _gpu.current().ordinal)
+    return cupy.ndarray(block.size, "uint8", cupy.cuda.MemoryPointer(memory, 0))
+
+
+def _view(raw: Array, extents: tuple[int, ...], dtype: numpy.dtype[Any], order: Order) -> Array:
+    if not on_gpu(raw):
+        return numpy.ndarray(extents, dtype, raw, order=order)
+    return type(raw)(extents, dtype, raw.data, order=order)

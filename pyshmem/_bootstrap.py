@@ -1,0 +1,94 @@
+"""How PEs first find each other. This is all that MPI does for a job."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar
+
+T = TypeVar("T")
+
+# Where launchers give the job's size. Slurm's counts only within a step, not in the batch script itself.
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+@dataclass(frozen=True)
+class World:
+    me: int
+    n: int
+    comm: Any  # None for a lone PE that has no MPI
+
+    def gather(self, compute: Callable[[], T]) -> list[T]:
+        """Every PE's result. If `compute` raises on any PE, this does on all, so that none is left waiting."""
+        if self.comm is None:
+            return [compute()]
+        try:
+            mine = compute()
+        except Exception as error:
+            self.comm.allgather((False, f"{type(error).__name__}: {error}"))
+            raise
+        outcomes = self.comm.allgather((True, mine))
+        for pe, (succeeded, outcome) in enumerate(outcomes):
+            if not succeeded:
+                raise RuntimeError(f"PE {pe} could not start: {outcome}")
+        return [outcome for _, outcome in outcomes]
+
+
+def join(comm: Any) -> World:
+    """The PEs of `comm`; by default, of the launcher's job, or this process alone."""
+    if comm is not None:
+        from mpi4py import MPI
+
+        if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
+            raise TypeError(f"comm must be an mpi4py intracommunicator, not {comm!r}")
+        return World(comm.rank, comm.size, comm)
+
+    variable = next((name for name in _SIZE_VARIABLES if name in os.environ), None)
+    launched = int(os.environ[variable]) if variable else None
+    if launched in (None, 1) and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules:
+        return World(0, 1, None)
+
+    world = _comm_world()
+    if launched is not None and world.size < launched:
+        from mpi4py import MPI
+
+        raise RuntimeError(
+            f"the launcher started {launched} processes ({variable}), but MPI sees a job of {world.size}: "
+            f"that launcher does not belong to the MPI that mpi4py loaded ({MPI.get_vendor()[0]}). "
+            "Start the job with `pyshmem run`, which finds the right one."
+        )
+    return World(world.rank, world.size, world)
+
+
+def _comm_world() -> Any:
+    from mpi4py import MPI
+
+    if MPI.Is_finalized():
+        raise RuntimeError("MPI has been finalized, so no job can start")
+    if not MPI.Is_initialized():
+        MPI.Init_thread()
+    return MPI.COMM_WORLD
+
+
+def _shared_world() -> Any:
+    """MPI's world, if it is running and has other processes."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    running = mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized()
+    return mpi.COMM_WORLD if mpi is not None and running and mpi.COMM_WORLD.size > 1 else None
+
+
+def abort(status: int) -> NoReturn:
+    """Ends the whole job. An ordinary exit would wait in MPI for the other PEs."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if world := _shared_world():
+        world.Abort(status)
+    os._exit(status)
+
+
+def abort_at_exit(status: int) -> None:
+    """The same, but only once Python has run its other exit handlers and closed its files."""
+    if _shared_world():
+        from mpi4py.run import set_abort_status
+
+        set_abort_status(status)

@@ -1,0 +1,39 @@
+"""The exceptions that mean the job has failed. Bad arguments raise Python's own, and the job goes on."""
+
+import builtins
+
+
+class Error(Exception):
+    """The job has failed, on every PE. All that is left to do is to finalize."""
+
+    __module__ = "pyshmem"
+
+
+class MismatchError(Error):
+    """PEs disagree on a collective call, or on its arguments."""
+
+    __module__ = "pyshmem"
+
+
+class TimeoutError(Error, builtins.TimeoutError):
+    """A wait outlasted the timeout."""
+
+    __module__ = "pyshmem"
+
+
+class PeerError(Error):
+    """Another PE died, failed or left early."""
+
+    __module__ = "pyshmem"
+
+
+class TransportError(Error):
+    """A work request completed with an error, or the transport cannot carry this job."""
+
+    __module__ = "pyshmem"
+
+
+class KernelError(Error, ValueError):
+    """A kernel passed a bad PE or address. That call moved nothing, and a peer may be waiting for it."""
+
+    __module__ = "pyshmem"

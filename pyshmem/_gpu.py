@@ -1,0 +1,119 @@
+"""A PE's GPU. Nothing touches it before the job's first use of it, which is collective."""
+
+import ctypes
+import functools
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+
+from . import _core, _job, _kernels
+from ._allocator import round_up
+from ._chunks import add_chunk
+from ._heap import GRANULE, SymmetricHeap
+
+_FIRST_USE = "for the GPU for the first time"
+_KERNELS = {
+    "transfer.cu": ("transfer_direct", "transfer_queued"),
+    "words.cu": ("word_atomic", "word_signal", "word_wait"),
+    "sync.cu": ("sync_quiet", "sync_queue", "sync_barrier", "sync_arrive"),
+}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    ordinal: int
+    sm_share: int  # the SMs that this PE's waiting kernels may hold without starving its peers'
+    time_sliced: bool  # some PEs share a GPU without MPS, so only one of them runs at a time
+    ctx: numpy.void
+
+
+@functools.cache
+def obstacle() -> str | None:
+    """Why this process cannot use a GPU, if it cannot."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return "there is no NVIDIA driver"
+    try:
+        import cupy
+
+        cupy.cuda.runtime.getDeviceCount()
+    except ImportError:
+        return "CuPy is not installed (the extras cuda12 and cuda13 bring it)"
+    except Exception as error:
+        return f"CUDA finds no GPU ({error})"
+    return None
+
+
+def obstacles() -> list[str]:
+    """Collective, the first time: why any PE cannot use a GPU."""
+    job = _job.current()
+    if obstacles not in job.cache:
+        mine = obstacle()
+        _job.agree(_FIRST_USE)
+        job.cache[obstacles] = [f"on PE {pe}, {why}" for pe, why in enumerate(job.mesh.gather(mine)) if why]
+    found: list[str] = job.cache[obstacles]
+    return found
+
+
+def current() -> Gpu:
+    job = _job.current()
+    if Gpu not in job.cache:
+        if found := obstacles():
+            raise RuntimeError(f"the job cannot use the GPU: {found[0]}")
+        job.cache[Gpu] = _start(job)
+    gpu: Gpu = job.cache[Gpu]
+    return gpu
+
+
+def device_ctx() -> numpy.void:
+    """The `pyshmem::Ctx` argument for a kernel. It stays valid until finalize, however the heap grows.
+
+    Collective if the job has not used the GPU yet.
+    """
+    return current().ctx
+
+
+def by_value(data: bytes) -> numpy.void:
+    """A struct's bytes in the form that CuPy passes to a kernel by value."""
+    struct: numpy.void = numpy.frombuffer(data, [("words", "u8", len(data) // 8)]).copy()[0]
+    return struct
+
+
+def _start(job: _job.Job) -> Gpu:
+    import cupy
+
+    _job.agree(_FIRST_USE)
+    ordinal = _choose(cupy, job)
+    device = _core.Device(ordinal)
+    kernels = {
+        name: _kernels.load(file, name).kernel.ptr for file, names in _KERNELS.items() for name in names
+    }
+    properties = cupy.cuda.runtime.getDeviceProperties(ordinal)
+    address = cupy.cuda.runtime.deviceGetPCIBusId(ordinal)
+
+    _job.agree(_FIRST_USE)
+    addresses, under_mps, sizes = zip(
+        *job.mesh.gather([address, device.under_mps, device.memory_bytes]), strict=True
+    )
+    time_sliced = any(addresses.count(a) > 1 and not mps for a, mps in zip(addresses, under_mps, strict=True))
+    reserved = _core.gpu_reserved_bytes(job.settings.transport == "direct")
+    memory = _core.Heap(job.me, job.n, round_up(max(sizes), GRANULE), device)
+    add_chunk(memory, job.mesh, round_up(reserved, GRANULE), on_host=False)
+
+    stream_getter = functools.partial(cupy.cuda.get_current_stream, ordinal)
+    job.runtime.start_gpu(device, memory, len(set(addresses)) == 1, time_sliced, kernels, stream_getter)
+    job.heaps["cuda"] = SymmetricHeap(memory, job.runtime, job.mesh, reserved, on_gpu=True)
+    _job.agree(_FIRST_USE)  # Every PE has cleared its flags.
+    sm_share = max(1, properties["multiProcessorCount"] // addresses.count(address))
+    return Gpu(ordinal, sm_share, time_sliced, by_value(job.runtime.device_handle()))
+
+
+def _choose(cupy: Any, job: _job.Job) -> int:
+    """The device that the program or the launcher has chosen; failing that, one by rank."""
+    launcher_chose = len(set(job.mesh.gather(os.environ.get("CUDA_VISIBLE_DEVICES")))) > 1
+    if not launcher_chose and not cupy.cuda.driver.ctxGetCurrent():
+        cupy.cuda.runtime.setDevice(job.me % cupy.cuda.runtime.getDeviceCount())
+    return int(cupy.cuda.runtime.getDevice())

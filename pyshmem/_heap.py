@@ -1,0 +1,91 @@
+"""A symmetric heap's blocks: which are in use, and when their addresses may be used again."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from . import _core
+from ._allocator import Allocator, round_up
+from ._chunks import add_chunk
+from ._mesh import Mesh
+
+GRANULE = _core.WINDOW_ALIGNMENT
+_VOTE_BITS = 64
+# A busy GPU puts reclaiming off to a later allocation: its kernels may be waiting for this one to end.
+_GPU_PATIENCE_NS = 20_000_000
+
+
+class Block:
+    """The base of an array and all its views. Its owner keeps the memory mapped, after `finalize` too."""
+
+    def __init__(self, owner: object, address: int, size: int) -> None:
+        self._owner, self.address, self.size = owner, address, size
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return {"version": 3, "shape": (self.size,), "typestr": "|u1", "data": (self.address, False)}
+
+
+@dataclass
+class _Entry:
+    size: int  # as asked for
+    block: "weakref.ref[Block]"
+
+
+class SymmetricHeap:
+    def __init__(
+        self, memory: _core.Heap, runtime: _core.Runtime, mesh: Mesh, start: int, on_gpu: bool
+    ) -> None:
+        self.memory = memory
+        self._runtime, self._mesh, self._on_gpu = runtime, mesh, on_gpu
+        self._allocator = Allocator(start)
+        self._entries: dict[int, _Entry] = {}  # by offset, in the same order on every PE
+        self._dropped: set[int] = set()  # offsets of which this PE has no view left
+
+    def allocate(self, description: str, size: int, align: int) -> Block:
+        """Collective. No PE may address the block before all have returned."""
+        if self._runtime.agree(description, bool(self._dropped)):
+            self._reclaim(description)
+        footprint = max(size, 1)
+        offset = self._allocator.find(footprint, align)
+        self._cover(offset + footprint, size)
+        self._allocator.take(offset, footprint)
+        self.memory.add_array(offset, size)
+        block = Block(self.memory, self.memory.base + offset, size)
+        dropped = self._dropped
+        self._entries[offset] = _Entry(size, weakref.ref(block, lambda _: dropped.add(offset)))
+        return block
+
+    def size_at(self, offset: int) -> int | None:
+        """Of the block that starts there, if one does."""
+        entry = self._entries.get(offset)
+        return entry.size if entry else None
+
+    def _reclaim(self, description: str) -> None:
+        """Takes back the blocks that every PE has dropped. Until then, a stale view can be recognised."""
+        dropped = self._dropped.copy()
+        self._runtime.quiet_host()
+        if self._on_gpu and not self._runtime.gpu_idle(_GPU_PATIENCE_NS):
+            dropped.clear()
+        offsets = list(self._entries)
+        for first in range(0, len(offsets), _VOTE_BITS):
+            batch = offsets[first : first + _VOTE_BITS]
+            votes = self._runtime.agree(description, sum((o in dropped) << i for i, o in enumerate(batch)))
+            for offset in (o for i, o in enumerate(batch) if votes >> i & 1):
+                self._allocator.release(offset, max(self._entries.pop(offset).size, 1))
+                self.memory.remove_array(offset)
+                self._dropped.discard(offset)
+
+    def _cover(self, end: int, asked: int) -> None:
+        have, limit = self.memory.bytes, self.memory.stride
+        if end <= have:
+            return
+        if end > limit:
+            raise MemoryError(f"cannot allocate {asked} bytes: this symmetric heap can hold at most {limit}")
+        # Growing by a sixteenth or more keeps the chunks, each with a key, few.
+        goal = min(round_up(max(end, have + have // 16), GRANULE), limit)
+        try:
+            add_chunk(self.memory, self._mesh, goal - have, on_host=not self._on_gpu)
+        except MemoryError as error:
+            raise MemoryError(f"cannot allocate {asked} symmetric bytes: {error}") from None
+        self._runtime.publish_chunk(self.memory)

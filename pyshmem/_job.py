@@ -1,0 +1,65 @@
+"""The running job, and the agreement that every collective call starts with."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import _core
+from ._errors import MismatchError
+from ._heap import SymmetricHeap
+from ._mesh import Mesh
+from ._settings import Settings
+
+
+@dataclass
+class Job:
+    me: int
+    n: int
+    settings: Settings
+    mesh: Mesh
+    runtime: _core.Runtime
+    heaps: dict[str, SymmetricHeap]  # by device
+    pid: int = field(default_factory=os.getpid)
+    cache: dict[Any, Any] = field(default_factory=dict)  # the higher layers' state, dropped at finalize
+    queue_pairs: set[_core.QueuePair] = field(default_factory=set)  # the user's open ones
+
+
+_running: Job | None = None
+
+
+def running() -> Job | None:
+    return _running
+
+
+def activate(job: Job | None) -> None:
+    global _running
+    _running = job
+    _core.activate(job.runtime if job else None)
+
+
+def current() -> Job:
+    if _running is None:
+        raise RuntimeError("pyshmem is not running: call pyshmem.init() first")
+    return _running
+
+
+def agree(description: str) -> None:
+    """A barrier, without a quiet. Raises MismatchError on every PE unless all describe the same call."""
+    current().runtime.agree(description, 0)
+
+
+@contextlib.contextmanager
+def refusing(call: str) -> Iterator[None]:
+    """Checks a collective call's arguments, ahead of its `agree`.
+
+    If every PE refuses the call, the job goes on. If only some do, the others raise MismatchError.
+    """
+    job = current()
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        with contextlib.suppress(MismatchError):
+            job.runtime.agree(f"{call}() with a bad argument ({type(error).__name__})", 0)
+        raise

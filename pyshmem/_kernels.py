@@ -1,0 +1,41 @@
+"""Compiling kernels against the device headers."""
+
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any
+
+_INCLUDE = Path(__file__).parent / "include"
+_SOURCES = Path(__file__).parent / "kernels"
+
+
+@functools.cache
+def kernel_options() -> tuple[str, ...]:
+    """The options with which `cupy.RawKernel` finds `<pyshmem/device.cuh>`. Needs no GPU.
+
+    They carry a hash of the headers, because CuPy's cache does not notice a changed include.
+    """
+    digest = hashlib.sha256()
+    for header in sorted([*_INCLUDE.rglob("*.h"), *_INCLUDE.rglob("*.cuh"), *_SOURCES.glob("*.cuh")]):
+        digest.update(header.read_bytes())
+    return (f"-I{_INCLUDE}", f"-DPYSHMEM_HEADERS=0x{digest.hexdigest()[:16]}")
+
+
+def load(file: str, name: str, defines: tuple[str, ...] = ()) -> Any:
+    """One of our kernels, loaded on the current GPU."""
+    import cupy
+
+    return _function(file, name, defines, cupy.cuda.runtime.getDevice())
+
+
+@functools.cache
+def _function(file: str, name: str, defines: tuple[str, ...], device: int) -> Any:
+    return _module(file, defines).get_function(name)
+
+
+@functools.cache
+def _module(file: str, defines: tuple[str, ...]) -> Any:
+    import cupy
+
+    options = (*kernel_options(), f"-I{_SOURCES}", *(f"-D{define}" for define in defines))
+    return cupy.RawModule(code=(_SOURCES / file).read_text(), options=options)

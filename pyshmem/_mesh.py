@@ -1,0 +1,106 @@
+"""Unix sockets between the PEs of a host. They pass heap descriptors, and hang up when a PE dies.
+
+Their names are abstract, so a crash leaves no file. A connection must come from this user and know the
+listener's secret, which travels over MPI. Nothing listens once the job has started.
+"""
+
+import hmac
+import json
+import os
+import secrets
+import socket
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+from ._bootstrap import World
+from ._errors import PeerError
+
+_MESSAGE_BYTES = 4096
+_START_SECONDS = 60.0
+
+
+class Mesh:
+    def __init__(self, world: World, timeout: float) -> None:
+        self._me, self._n = world.me, world.n
+        self._sockets: dict[int, socket.socket] = {}
+        if world.n == 1:
+            return
+        name, secret = f"\0pyshmem-{secrets.token_hex(16)}", secrets.token_bytes(32)
+        with _new_socket() as listener:
+            listener.bind(name)
+            listener.listen(2 * world.n)
+            addresses = world.gather(lambda: (name, secret))
+            world.gather(lambda: self._connect(addresses[: world.me]))
+            world.gather(lambda: self._accept(listener, secret))
+        for link in self._sockets.values():
+            link.settimeout(min(timeout, 1e9) or None)
+
+    def descriptors(self) -> list[int]:
+        """Each PE's socket; -1 for this one."""
+        return [self._sockets[pe].fileno() if pe != self._me else -1 for pe in range(self._n)]
+
+    def exchange(self, value: Any, fd: int | None = None) -> Iterator[tuple[int, Any, int]]:
+        """Sends a JSON value, and a descriptor, to every other PE. Yields theirs, open until the next.
+
+        One peer at a time, because Linux limits the descriptors that a user has in flight.
+        """
+        message = json.dumps(value).encode()
+        for hop in range(1, self._n):
+            ahead, behind = (self._me + hop) % self._n, (self._me - hop) % self._n
+            try:
+                socket.send_fds(self._sockets[ahead], [message], [] if fd is None else [fd])
+                data, fds, _, _ = socket.recv_fds(self._sockets[behind], _MESSAGE_BYTES, 1)
+            except OSError as error:
+                raise PeerError(
+                    f"PE {self._me} lost touch with PE {ahead} or PE {behind}: {error}"
+                ) from error
+            if not data:
+                raise PeerError(f"PE {behind} died")
+            try:
+                yield behind, json.loads(data), fds[0] if fds else -1
+            finally:
+                for received in fds:
+                    os.close(received)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every PE's JSON value."""
+        values = {pe: theirs for pe, theirs, _ in self.exchange(value)}
+        return [values.get(pe, value) for pe in range(self._n)]
+
+    def close(self) -> None:
+        for link in self._sockets.values():
+            link.close()
+
+    def _connect(self, addresses: list[tuple[str, bytes]]) -> None:
+        for pe, (name, secret) in enumerate(addresses):
+            self._sockets[pe] = link = _new_socket()
+            link.connect(name)
+            if _user(link) != os.geteuid():
+                raise PermissionError(f"PE {pe} runs as another user")
+            link.send(secret + struct.pack("i", self._me))
+
+    def _accept(self, listener: socket.socket, secret: bytes) -> None:
+        # Every PE has connected and spoken by now, so a silent caller is a stranger.
+        while len(self._sockets) < self._n - 1:
+            link, _ = listener.accept()
+            link.setblocking(False)
+            try:
+                hello = link.recv(_MESSAGE_BYTES) if _user(link) == os.geteuid() else b""
+            except OSError:
+                hello = b""
+            if hmac.compare_digest(hello[:-4], secret):
+                self._sockets[struct.unpack("i", hello[-4:])[0]] = link
+            else:
+                link.close()
+
+
+def _new_socket() -> socket.socket:
+    link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    link.settimeout(_START_SECONDS)
+    return link
+
+
+def _user(link: socket.socket) -> int:
+    credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    return int(struct.unpack("iII", credentials)[1])

@@ -1,0 +1,73 @@
+"""Questions about the job."""
+
+import operator
+from typing import Any
+
+import numpy
+
+from . import _job
+from ._heap import Block
+from ._operands import Array, on_gpu, require_array
+
+
+def my_pe() -> int:
+    """This PE's number, from 0."""
+    return _job.current().me
+
+
+def n_pes() -> int:
+    """How many PEs the job has."""
+    return _job.current().n
+
+
+def transport(pe: int) -> str:
+    """The name of the transport that carries calls to `pe`."""
+    job = _job.current()
+    job.runtime.check_pe(pe)
+    return job.settings.transport
+
+
+def pe_accessible(pe: int) -> bool:
+    """Whether calls can reach `pe`."""
+    return 0 <= operator.index(pe) < n_pes()
+
+
+def addr_accessible(addr: Any, pe: int) -> bool:
+    """Whether `addr` is a view of a live symmetric array, and calls can reach `pe`."""
+    try:
+        _job.current().runtime.locate(addr)
+    except (TypeError, ValueError):
+        return False
+    return pe_accessible(pe)
+
+
+def ptr(target: Array, pe: int) -> Array | None:
+    """PE `pe`'s copy of a symmetric view, as an array; None where loads and stores do not reach it."""
+    job = _job.current()
+    pe, target = job.runtime.check_pe(pe), require_array(target, "target")
+    offset = job.runtime.locate(target)
+    if pe != job.me and job.settings.transport != "direct":
+        return None
+    if pe == job.me or not target.size:
+        return target[...]
+
+    memory = job.heaps["cuda" if on_gpu(target) else "cpu"].memory
+    reaches = [(extent - 1) * stride for extent, stride in zip(target.shape, target.strides, strict=True)]
+    before, span = -sum(r for r in reaches if r < 0), sum(map(abs, reaches)) + target.itemsize
+    # Owned by our own view, so that the address is not used again while either lives.
+    block = Block(target, memory.base + (pe - job.me) * memory.stride + offset - before, span)
+    if not on_gpu(target):
+        return numpy.ndarray(target.shape, target.dtype, numpy.asarray(block), before, target.strides)
+    import cupy
+
+    unowned = cupy.cuda.UnownedMemory(block.address, span, block, target.device.id)
+    return cupy.ndarray(target.shape, target.dtype, cupy.cuda.MemoryPointer(unowned, before), target.strides)
+
+
+def stats() -> dict[str, int]:
+    """This PE's counters, host and kernels together.
+
+    They are `wqes`, `doorbells`, `cqes`, `quiets`, `bytes_put` and `bytes_got`. What kernels do on the
+    direct path is not counted.
+    """
+    return _job.current().runtime.stats()

@@ -1,0 +1,149 @@
+"""Queue pairs: the layer under put, get and atomics, for people who count doorbells."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy
+
+from . import _core, _gpu, _job
+from ._operands import Array
+
+__all__ = ["QueuePair", "Wqe", "decode_wqe"]
+
+_OPS = {name.lower(): op for name, op in _core.Atomic.__members__.items()} | {"set": _core.Atomic.SWAP}
+
+
+@dataclass(frozen=True)
+class Wqe:
+    """A decoded work-queue entry. Fields that its operation lacks are None, and numbers are unsigned."""
+
+    op: str
+    """nop, write, write_imm, read, fetch_add, compare_swap, masked_fetch_add or masked_compare_swap."""
+    index: int
+    """Of its first 64-byte block, modulo 65536."""
+    blocks: int
+    qpn: int
+    signaled: bool
+    fence: bool
+    length: int
+    raddr: int | None
+    rkey: int | None
+    laddr: int | None
+    lkey: int | None
+    inline: bytes | None
+    immediate: int | None
+    operand: int | None
+    """An atomic's addend or new value."""
+    compare: int | None
+    mask: int | None
+    """Of a masked swap, the bits to replace; of a masked add, the bits whose carries are dropped."""
+    compare_mask: int | None
+    dc_key: int | None
+    dctn: int | None
+
+
+def decode_wqe(data: bytes | bytearray | memoryview, transport: str = "RC") -> Wqe:
+    """Runs the engine's parser on one WQE of an "RC" or "DCI" queue pair. Raises ValueError if malformed."""
+    if transport not in ("RC", "DCI"):
+        raise ValueError(f"transport is {transport!r}; it must be 'RC' or 'DCI'")
+    return Wqe(**_core.decode_wqe(memoryview(data).tobytes(), transport == "DCI"))
+
+
+class QueuePair:
+    """A ring of `depth` 64-byte WQE blocks to PE `pe`, which the engine serves on any transport.
+
+    With device="cpu", the methods here post. With device="cuda", kernels do, through `handle`; making
+    one is then collective if the job has not used the GPU yet. It stays open until `close` or finalize.
+
+    A post waits for room when the ring is full. Twice a lap, one asks for a CQE whatever `signaled` says.
+    """
+
+    def __init__(self, pe: int, *, depth: int = 1024, device: str = "cpu") -> None:
+        job = _job.current()
+        self.pe, self.depth, self.device = job.runtime.check_pe(pe), operator.index(depth), device
+        if not _core.MIN_DEPTH <= depth <= _core.MAX_DEPTH or depth & (depth - 1):
+            raise ValueError(
+                f"depth is {depth}; it must be a power of two from {_core.MIN_DEPTH} to {_core.MAX_DEPTH}"
+            )
+        if device not in ("cpu", "cuda"):
+            raise ValueError(f"device is {device!r}; it must be 'cpu' or 'cuda'")
+        if device == "cuda":
+            _gpu.current()
+        self._pair = _core.QueuePair(self.pe, self.depth, device == "cuda")
+        job.queue_pairs.add(self._pair)
+
+    @property
+    def handle(self) -> numpy.void:
+        """The `pyshmem::QueuePair` argument for a kernel."""
+        return _gpu.by_value(self._pair.handle())
+
+    def put_nbi(self, target: Array, source: Any, *, signaled: bool = False, ring: bool = True) -> None:
+        """Posts a write. `signaled` asks for a CQE; without `ring`, the WQE waits for a later doorbell."""
+        self._pair.transfer(True, target, source, bool(signaled), bool(ring))
+
+    def get_nbi(self, target: Array, source: Array, *, signaled: bool = False, ring: bool = True) -> None:
+        """Posts a read, as `put_nbi` posts a write."""
+        self._pair.transfer(False, target, source, bool(signaled), bool(ring))
+
+    def ring_doorbell(self) -> None:
+        """Hands over all WQEs posted so far."""
+        self._pair.ring_doorbell()
+
+    def zero_byte_read(self) -> None:
+        """Posts and rings a signalled read of nothing: a round trip that moves no data."""
+        self._pair.zero_byte_read()
+
+    def atomic_fetch(self, target: Array, op: str, value: Any, compare: Any = 0) -> int | float:
+        """Applies `op` to one element, waits, and returns the value that it had.
+
+        `op` is add, and, or, xor, min, max, swap (or set), compare_swap or fetch.
+        """
+        old: int | float = self._pair.atomic(target, _operation(op), value, compare, True)
+        return old
+
+    def atomic(self, target: Array, op: str, value: Any, compare: Any = 0) -> None:
+        """Posts `op` as `atomic_fetch` does, without waiting for a result."""
+        self._pair.atomic(target, _operation(op), value, compare, False)
+
+    def fence(self) -> None:
+        """Sets the fence bit on the next WQE, so that it and all later ones follow all earlier ones."""
+        self._pair.fence()
+
+    def quiet(self) -> None:
+        """Waits for all WQEs posted so far. Posts a signalled NOP if the last did not ask for a CQE."""
+        self._pair.quiet()
+
+    def stats(self) -> dict[str, int]:
+        """This queue pair's share of `pyshmem.stats()`."""
+        return self._pair.stats()
+
+    def dump(self) -> list[Wqe]:
+        """The WQEs that are still in the ring, complete or not, the oldest first."""
+        return [decode_wqe(data) for data in self._pair.dump()]
+
+    def close(self) -> None:
+        """Completes what was posted, and releases the rings. Does nothing the second time."""
+        job = _job.running()
+        if job is None or self._pair not in job.queue_pairs:
+            return
+        try:
+            if not job.runtime.reported:
+                self.quiet()
+        finally:
+            job.queue_pairs.discard(self._pair)
+            self._pair.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _operation(name: str) -> _core.Atomic:
+    if not isinstance(name, str):
+        raise TypeError(f"op must be a name such as 'add', not {name!r}")
+    if (op := _OPS.get(name.removeprefix("fetch_"))) is None:
+        raise ValueError(f"op is {name!r}; it must be one of {', '.join(_OPS)}")
+    return op

@@ -1,0 +1,84 @@
+"""Every PE runs these files in lockstep: `pyshmem run -n 3 -m pytest tests/spmd`.
+
+PYSHMEM_TEST_DEVICES chooses the heaps; by default, the CPU's, and the GPU's if there is one.
+"""
+
+import os
+import sys
+
+import numpy
+import pytest
+
+import pyshmem as shmem
+from tests.support import has_gpu
+
+DEVICES = os.environ.get("PYSHMEM_TEST_DEVICES", "cpu,cuda" if has_gpu() else "cpu").split(",")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs kernels")
+    config.addinivalue_line("markers", "large: needs gigabytes, so runs in few of the jobs")
+
+
+def pytest_collection_modifyitems(config, items):
+    if "cuda" not in DEVICES:
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def job():
+    shmem.init(timeout=float(os.environ.get("PYSHMEM_TIMEOUT", 60)))
+    yield
+    shmem.finalize()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """The other PEs would wait for one that failed, so it ends the job."""
+    report = yield
+    if report.failed:
+        with item.config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
+            print(f"\n{item.nodeid} FAILED\n{report.longreprtext}", file=sys.stderr, flush=True)
+            shmem.global_exit(1)
+    return report
+
+
+@pytest.fixture(autouse=True)
+def lockstep(job):
+    yield
+    shmem.barrier_all()
+
+
+@pytest.fixture
+def me():
+    return shmem.my_pe()
+
+
+@pytest.fixture
+def n():
+    return shmem.n_pes()
+
+
+@pytest.fixture
+def right(me, n):
+    return (me + 1) % n
+
+
+@pytest.fixture
+def left(me, n):
+    return (me - 1) % n
+
+
+@pytest.fixture
+def direct():
+    return shmem.transport(0) == "direct"
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def xp(device):
+    return numpy if device == "cpu" else __import__("cupy")
