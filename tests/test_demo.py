@@ -1,5 +1,6 @@
 """`pyshmem demo`, as a user runs it, and the checks that make it fail."""
 
+import os
 import re
 import subprocess
 import sys
@@ -16,7 +17,8 @@ from tests.nvrtc import compile_source
 
 def test_the_demo_runs_from_any_folder(tmp_path):
     command = [sys.executable, "-m", "pyshmem", "demo", "-n", "3"]
-    job = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    env = os.environ | {"PYTHONPATH": str(Path(_demo.__file__).parents[2])}  # the copy under test
+    job = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300)
     assert job.returncode == 0, job.stdout + job.stderr
     assert re.search(r"Ran on 3 PEs, on the [CG]PU", job.stdout)
     for operation in "conv", "attention":
