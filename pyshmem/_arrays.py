@@ -116,7 +116,7 @@ def free(a: Array) -> None:
 
 
 def resolve_device(device: str) -> str:
-    """Either "cpu" or "cuda", ready for use. Collective for "auto" and "cuda", until the job has used the GPU."""
+    """Either "cpu" or "cuda", ready for use. Collective at the job's first use of the GPU."""
     if device not in ("cpu", "cuda", "auto"):
         raise ValueError(f"device is {device!r}; it must be 'cpu', 'cuda' or 'auto'")
     if device == "cpu" or (device == "auto" and _gpu.obstacles()):

@@ -19,7 +19,7 @@ class World:
     comm: Any  # None for a lone PE that has no MPI
 
     def gather(self, compute: Callable[[], T]) -> list[T]:
-        """Every PE's result. If `compute` raises on any PE, this does on all, so that none is left waiting."""
+        """Every PE's result. If `compute` raises on any PE, this does on all, and none is left waiting."""
         if self.comm is None:
             return [compute()]
         try:

@@ -13,12 +13,17 @@ _SOURCES = Path(__file__).parent / "kernels"
 def kernel_options() -> tuple[str, ...]:
     """The options with which `cupy.RawKernel` finds `<pyshmem/device.cuh>`. Needs no GPU.
 
-    They carry a hash of the headers, because CuPy's cache does not notice a changed include.
+    They carry a hash of the headers, because CuPy's cache does not notice a changed include. They also keep
+    a kernel within the registers that a block of 1,024 threads can have, unless it has `__launch_bounds__`.
     """
     digest = hashlib.sha256()
     for header in sorted([*_INCLUDE.rglob("*.h"), *_INCLUDE.rglob("*.cuh"), *_SOURCES.glob("*.cuh")]):
         digest.update(header.read_bytes())
-    return (f"-I{_INCLUDE}", f"-DPYSHMEM_HEADERS=0x{digest.hexdigest()[:16]}")
+    return (
+        f"-I{_INCLUDE}",
+        f"-DPYSHMEM_HEADERS=0x{digest.hexdigest()[:16]}",
+        "--ptxas-options=--maxntid=1024",
+    )
 
 
 def load(file: str, name: str, defines: tuple[str, ...] = ()) -> Any:

@@ -60,16 +60,12 @@ def init(comm: Any = None, *, transport: str | None = None, timeout: float | Non
 
 
 def _check_compatible(hellos: list[_Hello]) -> None:
-    first = hellos[0]
+    transport = hellos[0].settings.transport
     for pe, hello in enumerate(hellos):
-        if hello.settings.transport != first.settings.transport:
-            raise MismatchError(
-                f"PE 0 asked for transport {first.settings.transport!r} and PE {pe} for {hello.settings.transport!r}"
-            )
-        if hello.host != first.host:
-            raise TransportError(
-                f"PE 0 and PE {pe} are on different hosts, which the {first.settings.transport!r} transport cannot join"
-            )
+        if (theirs := hello.settings.transport) != transport:
+            raise MismatchError(f"PE 0 asked for transport {transport!r} and PE {pe} for {theirs!r}")
+        if hello.host != hellos[0].host:
+            raise TransportError(f"PE 0 and PE {pe} are on different hosts, which {transport!r} cannot join")
 
 
 def _start(world: _bootstrap.World, hellos: list[_Hello]) -> _job.Job:

@@ -50,7 +50,7 @@ def as_source(obj: Any, dtype: numpy.dtype[Any]) -> Array:
 
 
 def as_values(obj: Any, dtype: numpy.dtype[Any]) -> numpy.ndarray[Any, Any]:
-    """Python values in `dtype`. They may be rounded to a float type, but must otherwise stay what they are."""
+    """Python values in `dtype`. They may be rounded to a float type, but not otherwise change."""
     if dtype.kind in "SUMm" or dtype.names:
         values = numpy.array(obj, dtype)
         if dtype.kind in "SU" and (numpy.array(obj, dtype.kind) != values).any():

@@ -28,7 +28,7 @@ class QueuePair {
     const char* name = put ? "QueuePair.put_nbi" : "QueuePair.get_nbi";
     const Use use(*this, name, true);
     const Operand target(to.ptr(), "target");
-    const Operand source(from.ptr(), target);
+    const Operand source = put ? Operand(from.ptr(), target) : Operand(from.ptr(), "source");
     const Operand &remote = put ? target : source, &local = put ? source : target;
     const Heap& heap = *symmetric_heap(use.job, remote, put ? "target" : "source");
     const Heap* local_heap = local.on_gpu ? symmetric_heap(use.job, local, "local GPU operand") : nullptr;

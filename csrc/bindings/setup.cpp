@@ -160,6 +160,7 @@ void bind_runtime(nb::module_& module) {
           "close",
           [](Runtime& self) {
             Health& health = self.job.health;
+            self.job.watchdog.stop();
             if (health.failed()) health.spread();
             store(&health.own().finished, 1u);
             health.close();

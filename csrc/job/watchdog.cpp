@@ -23,9 +23,13 @@ Watchdog::Watchdog(Health& health, const std::vector<int>& sockets)
     : health_(health), stop_(new_event()), thread_(&Watchdog::run, this, sockets) {}
 
 Watchdog::~Watchdog() {
-  eventfd_write(stop_, 1);
-  thread_.join();
+  stop();
   close(stop_);
+}
+
+void Watchdog::stop() {
+  eventfd_write(stop_, 1);
+  if (thread_.joinable()) thread_.join();
 }
 
 void Watchdog::run(std::vector<int> sockets) {

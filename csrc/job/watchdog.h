@@ -10,9 +10,11 @@ namespace pyshmem::core {
 
 class Watchdog {
  public:
-  // `sockets[pe]` hangs up when that PE ends; -1 for this one. The caller keeps them open.
+  // `sockets[pe]` hangs up when that PE ends; -1 for this one. They stay open until `stop`.
   Watchdog(Health& health, const std::vector<int>& sockets);
   ~Watchdog();
+
+  void stop();
 
  private:
   void run(std::vector<int> sockets);

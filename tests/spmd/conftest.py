@@ -1,6 +1,7 @@
 """Every PE runs these files in lockstep: `pyshmem run -n 3 -m pytest tests/spmd`.
 
 PYSHMEM_TEST_DEVICES chooses the heaps; by default, the CPU's, and the GPU's if there is one.
+PYSHMEM_TEST_LARGE adds the cases that take gigabytes or seconds.
 """
 
 import os
@@ -17,12 +18,12 @@ DEVICES = os.environ.get("PYSHMEM_TEST_DEVICES", "cpu,cuda" if has_gpu() else "c
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs kernels")
-    config.addinivalue_line("markers", "large: needs gigabytes, so runs in few of the jobs")
+    config.addinivalue_line("markers", "large: takes gigabytes")
 
 
 def pytest_collection_modifyitems(config, items):
-    if "cuda" not in DEVICES:
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    for marker, wanted in (("gpu", "cuda" in DEVICES), ("large", os.environ.get("PYSHMEM_TEST_LARGE"))):
+        items[:] = [item for item in items if wanted or not item.get_closest_marker(marker)]
 
 
 @pytest.fixture(scope="session", autouse=True)

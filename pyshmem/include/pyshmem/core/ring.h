@@ -175,7 +175,7 @@ struct alignas(256) Ring {
 
   // Waits for all that is ready now, whether or not it was rung or asked for a CQE.
   template <class Watch>
-  PYSHMEM_COLD bool quiet(Watch* watch) {
+  PYSHMEM_FN bool quiet(Watch* watch) {
     const u64 target = load_acquire(&ready);
     if (load_acquire(&done) >= target) return true;
     if (load(&signaled) < target) return post(watch, Wqe::nop(), kAwait).ok;

@@ -1,0 +1,34 @@
+// Kernels that post to a queue pair themselves.
+#include <pyshmem/device.cuh>
+
+using namespace pyshmem;
+
+__device__ long thread() { return blockIdx.x * long{blockDim.x} + threadIdx.x; }
+
+// Every thread posts `each` puts. Neighbouring lanes' differ in length, some inline and some not.
+extern "C" __global__ void scatter(QueuePair qp, int* dst, const int* src, long each, long signaled,
+                                   long ring) {
+  for (long i = thread() * each; i < (thread() + 1) * each; ++i) {
+    qp.put_nbi(dst + 12 * i, src + 12 * i, 1 + i % 11, signaled, ring);
+  }
+}
+
+extern "C" __global__ void scopes(QueuePair qp, int* dst, const int* src, int* back, long each) {
+  const long warp = thread() / 32 * each, block = blockIdx.x * (blockDim.x / 32) * each;
+  qp.put_nbi<Warp>(dst + warp, src + warp, each, false, false);
+  qp.fence<Block>();
+  qp.get_nbi<Block>(back + block, dst + block, blockDim.x / 32 * each, false, false);
+  qp.ring_doorbell<Block>();
+  qp.zero_byte_read<Warp>();
+  qp.quiet<Block>();
+}
+
+// The swap takes two blocks of the ring, so some wrap its end.
+extern "C" __global__ void updates(QueuePair qp, long* words, long* olds) {
+  olds[3 * thread()] = qp.atomic_fetch(words, Atomic::Add, 1);
+  olds[3 * thread() + 1] = qp.atomic_fetch(words + 1, Atomic::Swap, thread() + 1);
+  olds[3 * thread() + 2] = qp.atomic_fetch<Block>(words + 2, Atomic::Add, 1);
+  qp.atomic(words + 3, Atomic::Xor, 1l << thread() % 61);
+  qp.atomic<Warp>(words + 4, Atomic::Add, 1);
+  qp.quiet();
+}
