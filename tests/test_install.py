@@ -74,8 +74,11 @@ def test_the_wheel_runs_the_demo(dist, tmp_path):
     not os.environ.get("PYSHMEM_TEST_INSTALL"), reason="downloads for minutes; set PYSHMEM_TEST_INSTALL=1"
 )
 @pytest.mark.parametrize(("origin", "mpi"), [("*.whl", "openmpi"), ("*.tar.gz", "mpich"), ("git", "openmpi")])
-def test_a_bare_environment_runs_the_demo(origin, mpi, dist, tmp_path):
-    url = f"git+{ROOT.as_uri()}" if origin == "git" else next(dist.glob(origin)).as_uri()
+def test_a_bare_environment_runs_the_demo(origin, mpi, request, tmp_path):
+    if origin == "git":
+        url = "git+" + ROOT.as_uri().replace("//", "//localhost", 1)  # older pips insist on a host
+    else:
+        url = next(request.getfixturevalue("dist").glob(origin)).as_uri()
     venv = tmp_path / "venv"
     run(sys.executable, "-m", "venv", venv, cwd=tmp_path)
     run(venv / "bin/pip", "install", f"pyshmem-rdma[demo,{mpi}] @ {url}", cwd=tmp_path)
