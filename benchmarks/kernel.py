@@ -83,11 +83,11 @@ def sweeps(sides: Sides, options: Options, blocks: int, most_rounds: int) -> Ite
 
 
 def direct(options: Options) -> Iterator[Case]:
-    sides, rounds = Sides("direct", HUGE, options), options.rounds(5_000)
+    sides, rounds = Sides("direct", HUGE, options), options.rounds(500)
     yield sides.case("signal ping-pong, one way", "us", trials.ping_pong, rounds, speedup=0.95)
     yield sides.case("p + quiet", "us", trials.put_quiet, rounds, speedup=0.95)
     yield sides.case("fetch-add", "us", trials.fetch_add, rounds, speedup=0.95)
-    yield sides.case("barrier", "us", trials.barrier, rounds, speedup=1.3)
+    yield sides.case("barrier", "us", trials.barrier, 10 * rounds, speedup=1.3)
     yield sides.case("put from 8 blocks", "GB/s", trials.block_bandwidth, block_puts(HUGE, 8), speedup=1.3)
     sides.close()
 
@@ -108,7 +108,7 @@ def stream(options: Options) -> Iterator[Case]:
 
 def loopback(options: Options) -> Iterator[Case]:
     sides, rounds = Sides("loopback", LARGE, options), options.rounds(4)
-    yield sides.case("p + quiet, warm", "us", trials.put_quiet, options.rounds(500), goal=16)
+    yield sides.case("p + quiet, warm", "us", trials.put_quiet, options.rounds(20), goal=16)
     idled = partial(trials.put_quiet, sides.ours, 1, idled=True)
     yield Case("kernel loopback: launch + p + quiet, idled", "us", idled, repeats=21)
     yield from word_rates(sides, blocks=64, rounds=2, goal=1)

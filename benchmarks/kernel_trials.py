@@ -14,6 +14,7 @@ from kernel_sides import Nvshmem, Pyshmem, Work, compile_module
 
 Side = Pyshmem | Nvshmem
 IDLE_SECONDS = 0.02  # long enough for the engine to stop spinning
+WORDS = 32  # that a latency is averaged over
 ORIGIN = WORLD.rank == 0  # one-sided cases go from PE 0 to PE 1
 
 
@@ -42,23 +43,24 @@ def timed(side: Side, work: Work, first: int, *, everyone: bool = False, idled: 
 
 
 def put_quiet(side: Side, rounds: int, idled: bool = False) -> float:
-    seconds = timed(side, Work("put_quiet", rounds), first := stamp(), idled=idled)
+    words = 1 if idled else WORDS
+    seconds = timed(side, Work("put_quiet", rounds, words=words), first := stamp(), idled=idled)
     check(ORIGIN or _front(side.target) == first + rounds - 1, "p + quiet")
-    return seconds / rounds * 1e6
+    return seconds / rounds / words * 1e6
 
 
 def fetch_add(side: Side, rounds: int) -> float:
     _write_pattern(side.target, 1, first := stamp())
-    seconds = timed(side, Work("fetch_add", rounds), first)
+    seconds = timed(side, Work("fetch_add", rounds, words=WORDS), first)
     total = first + 2 * rounds
     check(_front(side.source) == total - 1 if ORIGIN else _front(side.target) == total, "fetch-add")
-    return seconds / rounds * 1e6
+    return seconds / rounds / WORDS * 1e6
 
 
 def ping_pong(side: Side, rounds: int) -> float:
-    seconds = timed(side, Work("ping_pong", rounds), first := stamp(), everyone=True)
+    seconds = timed(side, Work("ping_pong", rounds, words=WORDS), first := stamp(), everyone=True)
     check(_front(side.target) == first + rounds - 1, "ping-pong")
-    return seconds / rounds / 2 * 1e6
+    return seconds / WORDS / rounds / 2 * 1e6
 
 
 def barrier(side: Side, rounds: int) -> float:

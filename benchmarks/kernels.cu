@@ -12,14 +12,20 @@ using pyshmem::Signal;
 
 using Word = unsigned long long;
 
+// Latency depends on which part of the L2 cache holds a word, so those kernels visit `words` of them in
+// turn, this far apart, and end on target[0].
+constexpr long kSpread = 4128;
+
 extern "C" {
 
 // Leaves `first + rounds - 1` in the peer's target[0].
 __global__ void put_quiet(Ctx ctx, Word* target, Word*, long words, int rounds, Word first) {
   const int peer = 1 - ctx.my_pe();
-  for (int i = 0; i < rounds; ++i) {
-    ctx.p(target, first + i, peer);
-    ctx.quiet();
+  for (Word* word = target + (words - 1) * kSpread; word >= target; word -= kSpread) {
+    for (int i = 0; i < rounds; ++i) {
+      ctx.p(word, first + i, peer);
+      ctx.quiet();
+    }
   }
 }
 
@@ -28,17 +34,21 @@ __global__ void fetch_add(Ctx ctx, Word* target, Word* source, long words, int r
   const int peer = 1 - ctx.my_pe();
   Word fetched = 0;
   // The top bit is never set. Depending on it makes each add wait for the one before.
-  for (int i = 0; i < rounds; ++i) fetched = ctx.atomic_fetch_add(target, 1 + (fetched >> 63), peer);
+  for (Word* word = target + (words - 1) * kSpread; word >= target; word -= kSpread) {
+    for (int i = 0; i < rounds; ++i) fetched = ctx.atomic_fetch_add(word, 1 + (fetched >> 63), peer);
+  }
   source[0] = fetched;
 }
 
 // Leaves `first + rounds - 1` in target[0] on both PEs.
 __global__ void ping_pong(Ctx ctx, Word* target, Word*, long words, int rounds, Word first) {
   const int peer = 1 - ctx.my_pe();
-  for (int i = 0; i < rounds; ++i) {
-    if (peer == 1) ctx.signal(target, first + i, Signal::Set, peer);
-    if (!ctx.wait_until(target, Cmp::Ge, first + i)) return;
-    if (peer == 0) ctx.signal(target, first + i, Signal::Set, peer);
+  for (Word* word = target + (words - 1) * kSpread; word >= target; word -= kSpread) {
+    for (int i = 0; i < rounds; ++i) {
+      if (peer == 1) ctx.signal(word, first + i, Signal::Set, peer);
+      if (!ctx.wait_until(word, Cmp::Ge, first + i)) return;
+      if (peer == 0) ctx.signal(word, first + i, Signal::Set, peer);
+    }
   }
 }
 

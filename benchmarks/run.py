@@ -26,6 +26,7 @@ class Part:
 
 HOST = {
     "host": Part("host.py"),
+    "engine": Part("queue_pair.py", ("engine",)),
     "host-idle": Part("idle.py", ("cpu",)),
 }
 GPU = {
@@ -33,6 +34,7 @@ GPU = {
     "direct": Part("kernel.py", ("direct",), gpu_share=50, nvshmem=True),
     "direct-bulk": Part("kernel.py", ("direct-bulk",), nvshmem=True),
     "stream": Part("kernel.py", ("stream",), mps=False, nvshmem=True),
+    "posting": Part("queue_pair.py", ("posting",)),
     "loopback": Part("kernel.py", ("loopback", "loopback-sizes")),
     "gpu-idle": Part("idle.py", ("cuda",)),
 }

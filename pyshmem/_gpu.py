@@ -15,7 +15,7 @@ from ._heap import GRANULE, SymmetricHeap
 
 _FIRST_USE = "for the GPU for the first time"
 _KERNELS = {
-    "transfer.cu": ("transfer_direct", "transfer_queued"),
+    "transfer.cu": ("transfer_contiguous", "transfer_strided", "transfer_queued"),
     "words.cu": ("word_atomic", "word_signal", "word_wait"),
     "sync.cu": ("sync_quiet", "sync_queue", "sync_barrier", "sync_arrive"),
 }
@@ -26,7 +26,6 @@ class Gpu:
     ordinal: int
     sm_share: int  # the SMs that this PE's waiting kernels may hold without starving its peers'
     time_sliced: bool  # some PEs share a GPU without MPS, so only one of them runs at a time
-    ctx: numpy.void
 
 
 @functools.cache
@@ -73,9 +72,11 @@ def device_ctx() -> numpy.void:
 
     Collective if the job has not used the GPU yet.
     """
-    return current().ctx
+    current()
+    return by_value(_job.current().runtime.device_handle())
 
 
+@functools.lru_cache(maxsize=64)
 def by_value(data: bytes) -> numpy.void:
     """A struct's bytes in the form that CuPy passes to a kernel by value."""
     struct: numpy.void = numpy.frombuffer(data, [("words", "u8", len(data) // 8)]).copy()[0]
@@ -108,7 +109,7 @@ def _start(job: _job.Job) -> Gpu:
     job.heaps["cuda"] = SymmetricHeap(memory, job.runtime, job.mesh, reserved, on_gpu=True)
     _job.agree(_FIRST_USE)  # Every PE has cleared its flags.
     sm_share = max(1, properties["multiProcessorCount"] // addresses.count(address))
-    return Gpu(ordinal, sm_share, time_sliced, by_value(job.runtime.device_handle()))
+    return Gpu(ordinal, sm_share, time_sliced)
 
 
 def _choose(cupy: Any, job: _job.Job) -> int:

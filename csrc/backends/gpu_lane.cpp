@@ -59,12 +59,12 @@ void GpuLane::upload_rows(char* to, u64 pitch, const char* from, u32 width, u32 
 
 void GpuLane::write_word(void* address, u64 value, u32 width) {
   if (words_.size() == kMaxWordsPerCall) flush_words();
-  const int operation = width == 8 ? cuda::StreamWrite::k64Bits : cuda::StreamWrite::k32Bits;
+  const int operation = width == 8 ? cuda::StreamOp::kWrite64 : cuda::StreamOp::kWrite32;
   words_.push_back({.operation = operation, .address = address, .value = value});
 }
 
 void GpuLane::flush_words() {
-  if (!words_.empty()) cuda::write_values(stream_, words_.size(), words_.data(), 0);
+  if (!words_.empty()) cuda::stream_ops(stream_, words_.size(), words_.data(), 0);
   words_.clear();
 }
 

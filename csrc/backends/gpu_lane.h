@@ -39,7 +39,7 @@ class GpuLane {
   u64* const marker_;
   u64 tickets_ = 0;
   bool busy_ = false;  // since the last ticket
-  std::vector<cuda::StreamWrite> words_;
+  std::vector<cuda::StreamOp> words_;
 };
 
 }  // namespace pyshmem::core

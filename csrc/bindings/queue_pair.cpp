@@ -171,7 +171,7 @@ class QueuePair {
 };
 
 nb::dict decode_wqe(nb::bytes data, bool dci) {
-  ParsedWqe wqe;
+  ParsedWqe wqe{};
   const std::span bytes(static_cast<const u8*>(data.data()), data.size());
   if (const char* problem = parse(bytes, dci ? Transport::Dci : Transport::Rc, wqe)) {
     refuse(ErrorKind::Value, "malformed WQE of ", bytes.size(), " bytes: ", problem);

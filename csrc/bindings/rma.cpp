@@ -12,13 +12,14 @@ bool overlap(const Heap& heap, int pe, const Operand& remote, const Operand& loc
 }
 
 // Whether the transfer needs a copy of `local` beside `remote`.
-bool needs_staging(const Heap& heap, int pe, const Operand& remote, const Operand& local) {
+inline bool needs_staging(const Heap& heap, int pe, const Operand& remote, const Operand& local) {
   if (local.on_gpu != remote.on_gpu || (local.on_gpu && local.gpu_ordinal != remote.gpu_ordinal)) return true;
   return overlap(heap, pe, remote, local);
 }
 
-void move_on_host(Runtime& runtime, const char* name, Transfer& transfer, int pe, const Operand& local,
-                  bool blocking, const SignalLaunch* signal) {
+[[gnu::always_inline]] inline void move_on_host(Runtime& runtime, const char* name, Transfer& transfer,
+                                                int pe, const Operand& local, bool blocking,
+                                                const SignalLaunch* signal) {
   HostPath& host = runtime.job.host;
   (transfer.direction == Direction::Put ? runtime.counted.bytes_put : runtime.counted.bytes_got) +=
       transfer.bytes;
@@ -68,8 +69,9 @@ SignalLaunch check_signal(const Job& job, const char* name, const SignalArgument
   return {reinterpret_cast<u64*>(signal.address), signal.bits(given.value), op, pe};
 }
 
-void put(const char* name, bool blocking, PyObject* to, PyObject* from, PyObject* rank, PyObject* size,
-         const SignalArguments* signal_arguments) {
+[[gnu::always_inline]] inline void put(const char* name, bool blocking, PyObject* to, PyObject* from,
+                                       PyObject* rank, PyObject* size,
+                                       const SignalArguments* signal_arguments) {
   const Current runtime = Current::healthy();
   const int pe = peer(runtime->job, rank);
   const Operand target(to, "target");
@@ -95,7 +97,8 @@ void put(const char* name, bool blocking, PyObject* to, PyObject* from, PyObject
   move_on_host(*runtime, name, transfer, pe, source, blocking, signal_arguments ? &signal : nullptr);
 }
 
-void get(const char* name, bool blocking, PyObject* to, PyObject* from, PyObject* rank, PyObject* size) {
+[[gnu::always_inline]] inline void get(const char* name, bool blocking, PyObject* to, PyObject* from,
+                                       PyObject* rank, PyObject* size) {
   const Current runtime = Current::healthy();
   const int pe = peer(runtime->job, rank);
   const Operand source(from, "source"), target(to, "target");

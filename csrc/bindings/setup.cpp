@@ -122,7 +122,8 @@ void bind_runtime(nb::module_& module) {
           Released())
       .def("device_handle",
            [](const Runtime& self) {
-             return nb::bytes(&self.job.gpu->context.handle(), sizeof(DeviceHandle));
+             const DeviceHandle handle = self.job.gpu->context.latest_handle();
+             return nb::bytes(&handle, sizeof handle);
            })
       .def("agree", agree)
       .def("synchronize",

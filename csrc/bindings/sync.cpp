@@ -54,6 +54,7 @@ u64 watch(Runtime& runtime, const char* name, const SymmetricWord& ivar, Done do
   u64 seen;
   if (ivar.operand.on_gpu) {
     runtime.run_on_stream(name, [&](Call& call, StreamPath& path, cuda::Stream stream) {
+      call.longest_sleep_ns *= 4;  // Each look is a copy from the GPU.
       call.wait(Awaited::Value, me,
                 [&] { return done(seen = path.peek(call, stream, ivar.address, width)); });
     });

@@ -11,13 +11,8 @@ DeviceContext::DeviceContext(std::shared_ptr<cuda::Device> gpu, std::shared_ptr<
   device->zero(heap->base(), reserved_bytes(direct));
 
   peers_ = allocate<PeerKeys>(pes);
-  handle_ = {allocate<DeviceState>(),
-             nullptr,
-             heap->base(),
-             heap->stride(),
-             me,
-             pes,
-             sharing.one_gpu ? Reach::Gpu : Reach::System};
+  handle_ = {allocate<DeviceState>(), nullptr, heap->base(), heap->stride(),
+             heap->bytes(),           me,      pes,          sharing.one_gpu ? Reach::Gpu : Reach::System};
   DeviceState state{};
   state.watch.abort = seen_by_kernels(0, &health.control(0).abort);
   state.watch.trouble = seen_by_kernels(me, &health.own().trouble);
@@ -29,10 +24,17 @@ DeviceContext::DeviceContext(std::shared_ptr<cuda::Device> gpu, std::shared_ptr<
   device->write(handle_.state, &state, sizeof state);
   publish_chunk();
 
-  if (!direct) open_queues(nic);
-  route_gates(cpu_heap, direct);
+  if (direct) {
+    plan_stream_barrier();
+  } else {
+    open_queues(nic);
+    route_gates(cpu_heap);
+  }
   health.on_failure([this] {
     store(&health_.own().gate, u64{0});
+    for (auto& phase : health_.own().stream_flags) {
+      for (StreamFlag& flag : phase) store(&flag.abandoned, 1u);
+    }
     device->write_word(&handle_.state->watch.failed, 1);
   });
 }
@@ -61,12 +63,31 @@ void DeviceContext::open_queues(SoftNic& nic) {
   }
 }
 
-void DeviceContext::route_gates(const Heap& cpu_heap, bool direct) {
-  std::vector<Keyed> routes;
-  for (int pe = 0; pe < handle_.pes; ++pe) {
-    const u64 mapped = reinterpret_cast<u64>(seen_by_kernels(pe, &health_.control(pe).gate));
-    routes.push_back(direct ? Keyed{mapped, 0} : cpu_heap.table().remote(&health_.own().gate, pe).start);
+// A dissemination barrier of stream operations alone, which the GPU does without switching its SMs to
+// another process. A graph replays constants, so flags are lowered again in place of counting. Going
+// round twice keeps a peer from raising one that is still up.
+void DeviceContext::plan_stream_barrier() {
+  using Op = cuda::StreamOp;
+  const int me = handle_.me, pes = handle_.pes;
+  u64* gate = seen_by_kernels(me, &health_.own().gate);
+  stream_barrier_.push_back({Op::kWrite64, gate, kGateClosed});
+  for (int phase = 0; phase < 2; ++phase) {
+    for (int round = 0; 1 << round < pes; ++round) {
+      const auto flag = [&](int pe) {
+        return seen_by_kernels(pe, &health_.control(pe).stream_flags[phase][round]);
+      };
+      stream_barrier_.push_back({Op::kWrite32, flag((me + (1 << round)) % pes), 1});
+      stream_barrier_.push_back({Op::kWait64, flag(me), 1});
+      stream_barrier_.push_back({Op::kWrite32, flag(me), 0});
+    }
   }
+  stream_barrier_.push_back({Op::kWrite64, gate, 0});
+}
+
+void DeviceContext::route_gates(const Heap& cpu_heap) {
+  std::vector<Keyed> routes;
+  for (int pe = 0; pe < handle_.pes; ++pe)
+    routes.push_back(cpu_heap.table().remote(&health_.own().gate, pe).start);
   Keyed* on_device = allocate<Keyed>(routes.size());
   device->write(on_device, routes.data(), routes.size() * sizeof(Keyed));
   gates_ = {seen_by_kernels(handle_.me, &health_.own().gate), on_device};

@@ -26,6 +26,14 @@ class DeviceContext {
   const GpuSharing sharing;
 
   const DeviceHandle& handle() const { return handle_; }
+  // The same, with the heap's present size, which spares kernels a load when they check an operand.
+  DeviceHandle latest_handle() const {
+    DeviceHandle latest = handle_;
+    latest.mapped = heap->bytes();
+    return latest;
+  }
+  // Barriers for PEs that take turns on a GPU: on the direct path, and off it.
+  const std::vector<cuda::StreamOp>& stream_barrier() const { return stream_barrier_; }
   const GateLaunch& gates() const { return gates_; }
   Bounce* bounce() const { return reinterpret_cast<Bounce*>(heap->base() + kBounceOffset); }
 
@@ -44,7 +52,8 @@ class DeviceContext {
   template <class T>
   T* seen_by_kernels(int pe, T* in_control) const;
   void open_queues(SoftNic& nic);
-  void route_gates(const Heap& cpu_heap, bool direct);
+  void plan_stream_barrier();
+  void route_gates(const Heap& cpu_heap);
 
   Health& health_;
   std::vector<std::shared_ptr<char>> controls_, memory_;
@@ -52,6 +61,7 @@ class DeviceContext {
   PeerKeys* peers_;
   DeviceHandle handle_{};
   GateLaunch gates_{};
+  std::vector<cuda::StreamOp> stream_barrier_;
 };
 
 }  // namespace pyshmem::core

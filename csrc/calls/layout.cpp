@@ -80,7 +80,7 @@ bool same_shape(const View& a, const View& b) {
   return true;
 }
 
-u64 count_elements(const View& target, const View& source, std::optional<i64> size) {
+u64 count_elements(const View& target, const View& source, const std::optional<i64>& size) {
   const u64 available = source.ndim ? source.count : target.count;
   if (size) {
     if (*size >= 0 && u64(*size) <= std::min(target.count, available)) return *size;
@@ -91,16 +91,6 @@ u64 count_elements(const View& target, const View& source, std::optional<i64> si
   if (prefix || !source.ndim || same_shape(target, source)) return available;
   refuse(ErrorKind::Value, "a source of shape ", source.shape_text(), " does not fit a target of shape ",
          target.shape_text());
-}
-
-[[gnu::noinline]] void lay_out(Transfer& transfer, const View& target, const View& source, bool whole) {
-  Axes to(target), from(source);
-  if (!source.ndim) from.broadcast_to(to);
-  Axes& remote = transfer.direction == Direction::Put ? to : from;
-  Axes& local = transfer.direction == Direction::Put ? from : to;
-  if (whole) follow_remote_memory(remote, local);
-  remote.merge_into(transfer.remote, target.itemsize);
-  local.merge_into(transfer.local, target.itemsize);
 }
 
 // Pieces of one size at a constant distance.
@@ -139,19 +129,17 @@ std::string View::shape_text() const {
   return out + (ndim == 1 ? ",)" : ")");
 }
 
-Transfer::Transfer(Direction direction, const View& target, const View& source, std::optional<i64> size)
-    : direction(direction) {
+void Transfer::plan(const View& target, const View& source, const std::optional<i64>& size) {
   const u64 count = count_elements(target, source, size);
-  bytes = count * target.itemsize;
-  if (!bytes || (target.contiguous && source.contiguous && source.count >= count)) {
-    const bool put = direction == Direction::Put;
-    remote.data = put ? target.data : source.data;
-    local.data = put ? source.data : target.data;
-    remote.run = local.run = bytes;
-    remote.rank = local.rank = 0;
-  } else {
-    lay_out(*this, target, source, !size && count == target.count);
-  }
+  take_contiguous(target, source, count);
+  if (!bytes || (target.contiguous && source.contiguous && source.count >= count)) return;
+
+  Axes to(target), from(source);
+  if (!source.ndim) from.broadcast_to(to);
+  Axes &there = direction == Direction::Put ? to : from, &here = direction == Direction::Put ? from : to;
+  if (!size && count == target.count) follow_remote_memory(there, here);
+  there.merge_into(remote, target.itemsize);
+  here.merge_into(local, target.itemsize);
 }
 
 void copy_strided(const Strided& to, u64 to_skip, const Strided& from, u64 from_skip, u64 bytes) {

@@ -33,11 +33,29 @@ struct View {
 // The `n`th byte of one side pairs with the `n`th byte of the other.
 struct Transfer {
   // Throws if the shapes, or `size`, do not fit.
-  Transfer(Direction direction, const View& target, const View& source, std::optional<i64> size);
+  Transfer(Direction direction, const View& target, const View& source, const std::optional<i64>& size)
+      : direction(direction) {
+    const bool alike = target.ndim <= 1 && source.ndim <= target.ndim && source.count == target.count;
+    if (alike && target.contiguous && source.contiguous && !size) {
+      take_contiguous(target, source, target.count);
+    } else {
+      plan(target, source, size);
+    }
+  }
 
   Direction direction;
   u64 bytes;
   Strided remote, local;
+
+ private:
+  void plan(const View& target, const View& source, const std::optional<i64>& size);
+
+  void take_contiguous(const View& target, const View& source, u64 count) {
+    remote.data = direction == Direction::Put ? target.data : source.data;
+    local.data = direction == Direction::Put ? source.data : target.data;
+    remote.run = local.run = bytes = count * target.itemsize;
+    remote.rank = local.rank = 0;
+  }
 };
 
 inline Strided contiguous(char* data, u64 bytes) {

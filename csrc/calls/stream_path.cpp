@@ -73,7 +73,8 @@ StreamPath::StreamPath(const DeviceContext& context, SoftNic& nic, const std::ma
       handle_(context.handle()),
       nic_(nic),
       most_blocks_(context.device->get(cuda::kMultiprocessorCount) * kBlocksPerSm),
-      transfer_direct_(cuda::Function(kernels.at("transfer_direct"))),
+      transfer_contiguous_(cuda::Function(kernels.at("transfer_contiguous"))),
+      transfer_strided_(cuda::Function(kernels.at("transfer_strided"))),
       transfer_queued_(cuda::Function(kernels.at("transfer_queued"))),
       word_atomic_(cuda::Function(kernels.at("word_atomic"))),
       word_signal_(cuda::Function(kernels.at("word_signal"))),
@@ -112,8 +113,14 @@ void StreamPath::transfer(Call& call, Stream stream, const Transfer& transfer, i
   logged(call, stream, [&] {
     if (!handle_.rings) {
       job.remote.data = context_.heap->on(pe, job.remote.data);
+      if (!scalar && !job.remote.rank && !job.local.rank) {
+        const bool put = job.direction == Direction::Put;
+        return launch(transfer_contiguous_, stream, divide_up(job.bytes, kSliceBytes), kDirectThreads,
+                      put ? job.remote.data : job.local.data, put ? job.local.data : job.remote.data,
+                      job.bytes, job.unit);
+      }
       const u64 blocks = divide_up(job.bytes / job.unit, kDirectThreads * kUnitsPerThread);
-      return launch(transfer_direct_, stream, std::min<u64>(blocks, most_blocks_), kDirectThreads, job);
+      return launch(transfer_strided_, stream, std::min<u64>(blocks, most_blocks_), kDirectThreads, job);
     }
     if (job.local.rank || !context_.heap->table().covers(job.local.data, job.bytes))
       job.bounce = context_.bounce();
@@ -151,6 +158,10 @@ void StreamPath::enqueue_barrier(Call& call, Stream stream) {
   const Entered entered(*this, call);
   if (!capturing(stream)) log_.fence(), log_.respect_fence(stream);
   if (!context_.sharing.time_sliced) return launch(sync_barrier_, stream, 1, 1, handle_);
+  if (!handle_.rings) {
+    auto operations = context_.stream_barrier();
+    return cuda::stream_ops(stream, operations.size(), operations.data(), 0);
+  }
   launch(sync_arrive_, stream, 1, 1, handle_, context_.gates());
   cuda::wait_value(stream, context_.gates().own, 0, cuda::kWaitEqual);
 }

@@ -60,8 +60,8 @@ class StreamPath {
   const DeviceHandle& handle_;
   SoftNic& nic_;
   const u32 most_blocks_;
-  const cuda::Function transfer_direct_, transfer_queued_, word_atomic_, word_signal_, word_wait_,
-      sync_quiet_, sync_queue_, sync_barrier_, sync_arrive_;
+  const cuda::Function transfer_contiguous_, transfer_strided_, transfer_queued_, word_atomic_, word_signal_,
+      word_wait_, sync_quiet_, sync_queue_, sync_barrier_, sync_arrive_;
   StreamLog log_;
 
   // Pinned words for results.

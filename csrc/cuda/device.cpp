@@ -76,8 +76,8 @@ void Device::read(void* host, const void* device, u64 bytes) const {
 
 void Device::write_word(u32* device, u32 value) const {
   clean_up([&] {
-    StreamWrite write{.operation = StreamWrite::k32Bits, .address = device, .value = value};
-    if (!write_values.unchecked(stream_, 1, &write, 0)) synchronize_stream.unchecked(stream_);
+    StreamOp write{.operation = StreamOp::kWrite32, .address = device, .value = value};
+    if (!stream_ops.unchecked(stream_, 1, &write, 0)) synchronize_stream.unchecked(stream_);
   });
 }
 

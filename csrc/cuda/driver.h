@@ -57,8 +57,9 @@ struct Copy2D {
   size_t width, height;
 };
 
-struct StreamWrite {
-  static constexpr int k32Bits = 2, k64Bits = 5;
+// By default, a wait is for a value at least this.
+struct StreamOp {
+  static constexpr int kWrite32 = 2, kWait64 = 4, kWrite64 = 5;
   int operation;
   void* address;
   u64 value;
@@ -106,7 +107,7 @@ struct StreamWrite {
   X(is_capturing, cuStreamIsCapturing, (Stream, int*))                                               \
   X(wait_event, cuStreamWaitEvent, (Stream, Event, unsigned))                                        \
   X(wait_value, cuStreamWaitValue64_v2, (Stream, void*, u64, unsigned))                              \
-  X(write_values, cuStreamBatchMemOp_v2, (Stream, unsigned, StreamWrite*, unsigned))                 \
+  X(stream_ops, cuStreamBatchMemOp_v2, (Stream, unsigned, StreamOp*, unsigned))                      \
   X(create_event, cuEventCreate, (Event*, unsigned))                                                 \
   X(destroy_event, cuEventDestroy_v2, (Event))                                                       \
   X(record_event, cuEventRecord, (Event, Stream))                                                    \

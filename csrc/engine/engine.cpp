@@ -10,7 +10,8 @@ namespace pyshmem::core {
 namespace {
 
 constexpr u64 kStayAwakeNs = 1'000'000;
-constexpr std::chrono::microseconds kPollInterval{1000};
+// A wake-up costs up to 30 us in a virtual machine, so the longer the calm, the rarer the polls.
+constexpr u64 kCalmPerPoll = 16, kLongestPollNs = 5'000'000;
 
 // mpirun binds a PE to one core by default, where the engine would take turns with the thread that
 // waits for it. The launcher's own mask is what the user has given the job.
@@ -75,7 +76,8 @@ void Engine::run() {
     if (sweep(call)) {
       active = clock_ns();
     } else if (clock_ns() - active > kStayAwakeNs) {
-      if (sleep(lock, call)) active = clock_ns();
+      if (sleep(lock, call, std::min((clock_ns() - active) / kCalmPerPoll, kLongestPollNs)))
+        active = clock_ns();
     } else if (health_.crowded()) {
       give_way();
     } else {
@@ -90,7 +92,7 @@ void Engine::run() {
 }
 
 // Returns whether there has been activity.
-bool Engine::sleep(std::unique_lock<std::mutex>& lock, Call& call) {
+bool Engine::sleep(std::unique_lock<std::mutex>& lock, Call& call, u64 poll_ns) {
   // A poster rings and then looks at this flag; we set it and then look at the rings.
   asleep_ = true;
   if (sweep(call)) return asleep_ = false, true;
@@ -103,7 +105,7 @@ bool Engine::sleep(std::unique_lock<std::mutex>& lock, Call& call) {
     std::unique_lock sleeping(sleep_mutex_);
     const auto roused = [&] { return !asleep_; };
     if (polling) {
-      woken_.wait_for(sleeping, kPollInterval, roused);
+      woken_.wait_for(sleeping, std::chrono::nanoseconds(poll_ns), roused);
     } else {
       woken_.wait(sleeping, roused);
     }

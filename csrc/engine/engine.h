@@ -34,7 +34,7 @@ class Engine {
 
   void run();
   bool sweep(Call& call);
-  bool sleep(std::unique_lock<std::mutex>& lock, Call& call);
+  bool sleep(std::unique_lock<std::mutex>& lock, Call& call, u64 poll_ns);
   void rouse();
   std::unique_lock<std::mutex> visit();
 

@@ -30,20 +30,19 @@ bool Executor::serve(Call& call) {
   size_t room = room_in_cq();
   Syndrome syndrome = Syndrome::None;
   u64 bytes = 0;
-  requests_.clear();
-  pending_.clear();
-  for (u64 index = completed();
-       index < limit && room && requests_.size() < kBatch && syndrome == Syndrome::None;) {
-    syndrome = decode(index, limit, requests_.emplace_back(), pending_.emplace_back());
+  size_t count = 0;
+  for (u64 index = completed(); index < limit && room && count < kBatch && syndrome == Syndrome::None;
+       ++count) {
+    syndrome = decode(index, limit, requests_[count], pending_[count]);
     if (error()) syndrome = Syndrome::Flushed;
-    index += pending_.back().blocks;
-    room -= pending_.back().signaled;
-    bytes += requests_.back().bytes;
+    index += pending_[count].blocks;
+    room -= pending_[count].signaled;
+    bytes += requests_[count].bytes;
   }
-  if (requests_.empty()) return false;
+  if (!count) return false;
 
   if (bytes >= Call::kLongCopyBytes) call.block();
-  const size_t sound = requests_.size() - (syndrome != Syndrome::None);
+  const size_t sound = count - (syndrome != Syndrome::None);
   Outcome outcome = backend_.execute(call, memory_.pe, {requests_.data(), sound});
   if (outcome.completed == sound) outcome.syndrome = syndrome;
 
@@ -61,6 +60,8 @@ Syndrome Executor::decode(u64 index, u64 limit, Request& request, Pending& pendi
   const Transport transport = memory_.address ? Transport::Dci : Transport::Rc;
   const char* problem = parse(unwrap(memory_.wqes, memory_.depth, index, spare_), transport, wqe);
   pending = {nullptr, u8(std::min<u64>(wqe.blocks, limit - index)), wqe.opcode, wqe.signaled};
+  request.kind = Request::Kind::Nothing;
+  request.bytes = 0;
   if (problem || wqe.index != u16(index) || wqe.qpn != memory_.qpn || pending.blocks != wqe.blocks) {
     return Syndrome::LocalOperation;
   }
@@ -71,7 +72,8 @@ Syndrome Executor::decode(u64 index, u64 limit, Request& request, Pending& pendi
   request.fence = wqe.fence;
   if (!wqe.length) return Syndrome::None;
   request.bytes = wqe.length;
-  request.remote = wqe.remote;
+  request.remote.address = wqe.remote.address;
+  request.remote.key = wqe.remote.key;
   request.local = find_local(wqe);
   if (!request.local.address) return Syndrome::LocalProtection;
   if (wqe.opcode == Opcode::Write || wqe.opcode == Opcode::Read) {
@@ -100,7 +102,7 @@ void Executor::complete(u64 index, const Request& request, const Pending& pendin
 
   const u8 opcode = u8(pending.opcode);
   if (failed && !error()) error_.store(opcode << 8 | u8(syndrome), std::memory_order_release);
-  Cqe& cqe = memory_.cqes[produced_ % memory_.cq_depth];
+  Cqe& cqe = memory_.cqes[produced_ & (memory_.cq_depth - 1)];
   cqe.byte_count = big_endian(request.kind == Request::Kind::Write ? 0 : request.bytes);
   cqe.syndrome = syndrome;
   const CqeKind kind = failed ? CqeKind::RequesterError : CqeKind::Success;

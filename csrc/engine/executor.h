@@ -4,9 +4,9 @@
 
 #include <pyshmem/core/ring.h>
 
+#include <array>
 #include <atomic>
 #include <mutex>
-#include <vector>
 
 #include "parser.h"
 
@@ -55,8 +55,8 @@ class Executor {
   std::atomic<u64> completed_;
   std::atomic<u32> error_ = 0;
   u64 produced_;  // CQEs
-  std::vector<Request> requests_;
-  std::vector<Pending> pending_;
+  std::array<Request, kBatch> requests_;
+  std::array<Pending, kBatch> pending_;
   WqeBuffer spare_;  // A batch is no longer than the ring, so it wraps at most once.
 };
 

@@ -6,6 +6,7 @@ namespace pyshmem::core {
 namespace {
 
 constexpr size_t kSegment = sizeof(Segment);
+constexpr size_t kPrefetchBytes = 16 * kBlockBytes;
 constexpr u64 kAllBits = ~u64{0};
 
 u32 be32(const u8* p) {
@@ -92,7 +93,8 @@ const char* parse_atomic(Segments& rest, u8 opmod, ParsedWqe& wqe) {
 }  // namespace
 
 const char* parse(std::span<const u8> bytes, Transport transport, ParsedWqe& wqe) {
-  wqe = {};
+  wqe.length = 0;
+  wqe.inline_data = nullptr;
   if (bytes.size() < kSegment) return "the control segment is cut short";
   const u8* control = bytes.data();
   const u8 opmod = control[0], segments = control[7] & 0x3f;
@@ -126,7 +128,8 @@ const char* parse(std::span<const u8> bytes, Transport transport, ParsedWqe& wqe
 
 std::span<const u8> unwrap(const Segment* ring, u32 depth, u64 index, WqeBuffer& spare) {
   const u8* bytes = reinterpret_cast<const u8*>(ring);
-  const size_t size = size_t{depth} * kBlockBytes, offset = index % depth * kBlockBytes;
+  const size_t size = size_t{depth} * kBlockBytes, offset = (index & (depth - 1)) * kBlockBytes;
+  __builtin_prefetch(bytes + ((offset + kPrefetchBytes) & (size - 1)));  // Another core wrote the ring.
   const size_t length = std::min<size_t>(claimed_blocks(bytes + offset) * kBlockBytes, size);
   if (offset + length <= size) return {bytes + offset, length};
   std::memcpy(spare.data(), bytes + offset, size - offset);

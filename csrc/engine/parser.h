@@ -31,7 +31,7 @@ struct ParsedWqe {
 };
 
 // Returns null, or what is wrong. `bytes` may run on past the WQE. The control segment's fields are set
-// whenever it is there.
+// whenever it is there; fields that the operation lacks are left as they were.
 const char* parse(std::span<const u8> bytes, Transport transport, ParsedWqe& wqe);
 
 // The length that the control segment at `control` claims, and at least one block.

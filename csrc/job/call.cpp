@@ -10,8 +10,7 @@ namespace {
 constexpr u32 kTurnsPerClock = 16;
 constexpr u64 kBlockAfterNs = 2'000;
 constexpr u64 kYieldAfterNs = 50'000;
-constexpr u64 kSleepAfterNs = 2'000'000;
-constexpr u64 kLongestSleepNs = 4'000'000;
+constexpr u64 kSleepAfterNs = 1'000'000;
 constexpr u64 kInterruptCheckNs = 50'000'000;
 // A kernel that times out can say what it waited for, so it should be the first to.
 constexpr u64 kStreamGraceNs = 1'000'000'000;
@@ -23,7 +22,7 @@ bool interruptible(Awaited what) {
 
 }  // namespace
 
-bool Call::Spin::again() {
+bool Call::Spin::again(u64) {
   Health& health = call_.health;
   if (call_.progress) call_.progress->assist(call_);
 
@@ -49,7 +48,7 @@ bool Call::Spin::again() {
   }
   if (waited_ > kSleepAfterNs) {
     // A put wakes nobody. Sleeping a fraction of the time so far bounds the delay that sleep adds.
-    std::this_thread::sleep_for(std::chrono::nanoseconds(std::min(waited_ / 32, kLongestSleepNs)));
+    std::this_thread::sleep_for(std::chrono::nanoseconds(std::min(waited_ / 16, call_.longest_sleep_ns)));
   } else if (!spinning) {
     give_way();
   }

@@ -27,6 +27,7 @@ class Call {
   const char* const name;
   Health& health;
   Progress* progress;
+  u64 longest_sleep_ns = 4'000'000;
 
   // The call is about to take a while.
   virtual void block() {}
@@ -40,7 +41,7 @@ class Call {
     Spin(Call* call, Awaited what, int pe) : call_(*call), what_(what), pe_(pe) {}
 
     // False once the job has stopped.
-    bool again();
+    bool again(u64 backlog = 0);
 
    private:
     Call& call_;

@@ -21,6 +21,12 @@ struct alignas(64) Note {
   u64 epoch;  // stored last
 };
 
+// A stream waits until the pair, as one word, is not zero.
+struct alignas(64) StreamFlag {
+  u32 raised;     // by a peer's stream; this PE's lowers it
+  u32 abandoned;  // by the watchdog, for good
+};
+
 struct Failure {
   ErrorKind kind;
   char text[1020];
@@ -33,7 +39,10 @@ struct Control {
   // A PE is at most one call ahead of another, so two banks suffice.
   Note notes[2][kMaxRounds];
 
-  alignas(64) u64 gate;          // where a stream waits; see sync_arrive
+  // For barriers on streams of PEs that take turns on a GPU.
+  StreamFlag stream_flags[2][kMaxRounds];
+  alignas(64) u64 gate;
+
   alignas(64) u32 atomics_lock;  // held by the engine that is updating a word of this PE's GPU heap
 
   // Read by others only to explain a failure.

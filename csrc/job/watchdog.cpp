@@ -50,11 +50,12 @@ void Watchdog::run(std::vector<int> sockets) {
   if (health_.failed()) health_.spread();
 }
 
-// A stream's wait has no deadline of its own.
+// A stream's wait has no deadline of its own. Marking a closed gate tells one long wait from many.
 void Watchdog::watch_gate() {
-  const u64 ticket = load(&health_.own().gate), now = clock_ns();
-  if (ticket != ticket_) ticket_ = ticket, closed_at_ = now;
-  if (!ticket || !health_.timeout_ns() || now - closed_at_ < health_.timeout_ns()) return;
+  constexpr u64 kMarked = kGateClosed + 1;
+  u64 gate = kGateClosed;
+  if (std::atomic_ref(health_.own().gate).compare_exchange_strong(gate, kMarked)) closed_at_ = clock_ns();
+  if (gate != kMarked || !health_.timeout_ns() || clock_ns() - closed_at_ < health_.timeout_ns()) return;
   const std::string missing = health_.name_pes([](const Control& other) { return !load(&other.gate); });
   health_.fail(ErrorKind::Timeout, health_.timeout_text("barrier_all(stream=...)", missing));
 }

@@ -22,7 +22,7 @@ class Watchdog {
 
   Health& health_;
   const int stop_;
-  u64 ticket_ = 0, closed_at_ = 0;
+  u64 closed_at_ = 0;
   std::thread thread_;
 };
 

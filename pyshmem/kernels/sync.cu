@@ -11,28 +11,20 @@ extern "C" __global__ void sync_queue(QueuePair queue) { queue.quiet(); }
 
 extern "C" __global__ void sync_barrier(Ctx ctx) { ctx.barrier_all(); }
 
-// The barrier for PEs that take turns on a GPU, where a spinning kernel would use up its time slice.
-// Each PE closes its gate and leaves the stream to wait there. The last to arrive opens them all.
+// The barrier off the direct path for PEs that take turns on a GPU, where a spinning kernel would use up
+// its time slice. Each PE closes its gate and leaves the stream to wait there. The last opens them all.
 extern "C" __global__ void sync_arrive(DeviceHandle handle, GateLaunch job) {
   const Ctx ctx(handle);
   if (!ctx.quiet()) return;
-  const u64 epoch = fetch_add(&handle.state->epoch, 1) + 1;
-  store(job.own, epoch);  // Never the same twice, so the watchdog can tell one long wait from many.
+  store(job.own, kGateClosed);
   fence(Reach::System);
   const u64 earlier = ctx.atomic_fetch_inc(&reinterpret_cast<DeviceControl*>(handle.heap)->arrivals, 0);
   const bool last = (earlier + 1) % handle.pes == 0;
   // The watchdog opens the gate only once, perhaps before it was closed.
   const bool healthy = ctx.ok();
   if (last || !healthy) store(job.own, u64{0});
-  if (!last || !healthy) return;
-
-  fence(Reach::System);
-  for (int pe = 0; pe < handle.pes; ++pe) {
-    if (pe == handle.me) continue;
-    if (handle.rings) {
+  for (int pe = 0; last && healthy && pe < handle.pes; ++pe) {
+    if (pe != handle.me)
       post_signal(handle.rings + pe, &handle.state->watch, job.gates[pe], Signal::Set, 0, 0);
-    } else {
-      store(reinterpret_cast<u64*>(job.gates[pe].address), u64{0});
-    }
   }
 }

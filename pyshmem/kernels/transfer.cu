@@ -19,34 +19,23 @@ struct Cursor {
 };
 
 template <u64 Width>
-__device__ void move_units(Cursor to, Cursor from, u64 bytes, u32 rank, u32 threads) {
-  using U = Unit<Width>;
-  for (u64 byte = rank * Width; byte < bytes; byte += threads * Width) {
-    *reinterpret_cast<U*>(to.at(byte)) = *reinterpret_cast<const U*>(from.at(byte));
-  }
-}
-
-template <u64 Width>
-__device__ void move(Cursor to, Cursor from, u64 bytes, u32 rank, u32 threads) {
-  if (to.contiguous() && from.contiguous() && __isGlobal(from.data)) {
-    copy<Width>(to.at(0), from.at(0), bytes, rank, threads);
-  } else {
-    move_units<Width>(to, from, bytes, rank, threads);
-  }
+__device__ void assign(char* to, const char* from) {
+  *reinterpret_cast<Unit<Width>*>(to) = *reinterpret_cast<const Unit<Width>*>(from);
 }
 
 __device__ __noinline__ void move(u32 unit, Cursor to, Cursor from, u64 bytes, u32 rank, u32 threads) {
-  switch (unit) {
-    case 16:
-      return move<16>(to, from, bytes, rank, threads);
-    case 8:
-      return move<8>(to, from, bytes, rank, threads);
-    case 4:
-      return move<4>(to, from, bytes, rank, threads);
-    case 2:
-      return move<2>(to, from, bytes, rank, threads);
-    default:
-      return move<1>(to, from, bytes, rank, threads);
+  if (unit == 16 && to.contiguous() && from.contiguous() && __isGlobal(from.data)) {
+    return copy_units<uint4, 4>(to.at(0), from.at(0), bytes, rank, threads);
+  }
+#pragma unroll 1
+  for (u64 byte = u64{rank} * unit; byte < bytes; byte += u64{threads} * unit) {
+    char* target = to.at(byte);
+    const char* source = from.at(byte);
+    if (unit == 16) assign<16>(target, source);
+    if (unit == 8) assign<8>(target, source);
+    if (unit == 4) assign<4>(target, source);
+    if (unit == 2) assign<2>(target, source);
+    if (unit == 1) assign<1>(target, source);
   }
 }
 
@@ -76,9 +65,20 @@ __device__ bool post_runs(const DeviceHandle& handle, const TransferLaunch& job,
 
 }  // namespace
 
-// `remote` is already the peer's mapped address.
+// On the direct path, the remote address is already the peer's mapped one.
+
+// A block for each slice. One aligned element is never torn.
 extern "C" __global__ void __launch_bounds__(256)
-    transfer_direct(const __grid_constant__ TransferLaunch job) {
+    transfer_contiguous(char* to, const char* from, u64 bytes, u32 unit) {
+  const u64 begin = blockIdx.x * kSliceBytes, size = min(kSliceBytes, bytes - begin);
+  if (unit >= 8) return copy<8>(to + begin, from + begin, size, threadIdx.x, blockDim.x);
+  if (unit == 4) return copy<4>(to + begin, from + begin, size, threadIdx.x, blockDim.x);
+  if (unit == 2) return copy<2>(to + begin, from + begin, size, threadIdx.x, blockDim.x);
+  copy<1>(to + begin, from + begin, size, threadIdx.x, blockDim.x);
+}
+
+extern "C" __global__ void __launch_bounds__(256)
+    transfer_strided(const __grid_constant__ TransferLaunch job) {
   const Cursor there{job.remote.data, &job.remote, 0}, here{local_data(job), &job.local, 0};
   const bool put = job.direction == Direction::Put;
   move(job.unit, put ? there : here, put ? here : there, job.bytes, blockIdx.x * blockDim.x + threadIdx.x,

@@ -32,8 +32,7 @@ struct Wait {
 extern "C" __global__ void word_atomic(DeviceHandle handle, AtomicLaunch job) {
   u64 old;
   if (handle.rings) {
-    const Keyed remote = handle.state->chunks.remote(job.target, job.pe).start;
-    old = post_atomic(handle.rings + job.pe, &handle.state->watch, remote, job.call, kFetch).low;
+    old = queue_atomic({handle.state, handle.rings + job.pe}, job.target, job.call, kFetch);
   } else {
     old = with_type(job.call.word, DirectAtomic{job});
   }

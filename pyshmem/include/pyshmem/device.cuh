@@ -35,15 +35,15 @@ class Ctx {
 
   template <class T>
   PYSHMEM_FN void p(T* dst, Like<T> value, int pe) const {
-    if (!check(dst, pe)) return;
-    if (direct()) return core::store_element(on(pe, dst), value);
-    queue(pe).p(dst, value);
+    if (near(dst, pe)) return core::store_element(on(pe, dst), value);
+    if (check(dst, pe)) QueuePair(queue(pe)).p(dst, value);
   }
 
   template <class T>
   PYSHMEM_FN T g(const T* src, int pe) const {
-    if (!check(src, pe)) return T{};
-    return unless_failed(direct() ? core::load_element(on(pe, src)) : queue(pe).g(src));
+    const bool healthy = watch()->known_ok();
+    if (near(src, pe)) return zero_unless(healthy, core::load_element(on(pe, src)));
+    return check(src, pe) ? zero_unless(healthy, QueuePair(queue(pe)).g(src)) : T{};
   }
 
   // Both arrays are symmetric. On return from put, `src` may be changed; from get, `dst` holds the data.
@@ -85,7 +85,8 @@ class Ctx {
   // The signal alone. To announce earlier puts with it, call fence first.
   template <class S>
   PYSHMEM_FN void signal(S* signal, u64 value, Signal op, int pe) const {
-    if (check(signal, pe)) send_signal(signal, value, op, pe, 0);
+    if (near(signal, pe)) return store_signal(signal, value, op, pe);
+    if (check(signal, pe)) core::aside(core::queue_signal)(queue(pe), signal, value, op, 0);
   }
 
   // ---- Atomics, on 32- and 64-bit integers and, bar the bitwise ones, float and double
@@ -150,12 +151,13 @@ class Ctx {
   template <class Scope = Thread, class T>
   PYSHMEM_FN bool wait_until(const T* ivar, Cmp cmp, Like<T> value) const {
     return core::by_leader<Scope>([&] {
-      if (!watch()->known_ok() || !check(ivar, job_.me)) return false;
+      if (!check(ivar, job_.me)) return false;
+      const bool healthy = watch()->known_ok();  // Not looked at yet, so its load overlaps the wait.
       core::Watch::Spin spin(watch(), core::Awaited::Value, job_.me);
       while (!core::holds(acquire(ivar), cmp, value)) {
         if (!spin.again()) return false;
       }
-      return true;
+      return healthy;
     });
   }
 
@@ -183,7 +185,7 @@ class Ctx {
   PYSHMEM_FN bool direct() const { return !job_.rings; }
   PYSHMEM_FN bool valid(int pe) const { return u32(pe) < u32(job_.pes); }
   PYSHMEM_FN core::Watch* watch() const { return &job_.state->watch; }
-  PYSHMEM_FN QueuePair queue(int pe) const { return QueuePair({job_.state, job_.rings + pe}); }
+  PYSHMEM_FN core::QueueHandle queue(int pe) const { return {job_.state, job_.rings + pe}; }
 
   PYSHMEM_FN bool in_window(const void* p) const {
     return reinterpret_cast<u64>(p) - reinterpret_cast<u64>(job_.heap) < job_.stride;
@@ -191,7 +193,8 @@ class Ctx {
 
   template <class T>
   PYSHMEM_FN T* on(int pe, T* p) const {
-    return reinterpret_cast<T*>(reinterpret_cast<u64>(p) + core::i64(pe - job_.me) * job_.stride);
+    return core::global(
+        reinterpret_cast<T*>(reinterpret_cast<u64>(p) + core::i64(pe - job_.me) * job_.stride));
   }
 
   template <class T>
@@ -200,37 +203,50 @@ class Ctx {
     return core::bit_cast<T>(core::load_acquire(reinterpret_cast<const core::Unit<sizeof(T)>*>(p)));
   }
 
+  // Whether a load or a store will do. Free of branches and loads, so that it leaves the caller's loop.
   template <class T>
-  PYSHMEM_FN T unless_failed(T value) const {
-    return watch()->known_ok() ? value : T{};
+  PYSHMEM_FN bool near(const T* element, int pe) const {
+    return core::likely(direct() & valid(pe) & sound(element));
   }
 
-  PYSHMEM_FN bool check(int pe) const {
-    if (!valid(pe)) watch()->report(core::Cause::BadPe, pe, 0);
-    return valid(pe);
+  template <class T>
+  PYSHMEM_FN bool sound(const T* element) const {
+    return in_window(element) & (reinterpret_cast<u64>(element) % sizeof(T) == 0);
   }
 
-  // For single elements: by arithmetic alone, since a load would cost as much as the call.
+  template <class T>
+  PYSHMEM_FN bool symmetric(const T* array, u64 count) const {
+    const u64 offset = reinterpret_cast<u64>(array) - reinterpret_cast<u64>(job_.heap);
+    const bool known = (offset <= job_.mapped) & (count <= (job_.mapped - offset) / sizeof(T));
+    return core::likely(known) || !count || core::check_symmetric(job_.state, array, count);
+  }
+
   template <class T>
   PYSHMEM_FN bool check(const T* element, int pe) const {
-    if (!in_window(element)) watch()->report(core::Cause::NotSymmetric, pe, reinterpret_cast<u64>(element));
-    return in_window(element) && check(pe) && core::check_aligned(job_.state, element);
+    if (core::likely(valid(pe) & sound(element))) return true;
+    core::report_element(job_.state, element, sizeof(T), pe, job_.pes);
+    return false;
+  }
+
+  // Calls ask for `healthy` first and use it last, so that its load overlaps theirs.
+  template <class T>
+  PYSHMEM_FN static T zero_unless(bool healthy, T value) {
+    return healthy ? value : T{};
   }
 
   template <class Scope, class T>
   PYSHMEM_FN bool transfer(core::Direction direction, const T* remote, const T* local, u64 count, int pe,
                            u32 flags) const {
-    if (!check(pe)) return false;
-    if (!direct()) return queue(pe).transfer<Scope>(direction, remote, local, count, flags);
-    const bool checked = !count || (core::check_symmetric(job_.state, remote, count) &&
-                                    core::check_symmetric(job_.state, local, count));
-    char* there = const_cast<char*>(reinterpret_cast<const char*>(on(pe, remote)));
-    char* here = const_cast<char*>(reinterpret_cast<const char*>(local));
-    const bool put = direction == core::Direction::Put;
+    const bool checked = check(job_.heap, pe) && symmetric(remote, count) && symmetric(local, count);
+    const u64 bytes = checked ? count * sizeof(T) : 0;
     Scope::sync();
-    if (checked) {
-      core::copy<alignof(T)>(put ? there : here, put ? here : there, count * sizeof(T), Scope::rank(),
-                             Scope::size());
+    if (core::likely(direct())) {
+      char* there = const_cast<char*>(reinterpret_cast<const char*>(on(pe, remote)));
+      char* here = const_cast<char*>(reinterpret_cast<const char*>(local));
+      const bool put = direction == core::Direction::Put;
+      core::copy<alignof(T)>(put ? there : here, put ? here : there, bytes, Scope::rank(), Scope::size());
+    } else if (bytes && Scope::rank() == 0) {
+      core::aside(core::queue_transfer)(queue(pe), direction, remote, local, bytes, flags);
     }
     Scope::sync();
     return checked;
@@ -242,40 +258,39 @@ class Ctx {
     // The signal's doorbell and completion serve the data too.
     if (!check(signal, pe) || !transfer<Scope>(core::Direction::Put, dst, src, count, pe, core::kDefer))
       return;
-    if (Scope::rank() == 0) {
-      if (direct()) core::fence(job_.reach);
-      send_signal(signal, value, op, pe,
-                  blocking && count * sizeof(T) > core::kInlineLimit ? core::kAwait : 0u);
+    if (Scope::rank() == 0 && direct()) {
+      core::fence(job_.reach);
+      store_signal(signal, value, op, pe);
+    } else if (Scope::rank() == 0) {
+      const bool await = blocking && count * sizeof(T) > core::kInlineLimit;
+      core::aside(core::queue_signal)(queue(pe), signal, value, op, await ? core::kAwait : 0u);
     }
     Scope::sync();
   }
 
   template <class S>
-  PYSHMEM_FN void send_signal(S* signal, u64 value, Signal op, int pe, u32 flags) const {
+  PYSHMEM_FN void store_signal(S* signal, u64 value, Signal op, int pe) const {
     static_assert(core::word_of<S>() == core::Word::Uint64, "a signal is an unsigned 64-bit integer");
-    u64* word = reinterpret_cast<u64*>(signal);
-    if (!direct()) {
-      core::post_signal(job_.rings + pe, watch(), queue(pe).remote(word), op, value, flags);
-    } else if (op == Signal::Set) {
-      core::store(on(pe, word), value);
-    } else {
-      atomicAdd_system(on(pe, word), value);
-    }
+    u64* word = reinterpret_cast<u64*>(on(pe, signal));
+    op == Signal::Set ? core::store(word, value) : void(core::add_to_peer(word, value));
   }
 
   template <Atomic Op, bool Fetching, class T>
   PYSHMEM_FN T atomic(T* target, T value, T compare, int pe) const {
     static_assert(!core::is_bitwise(Op) || !core::is_float(core::word_of<T>()),
                   "bitwise atomics take integers");
-    if (!check(target, pe)) return T{};
+    const core::AtomicCall call = core::atomic_call(Op, value, compare);
     const bool healthy = !Fetching || watch()->known_ok();
-    const u64 old = direct() ? core::direct_atomic(on(pe, target), core::atomic_call(Op, value, compare))
-                             : queue(pe).update(target, Op, value, compare, Fetching ? core::kFetch : 0u);
-    return healthy ? core::bit_cast<T>(old) : T{};
+    if (near(target, pe))
+      return zero_unless(healthy, core::bit_cast<T>(core::direct_atomic(on(pe, target), call)));
+    if (!check(target, pe)) return T{};
+    const u64 old = core::aside(core::queue_atomic)(queue(pe), target, call, Fetching ? core::kFetch : 0u);
+    return zero_unless(healthy, core::bit_cast<T>(old));
   }
 
   PYSHMEM_FN bool complete() const {
-    if (!direct()) return core::quiet_all(job_.state, job_.rings, job_.pes, &job_.state->quiets);
+    if (!core::likely(direct()))
+      return core::aside(core::queue_quiet)(queue(0), job_.pes, &job_.state->quiets);
     const bool healthy = watch()->known_ok();
     core::fence(job_.reach);
     return healthy;
@@ -289,7 +304,7 @@ class Ctx {
       const int ahead = job_.me + hop, behind = job_.me - hop;
       const int from = behind < 0 ? behind + job_.pes : behind;
       if (hop > 1 && direct()) core::fence(job_.reach);  // Passes on what the earlier rounds acquired.
-      send_signal(flag, mine, Signal::Set, ahead < job_.pes ? ahead : ahead - job_.pes, 0);
+      signal(flag, mine, Signal::Set, ahead < job_.pes ? ahead : ahead - job_.pes);
       core::Watch::Spin spin(watch(), core::Awaited::Barrier, from);
       u64 theirs;
       while (((theirs = core::load_acquire(flag)) ^ mine) >> 16) {

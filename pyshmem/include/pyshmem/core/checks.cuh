@@ -23,6 +23,15 @@ PYSHMEM_FN bool check_aligned(DeviceState* state, const T* element) {
   return false;
 }
 
+// Works out which check an element has failed.
+PYSHMEM_COLD void report_element(DeviceState* state, const void* element, u32 bytes, int pe, int pes) {
+  const u64 address = reinterpret_cast<u64>(element);
+  const Cause cause = u32(pe) >= u32(pes) ? Cause::BadPe
+                      : address % bytes   ? Cause::Misaligned
+                                          : Cause::NotSymmetric;
+  state->watch.report(cause, pe, address);
+}
+
 template <class T>
 PYSHMEM_FN AtomicCall atomic_call(Atomic op, T value, T compare) {
   return {op, word_of<T>(), bit_cast<u64>(value), bit_cast<u64>(compare)};

@@ -9,6 +9,9 @@ namespace pyshmem::core {
 constexpr int kMaxPes = 1024;
 constexpr int kMaxRounds = 10;  // of a dissemination barrier among that many
 
+// In a PE's gate while its stream is in a barrier that no kernel watches over.
+constexpr u64 kGateClosed = 1;
+
 // Private to a PE, and at a fixed address until finalize.
 struct DeviceState {
   Watch watch;
@@ -30,6 +33,7 @@ struct DeviceHandle {
   Ring* rings;  // one for each PE; null if loads and stores reach every PE
   char* heap;
   u64 stride;  // between the PEs' heaps in this address space
+  u64 mapped;  // bytes of the heap when this handle was made; there may be more by now
   int me;
   int pes;
   Reach reach;  // Gpu when all PEs share this one, which halves the cost of a fence

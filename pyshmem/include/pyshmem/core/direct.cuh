@@ -73,6 +73,17 @@ PYSHMEM_FN void copy(char* dst, const char* src, u64 bytes, u32 rank, u32 thread
   copy_units<uint4, 4>(dst + head, src + head, tail - head, rank, threads);
 }
 
+// CUDA's system-scope atomics take a generic address, and branch on what it turns out to be.
+PYSHMEM_FN u32 add_to_peer(u32* word, u32 value) {
+  asm volatile("atom.relaxed.sys.global.add.u32 %0, [%1], %0;" : "+r"(value) : "l"(word) : "memory");
+  return value;
+}
+
+PYSHMEM_FN u64 add_to_peer(u64* word, u64 value) {
+  asm volatile("atom.relaxed.sys.global.add.u64 %0, [%1], %0;" : "+l"(value) : "l"(word) : "memory");
+  return value;
+}
+
 // Returns the old value's bits. With a constant `call.op`, one case remains.
 template <class T>
 PYSHMEM_FN u64 direct_atomic(T* target, const AtomicCall& call) {
@@ -97,7 +108,7 @@ PYSHMEM_FN u64 direct_atomic(T* target, const AtomicCall& call) {
       if constexpr (kFloat) {
         return bit_cast<u64>(atomicAdd_system(target, bit_cast<T>(value)));
       } else {
-        return atomicAdd_system(word, value);
+        return add_to_peer(word, value);
       }
     default:
       break;

@@ -11,6 +11,9 @@ namespace pyshmem::core {
 constexpr u32 kBounceSlots = 16;
 constexpr u64 kBounceSlotBytes = 1 << 20;
 
+// What a block moves of a contiguous transfer on the direct path.
+constexpr u64 kSliceBytes = 16 << 10;
+
 struct Bounce {
   alignas(256) u32 locks[kBounceSlots];
   alignas(256) char slots[kBounceSlots][kBounceSlotBytes];
@@ -48,10 +51,10 @@ struct WaitLaunch {
   u64 value;
 };
 
-// A gate is a word of host memory that a stream waits on: open when zero.
+// A gate is a word of host memory at which a stream waits while it is not zero.
 struct GateLaunch {
   u64* own;
-  const Keyed* gates;  // every PE's: mapped addresses on the direct path, remote ones off it
+  const Keyed* gates;  // every PE's
 };
 
 }  // namespace pyshmem::core

@@ -26,6 +26,8 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
+PYSHMEM_FN constexpr bool likely(bool condition) { return __builtin_expect(condition, true); }
+
 template <class T>
 PYSHMEM_FN constexpr T smaller(T a, T b) {
   return a < b ? a : b;
@@ -38,22 +40,22 @@ enum class Reach : u32 { Gpu, System };
 
 constexpr bool kInKernel = true;
 
-#define PYSHMEM_ACCESSORS(T, type, reg)                                                 \
-  PYSHMEM_FN T load(const T* p) {                                                       \
-    T v;                                                                                \
-    asm volatile("ld.relaxed.sys." type " %0, [%1];" : "=" reg(v) : "l"(p) : "memory"); \
-    return v;                                                                           \
-  }                                                                                     \
-  PYSHMEM_FN T load_acquire(const T* p) {                                               \
-    T v;                                                                                \
-    asm volatile("ld.acquire.sys." type " %0, [%1];" : "=" reg(v) : "l"(p) : "memory"); \
-    return v;                                                                           \
-  }                                                                                     \
-  PYSHMEM_FN void store(T* p, T v) {                                                    \
-    asm volatile("st.relaxed.sys." type " [%0], %1;" : : "l"(p), reg(v) : "memory");    \
-  }                                                                                     \
-  PYSHMEM_FN void store_release(T* p, T v) {                                            \
-    asm volatile("st.release.gpu." type " [%0], %1;" : : "l"(p), reg(v) : "memory");    \
+#define PYSHMEM_ACCESSORS(T, type, reg)                                                        \
+  PYSHMEM_FN T load(const T* p) {                                                              \
+    T v;                                                                                       \
+    asm volatile("ld.relaxed.sys.global." type " %0, [%1];" : "=" reg(v) : "l"(p) : "memory"); \
+    return v;                                                                                  \
+  }                                                                                            \
+  PYSHMEM_FN T load_acquire(const T* p) {                                                      \
+    T v;                                                                                       \
+    asm volatile("ld.acquire.sys.global." type " %0, [%1];" : "=" reg(v) : "l"(p) : "memory"); \
+    return v;                                                                                  \
+  }                                                                                            \
+  PYSHMEM_FN void store(T* p, T v) {                                                           \
+    asm volatile("st.relaxed.sys.global." type " [%0], %1;" : : "l"(p), reg(v) : "memory");    \
+  }                                                                                            \
+  PYSHMEM_FN void store_release(T* p, T v) {                                                   \
+    asm volatile("st.release.gpu.global." type " [%0], %1;" : : "l"(p), reg(v) : "memory");    \
   }
 PYSHMEM_ACCESSORS(u32, "u32", "r")
 PYSHMEM_ACCESSORS(u64, "u64", "l")
@@ -62,27 +64,33 @@ PYSHMEM_ACCESSORS(u64, "u64", "l")
 // A load that may be served from this SM's cache: current as of its last acquire, and nearly free.
 PYSHMEM_FN u32 load_cached(const u32* p) {
   u32 v;
-  asm volatile("ld.relaxed.cta.u32 %0, [%1];" : "=r"(v) : "l"(p));
+  asm volatile("ld.relaxed.cta.global.u32 %0, [%1];" : "=r"(v) : "l"(p));
   return v;
 }
 
-PYSHMEM_FN u64 fetch_add(u64* p, u64 v) { return atomicAdd(p, v); }
-PYSHMEM_FN void tally(u64* p, u64 v) { atomicAdd(p, v); }
-PYSHMEM_FN void raise_to(u64* p, u64 v) { atomicMax(p, v); }
+// Spares an access the test for shared and local memory.
+template <class T>
+PYSHMEM_FN T* global(T* p) {
+  return static_cast<T*>(__cvta_global_to_generic(__cvta_generic_to_global(p)));
+}
+
+PYSHMEM_FN u64 fetch_add(u64* p, u64 v) { return atomicAdd(global(p), v); }
+PYSHMEM_FN void tally(u64* p, u64 v) { atomicAdd(global(p), v); }
+PYSHMEM_FN void raise_to(u64* p, u64 v) { atomicMax(global(p), v); }
 
 PYSHMEM_FN u32 fetch_add_acquire(u32* p, u32 v) {
-  asm volatile("atom.acquire.gpu.add.u32 %0, [%1], %0;" : "+r"(v) : "l"(p) : "memory");
+  asm volatile("atom.acquire.gpu.global.add.u32 %0, [%1], %0;" : "+r"(v) : "l"(p) : "memory");
   return v;
 }
 
 PYSHMEM_FN u32 fetch_add_acq_rel(u32* p, u32 v) {
-  asm volatile("atom.acq_rel.gpu.add.u32 %0, [%1], %0;" : "+r"(v) : "l"(p) : "memory");
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %0;" : "+r"(v) : "l"(p) : "memory");
   return v;
 }
 
 PYSHMEM_FN bool try_lock(u32* p) {
   u32 was;
-  asm volatile("atom.acquire.gpu.exch.b32 %0, [%1], 1;" : "=r"(was) : "l"(p) : "memory");
+  asm volatile("atom.acquire.gpu.global.exch.b32 %0, [%1], 1;" : "=r"(was) : "l"(p) : "memory");
   return was == 0;
 }
 
@@ -101,7 +109,7 @@ PYSHMEM_FN u64 clock_ns() {
 }
 
 // Gives way to other work during a wait that has proved long.
-PYSHMEM_FN void give_way() { __nanosleep(200); }
+PYSHMEM_FN void give_way(u32 ns = 200) { __nanosleep(ns); }
 
 PYSHMEM_FN u32 big_endian(u32 v) { return __byte_perm(v, 0, 0x0123); }
 
@@ -112,11 +120,12 @@ PYSHMEM_FN To bit_cast(const From& from) {
   return to;
 }
 
-// Copies up to Most bytes into zeroed words. Every index is a constant, so the words stay in registers.
+// Copies up to Most bytes into words. Every index is a constant, so the words stay in registers.
 template <u32 Most>
 PYSHMEM_FN void pack_bytes(u32* words, const void* data, u32 bytes) {
   PYSHMEM_UNROLL
   for (u32 i = 0; i < Most; ++i) {
+    if (i % 4 == 0) words[i / 4] = 0;
     if (i < bytes) words[i / 4] |= u32{static_cast<const u8*>(data)[i]} << 8 * (i % 4);
   }
 }
@@ -137,11 +146,15 @@ class Lanes {
   PYSHMEM_FN u32 rank() const { return __popc(mask_ & ((1u << lane_id()) - 1)); }
   PYSHMEM_FN bool last() const { return mask_ >> lane_id() == 1; }
   PYSHMEM_FN void sync() const { __syncwarp(mask_); }
-  PYSHMEM_FN bool all(bool value) const { return __all_sync(mask_, value); }
+  // Votes and shuffles order no memory by themselves, so each follows a sync.
+  PYSHMEM_FN bool all(bool value) const { return sync(), __all_sync(mask_, value); }
   template <class T>
   PYSHMEM_FN T from_last(T value) const {
-    sync();  // A shuffle alone orders no memory.
-    return __shfl_sync(mask_, value, 31 - __clz(mask_));
+    return sync(), __shfl_sync(mask_, value, 31 - __clz(mask_));
+  }
+  template <class F>
+  PYSHMEM_FN u32 by_last(F f) const {
+    return from_last(last() ? f() : 0u);
   }
 
  private:
@@ -189,7 +202,7 @@ inline u64 clock_ns() {
   return now.tv_sec * 1'000'000'000ull + now.tv_nsec;
 }
 
-inline void give_way() { sched_yield(); }
+inline void give_way(u32 = 0) { sched_yield(); }
 
 inline u32 big_endian(u32 v) { return __builtin_bswap32(v); }
 
@@ -216,6 +229,10 @@ struct Lanes {
   template <class T>
   T from_last(T value) const {
     return value;
+  }
+  template <class F>
+  u32 by_last(F f) const {
+    return f();
   }
 };
 

@@ -2,6 +2,9 @@
 //
 // A post is four steps: reserve, write, publish in order, ring. Indices count 64-byte blocks and never
 // wrap; only the wire format is 16-bit. At all times  done <= ready <= reserved.
+//
+// Lanes of a warp that post together reserve, publish and ring once. They also wait together, while the
+// last acts for all: a lane that spun alone would be left behind, and post alone from then on.
 #pragma once
 
 #include "cqe.h"
@@ -19,6 +22,7 @@ enum PostFlags : u32 {
   kFence = 4,   // start only after all earlier WQEs have finished
   kAwait = 8,   // return only on completion
   kFetch = 16,  // likewise, with the result of an atomic or a small read
+  kOnce = 32,   // one WQE serves all the lanes
 };
 
 // What the ring remembers of the WQE that starts at a block.
@@ -51,62 +55,63 @@ struct Receipt {
   u64 low, high;  // the bytes fetched
 };
 
+// A reservation whose WQEs are in the ring.
+struct Written {
+  u64 start, end;
+  u64 doorbell;  // of the last WQE
+  u32 wqes;
+  bool signals;  // the last WQE asks for a CQE
+  bool fenced;   // the first has the fence bit
+};
+
 struct alignas(256) Ring {
   RingMemory memory;
 
-  alignas(64) u64 reserved;
+  alignas(128) u64 reserved;
   u64 fence_asked;  // 1 + `ready` at the latest fence()
 
   // Written by whoever's turn it is to publish.
-  alignas(64) u64 ready;
+  alignas(128) u64 ready;
   u64 signaled;     // where the last WQE that asked for a CQE ends
   u64 fence_given;  // 1 + where the last fenced WQE starts
   u64 latest;       // the doorbell value of the last WQE
 
-  u32 ringers;
+  alignas(128) u32 ringers;
   u64 rung;  // the doorbell value last written
 
-  alignas(64) u64 done;
+  alignas(128) u64 done;
   u64 consumed;  // CQEs
   u32 poller;
 
-  Counters counters;
+  alignas(128) Counters counters;
 
-  // Lanes of a warp that post together reserve, publish and ring once.
   template <class Watch>
   PYSHMEM_COLD Receipt post(Watch* watch, Wqe wqe, u32 flags) {
     const RingMemory at = memory;
     const u32 blocks = blocks_for(segments_of(at, wqe));
-    const Lanes lanes(reinterpret_cast<u64>(this) | blocks << 5 | flags, at.depth / 4 / blocks);
-    const u32 total = lanes.size() * blocks;
+    const Lanes lanes(reinterpret_cast<u64>(this) | blocks << 6 | flags, at.depth / 4 / blocks);
+    const u32 count = flags & kOnce ? 1 : lanes.size();
 
-    bool fenced = lanes.last() && (flags & kFence || load(&fence_asked) > load(&fence_given));
-    const u64 start = lanes.from_last(lanes.last() ? reserve(watch, total) : 0);
+    const u64 asked = load(&fence_asked), given = load(&fence_given);
+    const u64 start = reserve(watch, lanes, count * blocks), end = start + count * blocks;
     if (start == kRefused) return {};
-    fenced = lanes.from_last(fenced);
-    const u64 index = start + lanes.rank() * blocks, end = start + total;
-
+    const u64 index = flags & kOnce ? start : start + lanes.rank() * blocks;
+    const bool fenced = !lanes.all(!(flags & kFence) && asked <= given);
     // A CQE twice a lap keeps room coming, however few the callers ask for.
-    const bool signal_last = flags & (kSignal | kAwait | kFetch) || (start ^ end) >= at.depth / 2;
-    const bool signal = flags & kSignal || (signal_last && lanes.last());
+    const bool signals = flags & (kSignal | kAwait | kFetch) || (start ^ end) >= at.depth / 2;
+
     const u32 slot = flags & kFetch ? index & (at.depth - 1) : at.depth;
+    if (flags & kFetch && !hold(watch, lanes, &at.notes[slot].held)) return {};
     if (flags & kFetch || wqe.is_atomic())
       wqe.deliver_to({reinterpret_cast<u64>(at.results + slot), at.result_key});
-    const bool held = !(flags & kFetch) || hold(watch, &at.notes[slot].held);
-    if (!lanes.all(held)) return {};
-    const u8 control = (signal ? kControlSignaled : 0) | (fenced && index == start ? kControlFence : 0);
-    const u64 doorbell = write(at, index, wqe, control);
-
+    const u8 control = (flags & kSignal || (signals && lanes.last()) ? kControlSignaled : 0) |
+                       (fenced && index == start ? kControlFence : 0);
+    const u64 doorbell = !(flags & kOnce) || lanes.last() ? write(at, index, wqe, control) : 0;
     fence(at.reach);  // Each producer fences for itself, because another may ring for it.
-    lanes.sync();
-    bool ok = true;
-    if (lanes.last()) {
-      ok = publish(watch, start, end, doorbell, signal_last, fenced);
-      if (ok) tally(&counters.wqes, lanes.size());
-      if (ok && !(flags & kDefer)) ring();
-      if (ok && flags & (kAwait | kFetch)) ok = await(watch, end, Awaited::Completion);
-    }
-    if (!lanes.from_last(ok)) return {};
+
+    if (!publish(watch, lanes, {start, end, doorbell, count, signals, fenced})) return {};
+    if (!(flags & kDefer)) ring(lanes);
+    if (flags & (kAwait | kFetch) && !await(watch, lanes, end, Awaited::Completion)) return {};
     if (!(flags & kFetch)) return {true, 0, 0};
 
     const u64* result = reinterpret_cast<const u64*>(at.results + slot);
@@ -118,10 +123,12 @@ struct alignas(256) Ring {
   // Step 1. Takes `blocks` of the ring, at most a quarter, and waits until the NIC has let go of them.
   // That is room in the CQ too, when it is as deep: blocks come free only as their CQEs are consumed.
   template <class Watch>
-  PYSHMEM_FN u64 reserve(Watch* watch, u32 blocks) {
-    const u64 start = fetch_add(&reserved, blocks);
-    if (start + blocks <= load_acquire(&done) + memory.depth) return start;
-    return await(watch, start + blocks - memory.depth, Awaited::Room) ? start : kRefused;
+  PYSHMEM_FN u64 reserve(Watch* watch, Lanes lanes, u32 blocks) {
+    const u64 taken = lanes.last() ? fetch_add(&reserved, blocks) : 0;
+    const u64 limit = load_acquire(&done) + memory.depth;
+    const u64 start = lanes.from_last(taken);
+    if (lanes.all(start + blocks <= limit)) return start;
+    return await(watch, lanes, start + blocks - memory.depth, Awaited::Room) ? start : kRefused;
   }
 
   // Step 2. Returns the WQE's doorbell value. A WQE that passes the ring's end goes on at its start.
@@ -139,77 +146,69 @@ struct alignas(256) Ring {
 
   // Step 3. The NIC reads all that precedes the doorbell record, so reservations become ready in order.
   template <class Watch>
-  PYSHMEM_FN bool publish(Watch* watch, u64 start, u64 end, u64 doorbell, bool signals, bool fenced) {
+  PYSHMEM_FN bool publish(Watch* watch, Lanes lanes, const Written& written) {
     typename Watch::Spin spin(watch, Awaited::Turn, memory.pe);
-    while (load_acquire(&ready) != start) {
-      if (!spin.again()) return false;
+    u64 turn = load_acquire(&ready);
+    while (turn != written.start && spin.again(written.start - turn)) turn = load_acquire(&ready);
+    if (!lanes.all(turn == written.start)) return false;
+    if (lanes.last()) {
+      store(&latest, written.doorbell);
+      if (written.signals) store(&signaled, written.end);
+      if (written.fenced) store(&fence_given, written.start + 1);
+      store_release(&ready, written.end);
+      tally(&counters.wqes, written.wqes);
     }
-    store(&latest, doorbell);
-    if (signals) store(&signaled, end);
-    if (fenced) store(&fence_given, start + 1);
-    store_release(&ready, end);
     return true;
   }
 
   // Step 4. Nobody waits here: the first to arrive rings for all who arrive meanwhile.
-  PYSHMEM_FN void ring() {
-    if (fetch_add_acquire(&ringers, 1)) return;
-    for (u32 served = 1; served; served = fetch_add_acq_rel(&ringers, -served) - served) {
-      const u64 doorbell = load(&latest);
-      if (doorbell == load(&rung)) continue;
-      store(memory.record, doorbell_record(doorbell));
-      fence(memory.reach);  // The NIC may read the record as soon as it sees the register.
-      store(memory.doorbell, doorbell);
-      store(&rung, doorbell);
-      tally(&counters.doorbells, 1);
+  PYSHMEM_FN void ring(Lanes lanes) {
+    if (lanes.by_last([&] { return fetch_add_acquire(&ringers, 1); })) return;
+    for (u32 served = 1; served;) {
+      served = lanes.by_last([&] {
+        const u64 doorbell = load(&latest);
+        if (doorbell != load(&rung)) {
+          store(memory.record, doorbell_record(doorbell));
+          fence(memory.reach);  // The NIC may read the record as soon as it sees the register.
+          store(memory.doorbell, doorbell);
+          store(&rung, doorbell);
+          tally(&counters.doorbells, 1);
+        }
+        return fetch_add_acq_rel(&ringers, -served) - served;
+      });
     }
   }
+
+  PYSHMEM_FN void ring() { ring(Lanes(reinterpret_cast<u64>(this))); }
 
   // Whatever this thread posts next starts after all that is ready now has finished.
   PYSHMEM_FN void order() { raise_to(&fence_asked, load(&ready) + 1); }
 
-  PYSHMEM_FN bool idle() const {
-    const u64 target = load_acquire(&ready);
-    return load_acquire(&done) >= target;
-  }
-
   // Waits for all that is ready now, whether or not it was rung or asked for a CQE.
   template <class Watch>
   PYSHMEM_FN bool quiet(Watch* watch) {
-    const u64 target = load_acquire(&ready);
-    if (load_acquire(&done) >= target) return true;
-    if (load(&signaled) < target) return post(watch, Wqe::nop(), kAwait).ok;
-    return await(watch, target, Awaited::Completion);
+    const Lanes lanes(reinterpret_cast<u64>(this));
+    lanes.sync();
+    const u64 target = lanes.from_last(load_acquire(&ready));
+    const u64 covered = load(&signaled);
+    if (lanes.all(load_acquire(&done) >= target)) return true;
+    if (lanes.all(covered >= target)) return await(watch, lanes, target, Awaited::Completion);
+    return post(watch, Wqe::nop(), kAwait | kOnce).ok;
   }
 
-  enum class Polled { Reached, NotYet, Failed };
+  enum Polled : u32 { kReached, kFailed, kBusy, kEmpty, kAdvanced };
 
   // Consumes CQEs until `done` reaches `target`, unless another thread is doing so.
   template <class Watch>
-  PYSHMEM_FN Polled poll(Watch* watch, u64 target) {
-    if (!try_lock(&poller)) return Polled::NotYet;
+  PYSHMEM_FN u32 poll(Watch* watch, Lanes lanes, u64 target) {
+    if (!lanes.by_last([&] { return u32{try_lock(&poller)}; })) return kBusy;
     u64 position = load(&consumed), finished = load(&done);
-    bool failed = false;
-    for (u32 misses = 0; finished < target && misses < kLooksPerPoll && !failed;) {
-      const Cqe* cqe = memory.cqes + (position & (memory.cq_depth - 1));
-      const CqeTail tail{load_acquire(&cqe->tail)};
-      if (!has_arrived(tail, position, memory.cq_depth)) {
-        ++misses;
-      } else if (tail.kind() != CqeKind::Success) {
-        // Left in the queue, so that every later wait meets the first cause.
-        watch->report(Cause::Completion, memory.pe, tail.opcode() << 8 | static_cast<u8>(cqe->syndrome));
-        failed = true;
-      } else {
-        const u64 index = finished + u16(tail.wqe_index() - finished);
-        finished = index + load(&memory.notes[index & (memory.depth - 1)].blocks);
-        store(memory.cq_record, consumer_record(++position));
-        store(&consumed, position);
-        tally(&counters.cqes, 1);
-        store_release(&done, finished);
-      }
+    u32 polled = lanes.all(finished < target) ? kAdvanced : kReached;
+    for (u32 misses = 0; polled >= kEmpty && misses < kLooksPerPoll; misses += polled == kEmpty) {
+      polled = lanes.by_last([&] { return consume(watch, position, finished, target); });
     }
-    unlock(&poller);
-    return failed ? Polled::Failed : finished < target ? Polled::NotYet : Polled::Reached;
+    if (lanes.last()) unlock(&poller);
+    return polled;
   }
 
   static constexpr u64 kRefused = ~u64{0};
@@ -223,25 +222,46 @@ struct alignas(256) Ring {
   }
 
   template <class Watch>
-  PYSHMEM_COLD bool await(Watch* watch, u64 target, Awaited what) {
+  PYSHMEM_FN u32 consume(Watch* watch, u64& position, u64& finished, u64 target) {
+    const Cqe* cqe = memory.cqes + (position & (memory.cq_depth - 1));
+    const CqeTail tail{load_acquire(&cqe->tail)};
+    if (!has_arrived(tail, position, memory.cq_depth)) return kEmpty;
+    if (tail.kind() != CqeKind::Success) {
+      // Left in the queue, so that every later wait meets the first cause.
+      watch->report(Cause::Completion, memory.pe, tail.opcode() << 8 | static_cast<u8>(cqe->syndrome));
+      return kFailed;
+    }
+    const u64 index = finished + u16(tail.wqe_index() - finished);
+    finished = index + load(&memory.notes[index & (memory.depth - 1)].blocks);
+    store(memory.cq_record, consumer_record(++position));
+    store(&consumed, position);
+    tally(&counters.cqes, 1);
+    store_release(&done, finished);
+    return finished < target ? kAdvanced : kReached;
+  }
+
+  template <class Watch>
+  PYSHMEM_COLD bool await(Watch* watch, Lanes lanes, u64 target, Awaited what) {
     typename Watch::Spin spin(watch, what, memory.pe);
-    do {
-      // Rings on every turn: what is awaited may have been published since, by a thread that deferred.
-      const bool unrung = load(&latest) != load(&rung);
-      if (load_acquire(&done) >= target) return true;
-      if (unrung && !load(&ringers)) ring();
-      const Polled polled = poll(watch, target);
-      if (polled != Polled::NotYet) return polled == Polled::Reached;
-    } while (spin.again());
-    return false;
+    for (;;) {
+      const u64 last = load(&latest), last_rung = load(&rung);
+      const u32 ringing = load(&ringers), polling = load(&poller);
+      const u64 finished = lanes.from_last(load_acquire(&done));
+      if (finished >= target) return true;
+      // On every turn: what is awaited may have been published since, by a thread that deferred.
+      if (lanes.from_last(u32{last != last_rung && !ringing})) ring(lanes);
+      const u32 polled = lanes.from_last(polling) ? kBusy : poll(watch, lanes, target);
+      if (polled < kBusy) return lanes.from_last(polled) == kReached;
+      if (!lanes.all(spin.again(polled == kBusy ? target - finished : 0))) return false;
+    }
   }
 
   // The WQE that had this block a lap ago is complete, but its poster may not have read the result yet.
   template <class Watch>
-  PYSHMEM_FN bool hold(Watch* watch, u32* slot) {
+  PYSHMEM_FN bool hold(Watch* watch, Lanes lanes, u32* slot) {
     typename Watch::Spin spin(watch, Awaited::Buffer, memory.pe);
-    while (!try_lock(slot)) {
-      if (!spin.again()) return false;
+    for (bool held = try_lock(slot); !lanes.all(held); held = held || try_lock(slot)) {
+      if (!lanes.all(spin.again())) return false;
     }
     return true;
   }

@@ -25,8 +25,8 @@ PYSHMEM_FN void count_bytes(Counters* counters, Direction direction, u64 bytes) 
 // Moves contiguous bytes, in as many WQEs as chunk edges and the largest message require.
 // With kAwait, `local` is free for other use on return.
 template <class Watch>
-PYSHMEM_COLD bool post_transfer(Ring* ring, Watch* watch, Direction direction, Located remote, Located local,
-                                u64 bytes, u32 flags) {
+PYSHMEM_FN bool post_transfer(Ring* ring, Watch* watch, Direction direction, Located remote, Located local,
+                              u64 bytes, u32 flags) {
   const bool readable = !local.heap || local.heap->on_gpu == kInKernel;
   const bool inlined = direction == Direction::Put && bytes <= kInlineLimit && readable;
   if (inlined) flags &= ~kAwait;
@@ -36,10 +36,12 @@ PYSHMEM_COLD bool post_transfer(Ring* ring, Watch* watch, Direction direction, L
                              ? local.heap->local(local.address)
                              : Stretch{{reinterpret_cast<u64>(local.address), kProcessKey}, bytes};
     const u32 piece = smaller(smaller(bytes, u64{kMaxMessage}), smaller(there.bytes, here.bytes));
-    const Wqe wqe = inlined                       ? Wqe::write_inline(there.start, local.address, piece)
-                    : direction == Direction::Put ? Wqe::write(there.start, here.start, piece)
-                                                  : Wqe::read(there.start, here.start, piece);
-    if (!ring->post(watch, wqe, piece == bytes ? flags : kDefer | (flags & kFence)).ok) return false;
+    const auto wqe = [&] {
+      if (inlined) return Wqe::write_inline(there.start, local.address, piece);
+      return direction == Direction::Put ? Wqe::write(there.start, here.start, piece)
+                                         : Wqe::read(there.start, here.start, piece);
+    };
+    if (!ring->post(watch, wqe(), piece == bytes ? flags : kDefer | (flags & kFence)).ok) return false;
     remote.address += piece;
     local.address += piece;
     bytes -= piece;
@@ -69,7 +71,7 @@ PYSHMEM_FN Wqe atomic_wqe(Keyed remote, const AtomicCall& call) {
 
 // With kFetch, the old value comes back in `low`. Emulated calls wait either way.
 template <class Watch>
-PYSHMEM_COLD Receipt post_atomic(Ring* ring, Watch* watch, Keyed remote, AtomicCall call, u32 flags) {
+PYSHMEM_FN Receipt post_atomic(Ring* ring, Watch* watch, Keyed remote, AtomicCall call, u32 flags) {
   const bool emulated = call.is_emulated();
   AtomicCall step = emulated ? AtomicCall{Atomic::Fetch, call.word, 0, 0} : call;
   typename Watch::Spin spin(watch, Awaited::Retry, ring->memory.pe);
@@ -89,9 +91,11 @@ PYSHMEM_COLD Receipt post_atomic(Ring* ring, Watch* watch, Keyed remote, AtomicC
 // Fenced, so that the signal is seen only after the data before it. A plain write sets it in one block.
 template <class Watch>
 PYSHMEM_FN bool post_signal(Ring* ring, Watch* watch, Keyed remote, Signal op, u64 value, u32 flags) {
-  const Wqe wqe =
-      op == Signal::Set ? Wqe::write_inline(remote, &value, sizeof value) : Wqe::fetch_add(remote, value);
-  return ring->post(watch, wqe, flags | kFence).ok;
+  const auto wqe = [&] {
+    return op == Signal::Set ? Wqe::write_inline(remote, &value, sizeof value)
+                             : Wqe::fetch_add(remote, value);
+  };
+  return ring->post(watch, wqe(), flags | kFence).ok;
 }
 
 }  // namespace pyshmem::core

@@ -57,9 +57,11 @@ struct Watch {
    public:
     PYSHMEM_FN Spin(Watch* watch, Awaited what, int pe) : watch_(watch), what_(what), pe_(pe) {}
 
-    PYSHMEM_FN bool again() {
-      if (++turns_ > kEagerTurns) give_way();
-      if (turns_ % kTurnsPerCheck) return true;
+    // `backlog` is how many blocks of the ring go first. Those far back keep off the word that all watch.
+    PYSHMEM_FN bool again(u64 backlog = 0) {
+      if (backlog > kNearBlocks) give_way(smaller(backlog * kNsPerBlock, kLongestNapNs));
+      if (!kInKernel) give_way();
+      if (likely(++turns_ % kTurnsPerCheck != 0)) return true;
       const u64 now = clock_ns();
       if (!start_) start_ = now;
       if (watch_->timeout_ns && now - start_ > watch_->timeout_ns) {
@@ -70,7 +72,7 @@ struct Watch {
 
    private:
     static constexpr u32 kTurnsPerCheck = 256;  // A check reads host memory: five turns' worth of time.
-    static constexpr u32 kEagerTurns = kInKernel ? 4096 : 16;
+    static constexpr u64 kNearBlocks = 128, kNsPerBlock = 8, kLongestNapNs = 100'000;
 
     Watch* watch_;
     Awaited what_;

@@ -126,7 +126,7 @@ class Wqe {
     }
     Wqe wqe = atomic(Opcode::MaskedSwap, kOpmodAtomic8, remote, segment(value, compare));
     wqe.set(2, segment(mask, compare_mask));
-    wqe.count_ = 4;
+    wqe.set(3, data_segment({}, 8));
     return wqe;
   }
 
@@ -134,13 +134,14 @@ class Wqe {
 
   // Says where an atomic's old value, or a read's data, is to go.
   PYSHMEM_FN void deliver_to(Keyed local) {
-    const u32 bytes = !is_atomic() ? big_endian(words_[4]) : opmod_ == kOpmodAtomic4 ? 4 : 8;
-    const u32 count = count_;
+    const Segment place = data_segment(local, 0);
     PYSHMEM_UNROLL
     for (u32 i = 1; i < 4; ++i) {
-      if (i + 1 == count) set(i, data_segment(local, bytes));
+      PYSHMEM_UNROLL
+      for (u32 w = 1; w < 4; ++w) {
+        if (i + 1 == count_) words_[4 * i + w] = place.word[w];
+      }
     }
-    count_ = count;
   }
 
   // Segments after the control segment and address vector.
@@ -175,11 +176,11 @@ class Wqe {
     Wqe wqe(opcode, opmod);
     wqe.set(0, address_segment(remote));
     wqe.set(1, operands);
-    wqe.count_ = 3;
+    wqe.set(2, data_segment({}, opmod == kOpmodAtomic4 ? 4 : 8));
     return wqe;
   }
 
-  u32 words_[4 * kMaxBodySegments] = {};
+  u32 words_[4 * kMaxBodySegments];  // set as far as count_
   u32 immediate_ = 0;
   Opcode opcode_;
   u8 opmod_;
