@@ -47,7 +47,7 @@ def _share_of_core(activity: Callable[[], None]) -> float:
 def idle(device: Device, options: Options) -> Iterator[Case]:
     for transport in ("direct", "loopback"):
         shmem.init(transport=transport)
-        pe = IdlePe(device, 0.01 if options.quick else 0.4)
+        pe = IdlePe(device, 0.01 if options.quick else 1.5)
         for state, trial in (("sleeping", pe.sleeping), ("in a wait", pe.waiting)):
             name = f"idle {transport}, {device} heap: {state}"
             yield Case(name, "% core", trial, goal=2, repeats=3, warm_up=False)

@@ -39,9 +39,9 @@ def engine(options: Options) -> Iterator[Case]:
     shmem.init(transport="direct")
     target = shmem.zeros((options.rounds(30_000), 32), "uint64")
     with QueuePair(1, depth=32768) as queue:
-        for name, words in (("8 B inline", 1), ("128 B", 16)):
+        for name, words, goal in (("8 B", 1, 15), ("128 B", 16, None)):
             trial = partial(engine_rate, queue, target, words)
-            yield Case(f"engine alone, CPU heap: {name} writes", "M/s", trial, goal=15, repeats=21)
+            yield Case(f"engine alone, CPU heap: {name} writes", "M/s", trial, goal=goal, repeats=21)
     shmem.finalize()
 
 

@@ -1,13 +1,12 @@
 #include "loopback.h"
 
-#include <optional>
-
 #include "../memory/host_access.h"
 
 namespace pyshmem::core {
 namespace {
 
-void execute_on_host(Request& request, char* remote) {
+void execute_on_host(Request& request) {
+  char* remote = request.mapped.address;
   switch (request.kind) {
     case Request::Kind::Write:
       return copy_bytes(remote, request.local.address, request.bytes);
@@ -25,34 +24,39 @@ void Loopback::serve_gpu(int ordinal) {
   std::call_once(once_, [&] { mover_ = std::make_unique<GpuMover>(ordinal); });
 }
 
+// As the peer's NIC would.
+Outcome Loopback::check(int pe, std::span<Request> requests) const {
+  for (size_t i = 0; i < requests.size(); ++i) {
+    Request& request = requests[i];
+    if (request.kind == Request::Kind::Nothing) continue;
+    request.mapped = regions_.find(pe, request.remote, request.bytes);
+    if (!request.mapped.address) return {i, Syndrome::RemoteAccess};
+    if (request.kind == Request::Kind::Atomic && request.remote.address % request.bytes) {
+      return {i, Syndrome::RemoteInvalidRequest};
+    }
+    if (i && !request.mapped.on_gpu())
+      prefetch_for_store(request.mapped.address);  // so that the misses overlap
+  }
+  return {requests.size(), Syndrome::None};
+}
+
 Outcome Loopback::execute(Call& call, int pe, std::span<Request> requests) {
-  Outcome outcome{0, Syndrome::None};
+  const Outcome outcome = check(pe, requests);
   try {
-    std::optional<GpuMover::Batch> gpu;
-    for (Request& request : requests) {
+    std::unique_ptr<GpuMover::Batch> gpu;
+    for (Request& request : requests.first(outcome.completed)) {
       if (request.fence) {
         release_fence();
         if (gpu) gpu->fence();
       }
-      if (request.kind != Request::Kind::Nothing) {
-        const Place remote = regions_.find(pe, request.remote, request.bytes);
-        if (!remote.address) {
-          outcome.syndrome = Syndrome::RemoteAccess;
-          break;
-        }
-        if (request.kind == Request::Kind::Atomic && request.remote.address % request.bytes) {
-          outcome.syndrome = Syndrome::RemoteInvalidRequest;
-          break;
-        }
-        if (remote.on_gpu() || request.local.on_gpu()) {
-          if (!gpu) gpu.emplace(*mover_, call, pe);
-          gpu->add(request, remote);
-        } else {
-          if (gpu) gpu->finish();
-          execute_on_host(request, remote.address);
-        }
+      if (request.kind == Request::Kind::Nothing) continue;
+      if (request.mapped.on_gpu() || request.local.on_gpu()) {
+        if (!gpu) gpu = std::make_unique<GpuMover::Batch>(*mover_, call, pe);
+        gpu->add(request, request.mapped);
+      } else {
+        if (gpu) gpu->finish();
+        execute_on_host(request);
       }
-      ++outcome.completed;
     }
     if (gpu) gpu->finish();
   } catch (const Error& error) {

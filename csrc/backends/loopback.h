@@ -19,6 +19,8 @@ class Loopback : public Backend {
   Outcome execute(Call& call, int pe, std::span<Request> requests) override;
 
  private:
+  Outcome check(int pe, std::span<Request> requests) const;
+
   const Regions& regions_;
   std::once_flag once_;
   std::unique_ptr<GpuMover> mover_;

@@ -25,12 +25,12 @@ inline bool needs_staging(const Heap& heap, int pe, const Operand& remote, const
       transfer.bytes;
   // A scalar's bytes do not outlive this call.
   const bool inlined = transfer.direction == Direction::Put && transfer.bytes <= kInlineLimit;
-  const u32 await = (blocking || !local.object) && !inlined ? kAwait : 0u;
+  const u32 flags = (blocking || !local.object) && !inlined ? kAwait : kEager;
   runtime.run_on_host(name, [&](Call& call) {
-    if (transfer.bytes) host.transfer(call, transfer, pe, signal ? kDefer : await);
-    if (signal) host.signal(call, signal->signal, signal->op, signal->value, pe, await);
+    if (transfer.bytes) host.transfer(call, transfer, pe, signal ? kDefer : flags);
+    if (signal) host.signal(call, signal->signal, signal->op, signal->value, pe, flags);
   });
-  if (!host.direct() && !await && !inlined) runtime.hold_for_rings(name, local.object);
+  if (!host.direct() && flags != kAwait && !inlined) runtime.hold_for_rings(name, local.object);
 }
 
 [[gnu::noinline]] void move_on_gpu(Runtime& runtime, const char* name, const Transfer& transfer, int pe,

@@ -31,6 +31,7 @@ struct Request {
   u32 bytes;
   Keyed remote;  // for the back end to check
   Place local;   // checked; of a write or a read
+  Place mapped;  // the back end's note of `remote`
   Update update;
   u64 old;  // an atomic's result, from the back end
 };

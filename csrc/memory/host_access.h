@@ -16,6 +16,15 @@ inline void release_fence() { std::atomic_thread_fence(std::memory_order_release
 inline void full_fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 #endif
 
+inline void prefetch_for_store(const char* address) {
+#ifdef __x86_64__  // The builtin fetches for reading unless told of a newer processor; older ones ignore
+                   // this.
+  asm volatile("prefetchw %0" : : "m"(*address));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 // A word is stored once and whole. The C library may store it twice, and undo a waiter's reset.
 inline void copy_bytes(char* to, const char* from, u64 bytes) {
   switch (bytes) {

@@ -36,7 +36,9 @@ class Ctx {
   template <class T>
   PYSHMEM_FN void p(T* dst, Like<T> value, int pe) const {
     if (near(dst, pe)) return core::store_element(on(pe, dst), value);
-    if (check(dst, pe)) QueuePair(queue(pe)).p(dst, value);
+    if (!check(dst, pe)) return;
+    core::aside(core::queue_store)(queue(pe), dst, core::bit_cast<ulonglong2>(value), sizeof(T),
+                                   core::kEager);
   }
 
   template <class T>
@@ -50,22 +52,22 @@ class Ctx {
   // The _nbi forms promise that only after quiet.
   template <class Scope = Thread, class T>
   PYSHMEM_FN void put(T* dst, const T* src, u64 count, int pe) const {
-    transfer<Scope>(core::Direction::Put, dst, src, count, pe, core::kAwait);
+    transfer<Scope>(core::Direction::Put, dst, src, count, pe, core::kAwait | core::kEager);
   }
 
   template <class Scope = Thread, class T>
   PYSHMEM_FN void put_nbi(T* dst, const T* src, u64 count, int pe) const {
-    transfer<Scope>(core::Direction::Put, dst, src, count, pe, 0);
+    transfer<Scope>(core::Direction::Put, dst, src, count, pe, core::kEager);
   }
 
   template <class Scope = Thread, class T>
   PYSHMEM_FN void get(T* dst, const T* src, u64 count, int pe) const {
-    transfer<Scope>(core::Direction::Get, src, dst, count, pe, core::kAwait);
+    transfer<Scope>(core::Direction::Get, src, dst, count, pe, core::kAwait | core::kEager);
   }
 
   template <class Scope = Thread, class T>
   PYSHMEM_FN void get_nbi(T* dst, const T* src, u64 count, int pe) const {
-    transfer<Scope>(core::Direction::Get, src, dst, count, pe, 0);
+    transfer<Scope>(core::Direction::Get, src, dst, count, pe, core::kEager);
   }
 
   // ---- Signals
@@ -211,6 +213,7 @@ class Ctx {
 
   template <class T>
   PYSHMEM_FN bool sound(const T* element) const {
+    static_assert(sizeof(core::Unit<sizeof(T)>), "elements have 1, 2, 4, 8 or 16 bytes");
     return in_window(element) & (reinterpret_cast<u64>(element) % sizeof(T) == 0);
   }
 
@@ -263,7 +266,7 @@ class Ctx {
       store_signal(signal, value, op, pe);
     } else if (Scope::rank() == 0) {
       const bool await = blocking && count * sizeof(T) > core::kInlineLimit;
-      core::aside(core::queue_signal)(queue(pe), signal, value, op, await ? core::kAwait : 0u);
+      core::aside(core::queue_signal)(queue(pe), signal, value, op, await ? core::kAwait : core::kEager);
     }
     Scope::sync();
   }
@@ -284,7 +287,8 @@ class Ctx {
     if (near(target, pe))
       return zero_unless(healthy, core::bit_cast<T>(core::direct_atomic(on(pe, target), call)));
     if (!check(target, pe)) return T{};
-    const u64 old = core::aside(core::queue_atomic)(queue(pe), target, call, Fetching ? core::kFetch : 0u);
+    const u64 old =
+        core::aside(core::queue_atomic)(queue(pe), target, call, Fetching ? core::kFetch : core::kEager);
     return zero_unless(healthy, core::bit_cast<T>(old));
   }
 

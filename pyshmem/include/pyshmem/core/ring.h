@@ -23,6 +23,7 @@ enum PostFlags : u32 {
   kAwait = 8,   // return only on completion
   kFetch = 16,  // likewise, with the result of an atomic or a small read
   kOnce = 32,   // one WQE serves all the lanes
+  kEager = 64,  // ask for a CQE unless one is on its way, which spares a quiet that follows its NOP
 };
 
 // What the ring remembers of the WQE that starts at a block.
@@ -89,16 +90,18 @@ struct alignas(256) Ring {
   PYSHMEM_COLD Receipt post(Watch* watch, Wqe wqe, u32 flags) {
     const RingMemory at = memory;
     const u32 blocks = blocks_for(segments_of(at, wqe));
-    const Lanes lanes(reinterpret_cast<u64>(this) | blocks << 6 | flags, at.depth / 4 / blocks);
+    const Lanes lanes(reinterpret_cast<u64>(this) | blocks | u64{flags} << 56, at.depth / 4 / blocks);
     const u32 count = flags & kOnce ? 1 : lanes.size();
 
     const u64 asked = load(&fence_asked), given = load(&fence_given);
+    const u64 last_signaled = load(&signaled), finished = load(&done);
     const u64 start = reserve(watch, lanes, count * blocks), end = start + count * blocks;
     if (start == kRefused) return {};
     const u64 index = flags & kOnce ? start : start + lanes.rank() * blocks;
     const bool fenced = !lanes.all(!(flags & kFence) && asked <= given);
     // A CQE twice a lap keeps room coming, however few the callers ask for.
-    const bool signals = flags & (kSignal | kAwait | kFetch) || (start ^ end) >= at.depth / 2;
+    const bool signals = flags & (kSignal | kAwait | kFetch) || (start ^ end) >= at.depth / 2 ||
+                         (flags & kEager && last_signaled <= finished);
 
     const u32 slot = flags & kFetch ? index & (at.depth - 1) : at.depth;
     if (flags & kFetch && !hold(watch, lanes, &at.notes[slot].held)) return {};

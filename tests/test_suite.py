@@ -1,0 +1,45 @@
+"""Runs tests/spmd in real jobs, each of which shares one launch among all its cases."""
+
+import re
+
+import pytest
+
+from tests.support import has_gpu, run_job
+
+LARGE = {"PYSHMEM_TEST_LARGE": 1}
+# The engine delays and reorders, and counters start just below the point where 16, 24 and 32 bits wrap.
+HOSTILE = {"PYSHMEM_TEST_UNRULY": 1, "PYSHMEM_TEST_FIRST_INDEX": 2**32 - 300}
+
+
+def run_suite(n, transport, device, *flags, **env):
+    pytest_command = ["-m", "pytest", "-q", "--color=no", "-p", "no:cacheprovider", "tests/spmd"]
+    env = {"PYSHMEM_TEST_DEVICES": device, **env}
+    job = run_job(n, "--transport", transport, *flags, *pytest_command, limit=480, **env)
+    assert job.returncode == 0, job.stderr + job.stdout
+    passed = re.findall(r"(\d+) passed", job.stdout)
+    assert len(passed) == n and min(map(int, passed)) > 100, job.stdout
+
+
+@pytest.mark.parametrize(
+    ("n", "transport", "env"),
+    [
+        pytest.param(1, "direct", {}, id="1-direct"),
+        pytest.param(2, "direct", LARGE, id="2-direct-large"),
+        pytest.param(2, "loopback", LARGE, id="2-loopback-large"),
+        pytest.param(3, "loopback", HOSTILE, id="3-loopback-hostile"),
+        pytest.param(8, "direct", {}, id="8-direct"),
+    ],
+)
+def test_cpu(n, transport, env):
+    run_suite(n, transport, "cpu", **env)
+
+
+@pytest.mark.parametrize("sharing", ["mps", "time-sliced"])
+@pytest.mark.parametrize("transport", ["direct", "loopback"])
+@pytest.mark.parametrize("n", [2, 4])
+def test_gpu(n, transport, sharing):
+    if not has_gpu():
+        pytest.skip("no GPU")
+    flags = [] if sharing == "mps" else ["--no-mps"]
+    env = {(2, "mps"): LARGE, (4, "mps"): HOSTILE}.get((n, sharing), {})
+    run_suite(n, transport, "cuda", *flags, **env)
