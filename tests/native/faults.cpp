@@ -1,0 +1,152 @@
+// What becomes of a bad WQE, of those behind it, and of a ring that nobody serves. Argument: a case's name.
+#include <map>
+#include <string>
+#include <utility>
+
+#include "expect.h"
+#include "rig.h"
+
+using namespace pyshmem;
+using namespace pyshmem::core;
+
+namespace {
+
+constexpr u64 kFirst = 65534;  // The failure and the flush straddle the 16-bit wrap.
+constexpr u64 kTarget = 1024;
+constexpr char kPayload[] = "sixteen letters";
+
+Keyed local(const void* address) { return {reinterpret_cast<u64>(address), kProcessKey}; }
+
+// A kernel's watch. A new one has seen no trouble, so what it reports comes from the ring.
+struct FreshWatch {
+  explicit FreshWatch(u64 timeout_ns = kPatienceNs) : watch{0, 0, &abort, &trouble, timeout_ns} {}
+
+  bool reported(Cause cause, u64 detail) const {
+    return Cause(trouble.cause) == cause && trouble.detail == detail;
+  }
+
+  u32 abort = 0;
+  Trouble trouble{};
+  Watch watch;
+};
+
+struct Fault {
+  Syndrome syndrome;
+  Wqe wqe;
+  int byte = -1;  // of the WQE, to overwrite in the ring
+  u8 value = 0;
+};
+
+std::map<std::string, Fault> faults(const TestHeap& heap) {
+  const auto put = [](Keyed remote) { return Wqe::write(remote, local(kPayload), sizeof kPayload); };
+  const Keyed good = heap.remote(kTarget);
+  return {
+      {"wrong_key", {Syndrome::RemoteAccess, put({good.address, good.key ^ 0x10000})}},
+      {"key_of_another_chunk", {Syndrome::RemoteAccess, put({good.address, heap.remote(0).key})}},
+      {"past_the_end", {Syndrome::RemoteAccess, put(heap.remote(TestHeap::kBytes - sizeof kPayload + 1))}},
+      {"before_the_start", {Syndrome::RemoteAccess, put({TestHeap::kPeerBase - 1, heap.remote(0).key})}},
+      {"wrong_local_key", {Syndrome::LocalProtection, Wqe::write(good, {good.address, 0x80001234}, 8)}},
+      {"too_long", {Syndrome::LocalLength, Wqe::write(good, local(kPayload), kMaxMessage + 1)}},
+      {"misaligned_8", {Syndrome::RemoteInvalidRequest, Wqe::fetch_add(heap.remote(kTarget + 4), 1)}},
+      {"misaligned_4", {Syndrome::RemoteInvalidRequest, Wqe::masked_add(heap.remote(kTarget + 2), 4, 1, 0)}},
+      {"corrupt_index", {Syndrome::LocalOperation, put(good), 2, 0x55}},
+      {"corrupt_opcode", {Syndrome::LocalOperation, put(good), 3, 0x7e}},
+      {"corrupt_qpn", {Syndrome::LocalOperation, put(good), 6, 0x55}},
+      {"corrupt_segment_count", {Syndrome::LocalOperation, put(good), 7, 0}},
+      {"corrupt_length", {Syndrome::LocalOperation, put(good), 35, 0}},
+  };
+}
+
+// Every way of waiting, each of which must fail.
+template <class Check>
+void each_wait(Ring& ring, Keyed word, u64 timeout_ns, Check check) {
+  const auto fails = [&](Awaited what, auto wait) {
+    FreshWatch fresh(timeout_ns);
+    EXPECT(!wait(&fresh.watch));
+    EXPECT(!fresh.watch.ok());
+    EXPECT(check(fresh, what));
+  };
+  const Wqe put = Wqe::write(word, local(kPayload), 8);
+  fails(Awaited::Completion, [&](Watch* watch) { return ring.quiet(watch); });
+  fails(Awaited::Completion, [&](Watch* watch) { return ring.post(watch, put, kAwait).ok; });
+  fails(Awaited::Completion,
+        [&](Watch* watch) { return ring.post(watch, Wqe::fetch_add(word, 1), kFetch).ok; });
+  fails(Awaited::Room, [&](Watch* watch) {
+    bool ok = true;
+    for (u32 i = 0; ok && i <= ring.memory.depth; ++i) ok = ring.post(watch, put, 0).ok;
+    return ok;
+  });
+}
+
+void check_cqe(const Ring& ring, u64 index, Syndrome syndrome) {
+  const Cqe& cqe = ring.memory.cqes[index % ring.memory.cq_depth];  // Every WQE so far has had one.
+  const CqeTail tail{cqe.tail};
+  EXPECT(has_arrived(tail, index, ring.memory.cq_depth));
+  EXPECT(tail.kind() == (syndrome == Syndrome::None ? CqeKind::Success : CqeKind::RequesterError));
+  EXPECT(cqe.syndrome == syndrome && tail.wqe_index() == u16(index) && tail.qpn() == kQpn);
+}
+
+void bad_wqe(const std::string& name) {
+  Rig rig({.depth = 32, .cq_depth = 32, .first = kFirst, .polled = true});
+  Ring& ring = rig.ring;
+  const Fault fault = faults(rig.heap).at(name);
+  std::vector<char> expected = rig.heap.bytes;
+  std::ranges::copy(kPayload, expected.begin());
+  u64 landing = 42;
+
+  // One good WQE, the bad one, and three more good ones. Only the first asks for a CQE.
+  Call call("a test", rig.pe.health);
+  const Keyed word = rig.heap.remote(kTarget);
+  EXPECT(ring.post(&call, Wqe::write(rig.heap.remote(0), local(kPayload), sizeof kPayload), kSignal | kDefer)
+             .ok);
+  for (const Wqe& wqe : {fault.wqe, Wqe::write_inline(word, kPayload, 8), Wqe::fetch_add(word, 1),
+                         Wqe::read(word, local(&landing), 8)}) {
+    EXPECT(ring.post(&call, wqe, kDefer).ok);
+  }
+  u8* bad = reinterpret_cast<u8*>(ring.memory.wqes) + (kFirst + 1) % ring.memory.depth * kBlockBytes;
+  if (fault.byte >= 0) bad[fault.byte] = fault.value;
+  const u32 cause = bad[3] << 8 | u8(fault.syndrome);
+  ring.ring();
+  rig.await_executor();
+
+  check_cqe(ring, kFirst, Syndrome::None);
+  check_cqe(ring, kFirst + 1, fault.syndrome);
+  for (u64 index = kFirst + 2; index < ring.ready; ++index) check_cqe(ring, index, Syndrome::Flushed);
+
+  each_wait(ring, word, kPatienceNs,
+            [&](FreshWatch& fresh, Awaited) { return fresh.reported(Cause::Completion, cause); });
+  rig.await_executor();
+  EXPECT(rig.executor->error() == cause && ring.done == kFirst + 1);
+  EXPECT(rig.heap.bytes == expected && landing == 42);
+
+  EXPECT(!ring.quiet(&call) && rig.pe.control.failure.kind == ErrorKind::Transport);
+  std::puts(rig.pe.control.failure.text);
+}
+
+void unserved() {
+  constexpr u64 kTimeoutNs = 50'000'000;
+  OwnedRing queue(kMinDepth, kMinDepth, kQpn, kFirst);
+  LonePe pe(kTimeoutNs);
+  Call call("a test", pe.health);
+  EXPECT(queue.ring.post(&call, Wqe::nop(), 0).ok);
+
+  u64 start = clock_ns();
+  const auto waited = [&] {
+    const u64 now = clock_ns();
+    return now - std::exchange(start, now) >= kTimeoutNs;
+  };
+  each_wait(queue.ring, {}, kTimeoutNs, [&](FreshWatch& fresh, Awaited what) {
+    return fresh.reported(Cause::Timeout, u32(what)) && waited();
+  });
+  // A host call says so in words. By now the ring is full, so the quiet's NOP waits for room.
+  EXPECT(!queue.ring.quiet(&call) && waited() && pe.control.failure.kind == ErrorKind::Timeout);
+  std::puts(pe.control.failure.text);
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  EXPECT(count == 2);
+  const std::string name = arguments[1];
+  name == "unserved" ? unserved() : bad_wqe(name);
+}

@@ -1,0 +1,43 @@
+// What a job would provide, in plain memory: the health of its only PE, and a ring to that PE.
+#pragma once
+
+#include <vector>
+
+#include "csrc/engine/ring_layout.h"
+#include "csrc/job/call.h"
+
+namespace pyshmem::core {
+
+struct LonePe {
+  explicit LonePe(u64 timeout_ns) : health(0, {&control}, timeout_ns, /*crowded=*/true) {}
+
+  Control control{};
+  Health health;
+};
+
+class OwnedRing {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  std::vector<Line> shared_;
+  std::vector<BlockNote> notes_;
+  AddressVector address_{};
+
+ public:
+  OwnedRing(u32 depth, u32 cq_depth, u32 qpn, u64 first)
+      : shared_(shared_ring_bytes(depth, cq_depth) / sizeof(Line) + 1),
+        notes_(depth),
+        ring(lay_out_ring(reinterpret_cast<char*>(shared_.data()), notes_.data(), depth, cq_depth, qpn, 0,
+                          first)) {}
+  OwnedRing(const OwnedRing&) = delete;
+
+  // Makes it a DCI.
+  void connect(AddressVector address) {
+    address_ = address;
+    ring.memory.address = &address_;
+  }
+
+  Ring ring;
+};
+
+}  // namespace pyshmem::core

@@ -1,0 +1,102 @@
+// One PE that talks to itself through the real engine, executor and loopback back end.
+#pragma once
+
+#include <pyshmem/core/verbs.h>
+
+#include <optional>
+
+#include "csrc/backends/loopback.h"
+#include "csrc/backends/unruly.h"
+#include "csrc/engine/engine.h"
+#include "lone_pe.h"
+
+namespace pyshmem::core {
+
+constexpr u32 kQpn = 0x12ab34;
+constexpr u64 kPatienceNs = 20'000'000'000;
+
+// Two chunks. Peers know them by other addresses than ours, so a WQE that confuses the two fails.
+struct TestHeap {
+  static constexpr u64 kBytes = 64 << 10, kEdge = 700, kPeerBase = u64{0x7f11} << 32;
+
+  TestHeap() {
+    table.base = bytes.data();
+    table.peers = &peer;
+    for (const u32 chunk : {0, 1}) {
+      const u64 start = chunk ? kEdge : 0, end = chunk ? kBytes : kEdge;
+      table.ends[chunk] = end;
+      peer.keys[chunk] = Regions::make_key(false, chunk, 0x5eed0000);
+      regions.add(0, {kPeerBase + start, end - start, &bytes[start], false, peer.keys[chunk]});
+    }
+    table.count = 2;
+    table.bytes = kBytes;
+  }
+
+  Keyed remote(u64 offset) const { return table.remote(table.base + offset, 0).start; }
+
+  std::vector<char> bytes = std::vector<char>(kBytes);
+  PeerKeys peer{kPeerBase, {}};
+  ChunkTable table{};
+  Regions regions{1};
+};
+
+// Counts what reaches the back end. Its words are plain, since an executor does one batch at a time.
+struct Census : Backend {
+  explicit Census(Backend& inner) : inner(inner) {}
+
+  Outcome execute(Call& call, int pe, std::span<Request> batch) override {
+    for (const Request& request : batch) {
+      ++requests;
+      if (request.kind == Request::Kind::Write) written += request.bytes;
+      if (request.kind == Request::Kind::Read) read += request.bytes;
+    }
+    return inner.execute(call, pe, batch);
+  }
+
+  Backend& inner;
+  u64 requests = 0, written = 0, read = 0;
+};
+
+struct Shape {
+  u32 depth, cq_depth;
+  u64 first;
+  u32 vector_segments = 0;  // 0 on RC; 1 or 3 on a DCI
+  bool unruly = false;
+  bool polled = false;    // Nobody wakes the engine, as with a kernel's ring.
+  bool assisted = false;  // Waiting threads serve the ring too.
+};
+
+struct Rig final : Progress {
+  explicit Rig(const Shape& shape) : shape(shape) {
+    if (shape.vector_segments) {
+      queue.connect(
+          AddressVector::infiniband(0x3132333435363738, 0xc0ffee, 7, 3, shape.vector_segments == 1));
+    }
+    executor.emplace(ring.memory, shape.first, 0, heap.regions, census);
+    engine.add(*executor, shape.polled);
+  }
+
+  void assist(Call& call) override {
+    if (!shape.polled) engine.wake();
+    if (shape.assisted) executor->serve(call);
+  }
+
+  // Waits for the engine alone, consuming no CQE.
+  void await_executor() {
+    Call call("a test", pe.health, this);
+    call.wait(Awaited::Completion, 0, [&] { return executor->completed() == load(&ring.ready); });
+  }
+
+  const Shape shape;
+  LonePe pe{kPatienceNs};
+  TestHeap heap;
+  OwnedRing queue{shape.depth, shape.cq_depth, kQpn, shape.first};
+  Ring& ring = queue.ring;
+  Loopback loopback{heap.regions};
+  Unruly unruly{loopback, 1};
+  Census census{shape.unruly ? static_cast<Backend&>(unruly) : loopback};
+  std::optional<Executor> executor;
+  Engine engine{pe.health};  // last, so that its thread ends first
+};
+
+}  // namespace pyshmem::core

@@ -1,0 +1,104 @@
+"""The Python side of shim.cpp."""
+
+import ctypes
+from ctypes import c_bool, c_char_p, c_uint32, c_uint64, c_void_p
+
+from tests.native.build import compile_objects, gxx
+
+BLOCK = 64
+SOURCES = ["tests/native/shim.cpp", "csrc/job/health.cpp", "csrc/job/call.cpp", "csrc/engine/parser.cpp"]
+PARTS = ["wqes", "cqes", "record", "cq_record", "doorbell", "ready", "done", "failure"]
+OPCODES = {
+    "nop": 0x00,
+    "write": 0x08,
+    "write_imm": 0x09,
+    "read": 0x10,
+    "compare_swap": 0x11,
+    "fetch_add": 0x12,
+    "masked_compare_swap": 0x14,
+    "masked_fetch_add": 0x15,
+}
+NUMBERS = "opcode signaled fence raddr rkey laddr lkey length immediate operand compare mask compare_mask"
+GOLDEN_NAMES = {"imm": "immediate", "add": "operand", "swap": "operand", "inline": "data"}
+
+
+class Operation(ctypes.Structure):
+    _fields_ = (*((name, c_uint64) for name in NUMBERS.split()), ("data", c_char_p))
+
+
+SIGNATURES = {
+    "bench_open": (c_void_p, c_uint32, c_uint32, c_uint32, c_uint64),
+    "bench_close": (None, c_void_p),
+    "bench_connect": (None, c_void_p, c_uint64, c_uint32, c_uint32, c_uint32, c_bool),
+    "bench_part": (c_void_p, c_void_p, c_uint32),
+    "bench_write": (c_bool, c_void_p, ctypes.POINTER(Operation)),
+    "bench_ring": (None, c_void_p),
+    "bench_seek": (None, c_void_p, c_uint64),
+    "bench_poll": (c_char_p, c_void_p, c_uint64),
+    "apply_update": (c_uint64, c_bool, *[c_uint64] * 5),
+}
+
+
+def load(folder):
+    gxx("-shared", *compile_objects(folder, SOURCES, "-O2", "-fPIC"), "-o", folder / "shim.so")
+    library = ctypes.CDLL(str(folder / "shim.so"))
+    for name, (result, *parameters) in SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, parameters
+    return library
+
+
+class Bench:
+    """A ring whose memory the test reads and writes in place of a NIC."""
+
+    def __init__(self, library, *, depth=16, cq_depth=8, qpn=0x12AB34, first=0):
+        self._library = library
+        self._handle = library.bench_open(depth, cq_depth, qpn, first)
+        self.wqes = self._view("wqes", depth * BLOCK)
+        self.cqes = self._view("cqes", cq_depth * BLOCK)
+        self.record = self._view("record", 4)
+        self.cq_record = self._view("cq_record", 4)
+        self.doorbell = self._view("doorbell", 8)
+
+    def close(self):
+        self._library.bench_close(self._handle)
+
+    def _address(self, part):
+        return self._library.bench_part(self._handle, PARTS.index(part))
+
+    def _view(self, part, size):
+        return memoryview((ctypes.c_ubyte * size).from_address(self._address(part))).cast("B")
+
+    @property
+    def ready(self):
+        return c_uint64.from_address(self._address("ready")).value
+
+    @property
+    def done(self):
+        return c_uint64.from_address(self._address("done")).value
+
+    @property
+    def failure(self):
+        return ctypes.string_at(self._address("failure")).decode()
+
+    def slots(self, numbers):
+        return b"".join(self.wqes[n * BLOCK : (n + 1) * BLOCK] for n in numbers)
+
+    def connect(self, dc_key, dctn, dlid, sl, compact=False):
+        self._library.bench_connect(self._handle, dc_key, dctn, dlid, sl, compact)
+
+    def write(self, op, **fields):
+        """Reserves, writes and publishes one WQE. The fields may be named as in the golden file."""
+        if "dctn" in fields:
+            self.connect(*(fields.pop(name) for name in ("dc_key", "dctn", "dlid", "sl")))
+        fields = {GOLDEN_NAMES.get(name, name): value for name, value in fields.items()}
+        assert self._library.bench_write(self._handle, Operation(OPCODES[op], **fields)), self.failure
+
+    def ring(self):
+        self._library.bench_ring(self._handle)
+
+    def seek(self, position):
+        self._library.bench_seek(self._handle, position)
+
+    def poll(self, target):
+        return self._library.bench_poll(self._handle, target).decode()
