@@ -7,6 +7,7 @@ Every PE runs every trial, and PE 0's figures are the ones reported.
 import argparse
 import itertools
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -62,9 +63,31 @@ def check(correct: object, what: str) -> None:
         raise RuntimeError(f"wrong result on PE {WORLD.rank}: {what}")
 
 
+def check_barrier(barrier: Callable[[], object]) -> None:
+    """A barrier leaves no data to check, so check that one more holds back the PEs that come first."""
+    time.sleep(0.001 * WORLD.rank)
+    entered = time.monotonic()
+    barrier()
+    left = time.monotonic()
+    check(left >= max(WORLD.allgather(entered)), "left a barrier before another PE entered")
+
+
+def slowest(work: Callable[[], object]) -> float:
+    """Seconds until the last PE has done `work`. A broadcast's root, say, may finish long before that."""
+    WORLD.Barrier()
+    start = time.perf_counter()
+    work()
+    return float(WORLD.allreduce(time.perf_counter() - start, MPI.MAX))
+
+
 def note(text: str) -> None:
     if WORLD.rank == 0:
         print(f"# {text}", flush=True)
+
+
+def note_mpi() -> None:
+    vendor, version = MPI.get_vendor()
+    note(f"mpi4py is on {vendor} {'.'.join(map(str, version))}")
 
 
 def size_label(size: int) -> str:
@@ -93,8 +116,13 @@ def measure(case: Case, options: Options) -> Row:
     return Row(case.name, case.unit, ours, peer_name, peer, speedup, goal)
 
 
-def main(description: str | None, groups: Mapping[str, Group], default: Sequence[str] = ()) -> None:
-    """Measure the groups that the command line names (else `default`, else all) on two PEs."""
+def main(
+    description: str | None, groups: Mapping[str, Group], default: Sequence[str] = (), pes: int | None = 2
+) -> None:
+    """Measure the groups that the command line names (else `default`, else all).
+
+    `pes` is the size of job that they need, or None if any will do.
+    """
     default = list(default or groups)
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(groups)}; default: {' '.join(default)}")
@@ -104,8 +132,8 @@ def main(description: str | None, groups: Mapping[str, Group], default: Sequence
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.groups if name not in groups]:
         parser.error(f"no such group: {', '.join(unknown)}; choose from {', '.join(groups)}")
-    if WORLD.size != 2:
-        parser.error(f"this takes 2 PEs, not {WORLD.size}: start it with `pyshmem run -n 2`")
+    if pes not in (None, WORLD.size):
+        parser.error(f"this takes {pes} PEs, not {WORLD.size}: start it with `pyshmem run -n {pes}`")
 
     rows: list[Row] = []
     if WORLD.rank == 0:
@@ -125,7 +153,7 @@ def _rows(groups: Sequence[Group], options: Options) -> Iterator[Row]:
             for case in group(options):
                 yield measure(case, options)
         except Exception:
-            # The other PE may be waiting inside a peer library, which would never notice.
+            # Another PE may be waiting inside a peer library, which would never notice.
             traceback.print_exc()
             sys.stderr.flush()
             WORLD.Abort(1)

@@ -7,7 +7,6 @@ from functools import partial
 from itertools import repeat
 
 import numpy as np
-from mpi4py import MPI
 
 import harness
 import pyshmem as shmem
@@ -95,12 +94,7 @@ def ping_pong(side: Side, rounds: int) -> float:
 
 def barrier(side: Side, rounds: int) -> float:
     seconds = timed(side, lambda: side.barrier(rounds), everyone=True)
-    # A barrier leaves no data to check, so check that one more holds back the PE that comes first.
-    time.sleep(0.001 * WORLD.rank)
-    entered = time.monotonic()
-    side.barrier(1)
-    left = time.monotonic()
-    check(left >= max(WORLD.allgather(entered)), "left a barrier before the other PE entered")
+    harness.check_barrier(lambda: side.barrier(1))
     return seconds / rounds * 1e6
 
 
@@ -124,8 +118,7 @@ class Sides:
         self.ours = Pyshmem(LARGE // 8)
         self.mpi = {"mpi4py": MpiRma(LARGE // 8)} if transport == "direct" else {}
         if self.mpi:
-            vendor, version = MPI.get_vendor()
-            harness.note(f"mpi4py is on {vendor} {'.'.join(map(str, version))}")
+            harness.note_mpi()
 
     def case(
         self,

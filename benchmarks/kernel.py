@@ -1,17 +1,15 @@
 """Calls on a GPU heap, beside NVSHMEM. run.py starts each group with the MPS settings that it needs."""
 
-import os
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import cupy
 import numpy as np
 
 import harness
 import kernel_trials as trials
 import pyshmem as shmem
 from harness import Case, Options, Trial, size_label
-from kernel_sides import Nvshmem, Pyshmem, Work
+from kernel_sides import Nvshmem, Pyshmem, Work, note_gpu
 from report import Unit
 
 HUGE = 512 << 20  # ten times a large L2 cache
@@ -28,10 +26,7 @@ class Sides:
         self.transport = transport
         self.ours = Pyshmem(size // 8)
         self.peer = Nvshmem.if_installed(size // 8) if transport == "direct" and options.peers else None
-        gpu = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
-        share = os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "100")
-        mps = f"MPS, up to {share}% of the GPU each" if "CUDA_MPS_PIPE_DIRECTORY" in os.environ else "no MPS"
-        harness.note(f"{gpu}; {mps}")
+        note_gpu()
 
     def case(
         self,

@@ -33,6 +33,13 @@ def compile_module(name: str, *options: str) -> cupy.RawModule:
     return module
 
 
+def note_gpu() -> None:
+    gpu = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
+    share = os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "100")
+    mps = f"MPS, up to {share}% of the GPU each" if "CUDA_MPS_PIPE_DIRECTORY" in os.environ else "no MPS"
+    harness.note(f"{gpu}; {mps}")
+
+
 class Pyshmem:
     def __init__(self, words: int) -> None:
         self.target = shmem.zeros(words, "uint64", device="cuda")
@@ -59,7 +66,7 @@ class Pyshmem:
 
 class Nvshmem:
     def __init__(self, library: Path, words: int) -> None:
-        os.environ.setdefault("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo")  # both PEs are on this host
+        os.environ.setdefault("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo")  # all PEs are on this host
         self._library = nvshmem_peer.load(library)
         job_id = ctypes.create_string_buffer(self._library.peer_id_size())
         if WORLD.rank == 0:
@@ -100,6 +107,10 @@ class Nvshmem:
         for _ in repeat(None, rounds):
             put(target, source, 8 * words, PEER)
         cupy.cuda.get_current_stream().synchronize()  # on one host, these puts are copies on the stream
+
+    def float_sums(self, count: int, rounds: int) -> None:
+        status = self._library.peer_sums(self.target.data.ptr, self.source.data.ptr, count, rounds)
+        _succeed(status, "nvshmemx_float_sum_reduce_on_stream")
 
     def _zeros(self, words: int) -> cupy.ndarray:
         address = self._library.peer_malloc(8 * words)

@@ -92,6 +92,15 @@ void peer_put(void* target, const void* source, size_t bytes, int pe) {
   nvshmemx_putmem_on_stream(target, source, bytes, pe, nullptr);
 }
 
+int peer_sums(float* target, const float* source, size_t count, int rounds) {
+  for (int i = 0; i < rounds; ++i) {
+    const int status =
+        nvshmemx_float_sum_reduce_on_stream(NVSHMEM_TEAM_WORLD, target, source, count, nullptr);
+    if (status) return status;
+  }
+  return 0;
+}
+
 int peer_launch(const char* name, int blocks, int threads, Word* target, Word* source, long words, int rounds,
                 Word first) {
   static const std::map<std::string, decltype(&put_quiet)> kernels = {

@@ -26,6 +26,7 @@ SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "peer_free": (None, [c_void_p]),
     "peer_barrier": (None, []),
     "peer_put": (None, [c_void_p, c_void_p, c_size_t, c_int]),
+    "peer_sums": (c_int, [c_void_p, c_void_p, c_size_t, c_int]),
     "peer_launch": (c_int, [c_char_p, c_int, c_int, c_void_p, c_void_p, c_long, c_int, c_uint64]),
 }
 

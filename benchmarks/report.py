@@ -67,7 +67,7 @@ class Row:
 
     def __str__(self) -> str:
         ratio = "" if self.ratio is None else f"{self.ratio:.2f}x"
-        target = "" if self.speedup is None else f"{self.speedup:g}x"
+        target = "" if self.speedup is None else f"{self.speedup:.3g}x"
         if self.goal is not None:
             target = f"{'>=' if self.unit in RATES else '<='} {self.goal:g}"
         figures = str(self.ours), str(self.peer or "")

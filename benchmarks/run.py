@@ -6,51 +6,70 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import report
 from pyshmem._cli import gpus
 
 HERE = Path(__file__).resolve().parent
+MPI_YIELDS = "OMPI_MCA_mpi_yield_when_idle"  # Open MPI is fastest yielding only where cores are short
 
 
 @dataclass(frozen=True)
 class Part:
     script: str
     groups: tuple[str, ...] = ()
+    pes: int = 2
     mps: bool = True
     gpu_share: int | None = None  # percent of the GPU for each PE, under MPS
     nvshmem: bool = False
+    env: Mapping[str, str] = field(default_factory=dict)
 
 
 HOST = {
     "host": Part("host.py"),
     "engine": Part("queue_pair.py", ("engine",)),
+    "collectives": Part("collectives.py", ("symmetric", "private"), env={MPI_YIELDS: "0"}),
+    "crowded": Part("collectives.py", ("crowded",), pes=8, env={MPI_YIELDS: "1"}),
+    "histogram": Part("histogram.py"),
     "host-idle": Part("idle.py", ("cpu",)),
 }
+# NVSHMEM supports waiting kernels only if the shares of the PEs on a GPU add up to at most 100%.
+GPU_SUM = {
+    "gpu-sum-2": Part("gpu_sum.py", ("small",), gpu_share=50, nvshmem=True),
+    "gpu-sum-4": Part("gpu_sum.py", ("small",), pes=4, gpu_share=25, nvshmem=True),
+    "gpu-sum-bulk-2": Part("gpu_sum.py", ("bulk",)),
+    "gpu-sum-bulk-4": Part("gpu_sum.py", ("bulk",), pes=4),
+}
 GPU = {
-    # NVSHMEM supports waiting kernels only if the shares of the PEs on a GPU add up to at most 100%.
     "direct": Part("kernel.py", ("direct",), gpu_share=50, nvshmem=True),
     "direct-bulk": Part("kernel.py", ("direct-bulk",), nvshmem=True),
     "stream": Part("kernel.py", ("stream",), mps=False, nvshmem=True),
     "posting": Part("queue_pair.py", ("posting",)),
     "loopback": Part("kernel.py", ("loopback", "loopback-sizes")),
+    **GPU_SUM,
     "gpu-idle": Part("idle.py", ("cuda",)),
 }
 PARTS = HOST | GPU
-SUITES = {"cpu": list(HOST), "gpu": list(GPU)}
+SUITES = {"cpu": list(HOST), "gpu": list(GPU), "gpu-sum": list(GPU_SUM)}
 
 
 def run(part: Part, arguments: list[str], limit: float) -> tuple[list[report.Row], str | None]:
     """The rows that a part measured, and what went wrong, if anything did."""
-    env = {"PYSHMEM_TIMEOUT": str(limit / 3), **os.environ}  # a stuck wait should name itself first
+    env = {
+        "PYSHMEM_TIMEOUT": str(limit / 3),
+        **os.environ,
+        **part.env,
+    }  # a stuck wait should name itself first
     env.setdefault("OMPI_MCA_osc", "sm")  # Open MPI's fastest RMA on one host
     env.pop("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", None)
     if part.gpu_share is not None:
         env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(part.gpu_share)
     # -P: the launcher must be the pyshmem that the scripts import, not the one in the current folder.
-    launcher = [sys.executable, "-P", "-m", "pyshmem", "run", "-n", "2", *([] if part.mps else ["--no-mps"])]
+    launcher = [sys.executable, "-P", "-m", "pyshmem", "run", "-n", str(part.pes)]
+    launcher += [] if part.mps else ["--no-mps"]
 
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "rows.json")
@@ -73,7 +92,7 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := [name for name in options.parts if name not in SUITES | PARTS]:
         parser.error(f"no such part: {', '.join(unknown)}")
-    chosen = options.parts or list(SUITES)
+    chosen = options.parts or ["cpu", "gpu"]
     if not options.parts and not gpus.visible():
         print("# No GPU was found, so only the CPU parts run.")
         chosen = ["cpu"]

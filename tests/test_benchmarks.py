@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.nvrtc import compile_source
+from tests.support import run_job
 
 ROOT = Path(__file__).resolve().parent.parent
 BENCHMARKS = ROOT / "benchmarks"
@@ -28,7 +29,22 @@ def test_the_host_benchmarks_run(tmp_path):
     assert rows["host direct: fetch-add"]["peer_name"] == "mpi4py"
     assert rows["host loopback: bandwidth, 4 MiB"]["peer"] is None
     assert "idle loopback, cpu heap: in a wait" in rows
+    assert rows["2 PEs: sum, 64 KiB"]["peer_name"] == "mpi4py"
+    assert rows["2 PEs, private: alltoall, 16 MiB"]["peer_name"] == "mpi4py"
+    assert rows["histogram direct: bins on both PEs"]["peer_name"] == "numpy.add.at"
+    assert any(name.startswith("8 PEs on ") and name.endswith("barrier") for name in rows)
     assert all(name in result.stdout for name in rows)
+
+
+def test_a_wrong_result_fails_the_benchmark(tmp_path):
+    program = (
+        "import runpy, pyshmem; pyshmem.sum_reduce = pyshmem.max_reduce;"
+        "runpy.run_module('collectives', run_name='__main__')"
+    )
+    (script := tmp_path / "wrong.py").write_text(program)
+    job = run_job(2, script, "symmetric", "--quick", PYTHONPATH=f"{ROOT}{os.pathsep}{BENCHMARKS}")
+    assert job.returncode != 0
+    assert "wrong result" in job.stderr and "sum of 8 bytes" in job.stderr
 
 
 def test_a_part_that_overruns_is_reported_and_the_next_still_starts():
@@ -57,6 +73,6 @@ def test_verdicts(unit, peer, target, verdict):
     assert row("case", unit, figure([1, 2, 90]), "peer", peer and figure([peer]), **target).verdict == verdict
 
 
-@pytest.mark.parametrize("name", ["kernels.cu", "pattern.cu"])
+@pytest.mark.parametrize("name", ["kernels.cu", "pattern.cu", "sums.cu"])
 def test_the_kernels_compile(name):
     assert compile_source((BENCHMARKS / name).read_text())
