@@ -15,9 +15,10 @@ from typing import Any, Literal, SupportsIndex
 import numpy
 from numpy.typing import DTypeLike
 
-from . import _core, _gpu, _job
+from . import _gpu, _job
 from ._heap import GRANULE, Block
-from ._operands import Array, as_array, copy_beside, on_gpu, require_array
+from ._operands import Array, as_array, on_gpu, require_array
+from ._staging import copy_beside
 
 Shape = SupportsIndex | Sequence[SupportsIndex]
 Order = Literal["C", "F"]
@@ -73,8 +74,7 @@ def full(
     device: str = "cpu",
 ) -> Array:
     """A symmetric array of `fill_value`, which may differ between PEs. Collective."""
-    with _job.refusing("full"):
-        value = _initial(fill_value, dtype)
+    value = _initial("full", fill_value, dtype)
     return _create("full", shape, value.dtype, value, order, align, device)
 
 
@@ -87,8 +87,7 @@ def array(
     device: str = "cpu",
 ) -> Array:
     """A symmetric copy of `obj`, whose values may differ between PEs. Collective."""
-    with _job.refusing("array"):
-        value = _initial(obj, dtype)
+    value = _initial("array", obj, dtype)
     return _create("array", value.shape, value.dtype, value, order, align, device)
 
 
@@ -109,7 +108,7 @@ def free(a: Array) -> None:
         offset = job.runtime.locate(a)
         if a.size and job.heaps[device].size_at(offset) != a.nbytes:
             raise ValueError(f"free takes a whole symmetric array, not a view of shape {a.shape} into one")
-    _core.quiet()
+    job.quiet_all()
     _job.agree(f"free({a.nbytes} bytes at offset {offset if a.size else 0} on {device})")
     if a.size:
         job.heaps[device].memory.remove_array(offset)
@@ -125,14 +124,20 @@ def resolve_device(device: str) -> str:
     return "cuda"
 
 
-def _initial(obj: Any, dtype: DTypeLike | None) -> Array:
-    try:
-        if hasattr(obj, "__dlpack__") or dtype is None:
-            given = as_array(obj)
-            return given if dtype is None else given.astype(dtype, copy=False)
-        return numpy.asarray(obj, dtype)
-    except OverflowError as error:
-        raise ValueError(str(error)) from None
+def _initial(call: str, obj: Any, dtype: DTypeLike | None) -> Array:
+    """Collective, because making an array of `obj` may take more memory than one PE has."""
+    value = None
+    with _job.refusing(call):
+        try:
+            value = as_array(obj) if hasattr(obj, "__dlpack__") else numpy.asarray(obj, dtype)
+            value = value if dtype is None else value.astype(dtype, copy=False)
+        except OverflowError as error:
+            raise ValueError(str(error)) from None
+        except MemoryError:
+            value = None
+    if not _job.current().runtime.agree(f"{call}()", value is not None):
+        raise MemoryError(f"a PE has no memory for the values that it passed to {call}()")
+    return value
 
 
 def _create(
@@ -151,16 +156,17 @@ def _create(
     size, alignment = math.prod(extents) * dtype.itemsize, max(align or 1, _ALIGNMENT[device])
     extras = (f", order={order!r}" if order != "C" else "") + (f", align={align}" if align else "")
     description = f"an allocation of {size} bytes (shape {extents}, {dtype}, device={device!r}{extras})"
-    raw = _raw_bytes(job.heaps[device].allocate(description, size, alignment), device)
-    result = _view(raw, extents, dtype, order)
-    if value is _ZERO_BYTES:
-        raw.fill(0)
-    elif value is not None and size:
-        value = as_array(value).astype(dtype, copy=False)
-        result[...] = value if on_gpu(value) == on_gpu(result) else copy_beside(value, result)
-    if value is not None and device == "cuda":
-        job.runtime.synchronize(call)
-    _job.agree(description)  # No put may arrive before its target has been filled.
+    with _job.committed(call):
+        raw = _raw_bytes(job.heaps[device].allocate(description, size, alignment), device)
+        result = _view(raw, extents, dtype, order)
+        if value is _ZERO_BYTES:
+            raw.fill(0)
+        elif value is not None and size:
+            value = as_array(value).astype(dtype, copy=False)
+            result[...] = value if on_gpu(value) == on_gpu(result) else copy_beside(value, result)
+        if value is not None and device == "cuda":
+            job.runtime.synchronize(call)
+        _job.agree(description)  # No put may arrive before its target has been filled.
     return result
 
 

@@ -4,16 +4,17 @@ import os
 import secrets
 
 from . import _core, _host
+from ._errors import SharedFailure
 from ._mesh import Mesh
 
 
-def add_chunk(heap: _core.Heap, mesh: Mesh, size: int, *, on_host: bool) -> None:
-    """Collective. If any PE fails, all raise, and the heap is as it was."""
+def add_chunk(heap: _core.Heap, mesh: Mesh, size: int, *, commits_ram: bool) -> None:
+    """Collective. If any PE fails, all raise SharedFailure, and the heap is as it was."""
     key = heap.make_key(secrets.randbits(32))
     fd = None
     try:
         # All ask before any takes, so that one PE's share is not counted against another's.
-        _raise_first(mesh.gather(_host_shortage(size, len(mesh.descriptors())) if on_host else None))
+        _raise_first(mesh.gather(_host_shortage(size, len(mesh.descriptors())) if commits_ram else None))
         try:
             fd, problem = heap.create(size), None
         except (MemoryError, RuntimeError) as error:
@@ -27,7 +28,7 @@ def add_chunk(heap: _core.Heap, mesh: Mesh, size: int, *, on_host: bool) -> None
                 problem = _describe(error)
         problems, bases, keys = zip(*mesh.gather([problem, heap.base, key]), strict=True)
         _raise_first(list(problems))
-    except (MemoryError, RuntimeError):
+    except SharedFailure:
         heap.discard(size)
         raise
     finally:
@@ -51,4 +52,4 @@ def _raise_first(problems: list[tuple[bool, str] | None]) -> None:
     for pe, problem in enumerate(problems):
         if problem:
             out_of_memory, text = problem
-            raise (MemoryError if out_of_memory else RuntimeError)(f"on PE {pe}: {text}")
+            raise SharedFailure((MemoryError if out_of_memory else RuntimeError)(f"on PE {pe}: {text}"))

@@ -37,3 +37,14 @@ class KernelError(Error, ValueError):
     """A kernel passed a bad PE or address. That call moved nothing, and a peer may be waiting for it."""
 
     __module__ = "pyshmem"
+
+
+class IndexValueError(IndexError, ValueError):
+    """An index out of range: an IndexError as in NumPy, and a ValueError as every other bad argument."""
+
+
+class SharedFailure(Exception):
+    """Carries an error that every PE has met at the same step, which leaves the job able to go on."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error

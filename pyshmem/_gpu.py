@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,8 @@ from ._heap import GRANULE, SymmetricHeap
 
 _FIRST_USE = "for the GPU for the first time"
 _KERNELS = {
+    "collectives.cu": ("collective",),
+    "add_at.cu": ("add_at_check", "add_at"),
     "transfer.cu": ("transfer_contiguous", "transfer_strided", "transfer_queued"),
     "words.cu": ("word_atomic", "word_signal", "word_wait"),
     "sync.cu": ("sync_quiet", "sync_queue", "sync_barrier", "sync_arrive"),
@@ -62,7 +65,8 @@ def current() -> Gpu:
     if Gpu not in job.cache:
         if found := obstacles():
             raise RuntimeError(f"the job cannot use the GPU: {found[0]}")
-        job.cache[Gpu] = _start(job)
+        with _job.committed("GPU start-up"):
+            job.cache[Gpu] = _start(job)
     gpu: Gpu = job.cache[Gpu]
     return gpu
 
@@ -89,27 +93,37 @@ def _start(job: _job.Job) -> Gpu:
     _job.agree(_FIRST_USE)
     ordinal = _choose(cupy, job)
     device = _core.Device(ordinal)
-    kernels = {
-        name: _kernels.load(file, name).kernel.ptr for file, names in _KERNELS.items() for name in names
-    }
-    properties = cupy.cuda.runtime.getDeviceProperties(ordinal)
+    kernels = _load_kernels(cupy, ordinal)
+    sms = cupy.cuda.Device(ordinal).attributes["MultiProcessorCount"]
     address = cupy.cuda.runtime.deviceGetPCIBusId(ordinal)
 
     _job.agree(_FIRST_USE)
-    addresses, under_mps, sizes = zip(
-        *job.mesh.gather([address, device.under_mps, device.memory_bytes]), strict=True
-    )
+    mine = [address, device.under_mps, device.memory_bytes, sms]
+    addresses, under_mps, sizes, all_sms = zip(*job.mesh.gather(mine), strict=True)
+    sm_share = max(1, min(count // addresses.count(a) for a, count in zip(addresses, all_sms, strict=True)))
     time_sliced = any(addresses.count(a) > 1 and not mps for a, mps in zip(addresses, under_mps, strict=True))
     reserved = _core.gpu_reserved_bytes(job.settings.transport == "direct")
     memory = _core.Heap(job.me, job.n, round_up(max(sizes), GRANULE), device)
-    add_chunk(memory, job.mesh, round_up(reserved, GRANULE), on_host=False)
+    add_chunk(memory, job.mesh, round_up(reserved, GRANULE), commits_ram=False)
 
     stream_getter = functools.partial(cupy.cuda.get_current_stream, ordinal)
-    job.runtime.start_gpu(device, memory, len(set(addresses)) == 1, time_sliced, kernels, stream_getter)
+    job.runtime.start_gpu(
+        device, memory, len(set(addresses)) == 1, time_sliced, sm_share, kernels, stream_getter
+    )
     job.heaps["cuda"] = SymmetricHeap(memory, job.runtime, job.mesh, reserved, on_gpu=True)
     _job.agree(_FIRST_USE)  # Every PE has cleared its flags.
-    sm_share = max(1, properties["multiProcessorCount"] // addresses.count(address))
     return Gpu(ordinal, sm_share, time_sliced)
+
+
+def _load_kernels(cupy: Any, ordinal: int) -> dict[str, int]:
+    """All of them now, since a later module load could wait for a kernel that waits for its caller."""
+
+    def load(file: str) -> dict[str, int]:
+        cupy.cuda.runtime.setDevice(ordinal)
+        return {name: _kernels.load(file, name).kernel.ptr for name in _KERNELS[file]}
+
+    with ThreadPoolExecutor(len(_KERNELS)) as pool:  # The first time, each takes seconds to compile.
+        return {name: kernel for loaded in pool.map(load, _KERNELS) for name, kernel in loaded.items()}
 
 
 def _choose(cupy: Any, job: _job.Job) -> int:

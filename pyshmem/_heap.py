@@ -7,6 +7,7 @@ from typing import Any
 from . import _core
 from ._allocator import Allocator, round_up
 from ._chunks import add_chunk
+from ._errors import SharedFailure
 from ._mesh import Mesh
 
 GRANULE = _core.WINDOW_ALIGNMENT
@@ -81,11 +82,13 @@ class SymmetricHeap:
         if end <= have:
             return
         if end > limit:
-            raise MemoryError(f"cannot allocate {asked} bytes: this symmetric heap can hold at most {limit}")
+            raise SharedFailure(MemoryError(f"cannot allocate {asked} bytes: the heap's limit is {limit}"))
         # Growing by a sixteenth or more keeps the chunks, each with a key, few.
         goal = min(round_up(max(end, have + have // 16), GRANULE), limit)
         try:
-            add_chunk(self.memory, self._mesh, goal - have, on_host=not self._on_gpu)
-        except MemoryError as error:
-            raise MemoryError(f"cannot allocate {asked} symmetric bytes: {error}") from None
+            add_chunk(self.memory, self._mesh, goal - have, commits_ram=not self._on_gpu)
+        except SharedFailure as failure:
+            raise SharedFailure(
+                type(failure.error)(f"cannot allocate {asked} bytes: {failure.error}")
+            ) from None
         self._runtime.publish_chunk(self.memory)

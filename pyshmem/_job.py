@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from . import _core
-from ._errors import MismatchError
+from ._errors import Error, MismatchError, SharedFailure
 from ._heap import SymmetricHeap
 from ._mesh import Mesh
 from ._settings import Settings
@@ -22,8 +23,16 @@ class Job:
     runtime: _core.Runtime
     heaps: dict[str, SymmetricHeap]  # by device
     pid: int = field(default_factory=os.getpid)
+    lock: threading.Lock = field(default_factory=threading.Lock)  # for taking a team's slot
     cache: dict[Any, Any] = field(default_factory=dict)  # the higher layers' state, dropped at finalize
     queue_pairs: set[_core.QueuePair] = field(default_factory=set)  # the user's open ones
+
+    def quiet_all(self) -> None:
+        """Completes the work of every context and queue pair."""
+        for queue_pair in list(self.queue_pairs):
+            queue_pair.quiet()
+        self.runtime.quiet_host()
+        _core.quiet()
 
 
 _running: Job | None = None
@@ -51,7 +60,7 @@ def agree(description: str) -> None:
 
 
 @contextlib.contextmanager
-def refusing(call: str) -> Iterator[None]:
+def refusing(call: str, team: _core.TeamHandle | None = None) -> Iterator[None]:
     """Checks a collective call's arguments, ahead of its `agree`.
 
     If every PE refuses the call, the job goes on. If only some do, the others raise MismatchError.
@@ -59,7 +68,22 @@ def refusing(call: str) -> Iterator[None]:
     job = current()
     try:
         yield
-    except (TypeError, ValueError) as error:
-        with contextlib.suppress(MismatchError):
-            job.runtime.agree(f"{call}() with a bad argument ({type(error).__name__})", 0)
+    except Exception as error:
+        if not isinstance(error, Error):
+            with contextlib.suppress(MismatchError):
+                (team or job.runtime).agree(f"{call}() with a bad argument ({type(error).__name__})", 0)
+        raise
+
+
+@contextlib.contextmanager
+def committed(call: str) -> Iterator[None]:
+    """Spans the steps of a collective call. A PE that drops out part way would be out of step for good, so
+    that fails the job, unless all drop out together with a SharedFailure."""
+    job = current()
+    try:
+        yield
+    except SharedFailure as failure:
+        raise failure.error from None
+    except BaseException as error:
+        job.runtime.fail(f"PE {job.me} failed in {call}: {type(error).__name__}: {error}")
         raise

@@ -8,9 +8,9 @@ import traceback
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from . import _bootstrap, _core, _host, _job, _settings
+from . import _bootstrap, _core, _host, _job, _settings, _teams
 from ._chunks import add_chunk
-from ._errors import Error, MismatchError, TransportError
+from ._errors import MismatchError, SharedFailure, TransportError
 from ._heap import GRANULE, SymmetricHeap
 from ._mesh import Mesh
 
@@ -55,6 +55,7 @@ def init(comm: Any = None, *, transport: str | None = None, timeout: float | Non
     )
     _check_compatible(hellos)
     _job.activate(_start(world, hellos))
+    _teams.start()
     atexit.unregister(_finalize_at_exit)
     atexit.register(_finalize_at_exit)
 
@@ -76,7 +77,10 @@ def _start(world: _bootstrap.World, hellos: list[_Hello]) -> _job.Job:
 
     mesh = Mesh(world, settings.timeout and max(settings.timeout, 60))
     memory = _core.Heap(world.me, world.n, stride, None)
-    add_chunk(memory, mesh, _core.CONTROL_BYTES, on_host=True)
+    try:
+        add_chunk(memory, mesh, _core.CPU_RESERVED_BYTES, commits_ram=False)
+    except SharedFailure as failure:
+        raise failure.error from None
     runtime = _core.Runtime(
         memory,
         me=world.me,
@@ -84,10 +88,11 @@ def _start(world: _bootstrap.World, hellos: list[_Hello]) -> _job.Job:
         timeout_ns=settings.timeout_ns,
         crowded=busy_threads > len(set.union(*(hello.cores for hello in hellos))),
         sockets=mesh.descriptors(),
+        hosts=[pe // (settings.host_pes or world.n) for pe in range(world.n)],
         first_index=settings.first_index,
         seed=settings.unruly_seed,
     )
-    heap = SymmetricHeap(memory, runtime, mesh, _core.CONTROL_BYTES, on_gpu=False)
+    heap = SymmetricHeap(memory, runtime, mesh, _core.CPU_RESERVED_BYTES, on_gpu=False)
     return _job.Job(world.me, world.n, settings, mesh, runtime, {"cpu": heap})
 
 
@@ -101,9 +106,9 @@ def finalize() -> None:
         return
     try:
         if not job.runtime.reported:
-            for queue_pair in job.queue_pairs:
-                queue_pair.quiet()
-            job.runtime.leave()
+            with _job.committed("finalize"):
+                job.quiet_all()
+                job.runtime.leave()
     finally:
         _close(job)
 
@@ -129,7 +134,7 @@ def _finalize_at_exit() -> None:
         return
     try:
         finalize()
-    except Error:
+    except BaseException:
         traceback.print_exc(limit=0)
         _await_peers(job)
         _bootstrap.abort(1)

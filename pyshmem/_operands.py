@@ -1,12 +1,12 @@
-"""Operands that the compiled core cannot use as they are. It calls these by name."""
+"""Other libraries' arrays and streams, and Python's values, as operands. The compiled core calls these."""
 
-import contextlib
 import numbers
+import sys
 from typing import Any
 
 import numpy
 
-from . import _core, _job
+from ._values import as_values
 
 Array = Any  # a numpy.ndarray or a cupy.ndarray
 
@@ -24,11 +24,49 @@ def _existing_array(obj: Any) -> Array | None:
         return obj
     if not hasattr(obj, "__dlpack__"):
         return None
-    if obj.__dlpack_device__()[0] in _DLPACK_HOST:
-        return numpy.from_dlpack(obj)
-    import cupy
+    torch = sys.modules.get("torch")
+    if torch and isinstance(obj, torch.Tensor):
+        return _from_torch(torch, obj)
+    return _from_dlpack(obj)
 
-    return obj if isinstance(obj, cupy.ndarray) else cupy.from_dlpack(obj)
+
+def _from_dlpack(obj: Any) -> Array:
+    if obj.__dlpack_device__()[0] not in _DLPACK_HOST:
+        import cupy
+
+        return obj if isinstance(obj, cupy.ndarray) else cupy.from_dlpack(obj)
+    array = numpy.from_dlpack(obj)
+    return array if array.flags.writeable or _says_if_read_only(obj) else numpy.asarray(_Writable(array))
+
+
+def _from_torch(torch: Any, tensor: Any) -> Array:
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError("a tensor's memory must hold its values: call resolve_conj() or resolve_neg() first")
+    if tensor.dtype != torch.bfloat16:
+        return _from_dlpack(tensor.detach())
+    import ml_dtypes
+
+    return _from_dlpack(tensor.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
+
+
+def _says_if_read_only(obj: Any) -> bool:
+    """Before version 1, DLPack could not, and NumPy assumes the worst."""
+    try:
+        return "versioned" in repr(obj.__dlpack__(max_version=(1, 0)))
+    except TypeError:
+        return False
+
+
+class _Writable:
+    def __init__(self, array: numpy.ndarray[Any, Any]) -> None:
+        self._owner = array
+        self.__array_interface__ = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+
+
+def runs_on_gpu(target: Any, source: Any) -> bool:
+    """Where a collective with these operands was meant to run, however wrong they are."""
+    operand = next((obj for obj in (target, source) if hasattr(obj, "__dlpack_device__")), None)
+    return operand is not None and operand.__dlpack_device__()[0] not in _DLPACK_HOST
 
 
 def as_array(obj: Any) -> Array:
@@ -49,56 +87,6 @@ def as_source(obj: Any, dtype: numpy.dtype[Any]) -> Array:
     return as_values(obj, dtype) if isinstance(obj, _VALUES) else require_array(obj, "source")
 
 
-def as_values(obj: Any, dtype: numpy.dtype[Any]) -> numpy.ndarray[Any, Any]:
-    """Python values in `dtype`. They may be rounded to a float type, but not otherwise change."""
-    if dtype.kind in "SUMm" or dtype.names:
-        values = numpy.array(obj, dtype)
-        if dtype.kind in "SU" and (numpy.array(obj, dtype.kind) != values).any():
-            raise ValueError(f"{obj!r} is too long for dtype {dtype}")
-        return values
-
-    given = numpy.array(obj)
-    integral = dtype.kind in "biu"
-    if given.dtype.kind == "O" or (integral and given.dtype.kind == "f"):
-        given = numpy.array(obj, object)  # NumPy rounds a mix of large integers to floats.
-        numeric = all(isinstance(value, numbers.Real) for value in given.flat)
-    else:
-        numeric = given.dtype.kind not in "SUMm" and (given.dtype.kind != "c" or dtype.kind == "c")
-    if not numeric:
-        raise TypeError(f"{_brief(obj)} cannot be taken as dtype {dtype}")
-    return _as_integers(given, dtype) if integral else _as_floats(given, dtype)
-
-
-def _as_integers(given: numpy.ndarray[Any, Any], dtype: numpy.dtype[Any]) -> numpy.ndarray[Any, Any]:
-    if given.dtype.kind not in "biu":
-        for value in given.flat:
-            if not abs(value) < float("inf") or value != int(value):
-                raise TypeError(f"{value} is not an integer, as dtype {dtype} requires")
-    low, high = (0, 1) if dtype.kind == "b" else (numpy.iinfo(dtype).min, numpy.iinfo(dtype).max)
-    for value in (given.min(), given.max()) if given.size else ():
-        if not low <= int(value) <= high:
-            raise ValueError(f"{value} is out of range for dtype {dtype}")
-    return given.astype(dtype)
-
-
-def _as_floats(given: numpy.ndarray[Any, Any], dtype: numpy.dtype[Any]) -> numpy.ndarray[Any, Any]:
-    try:
-        wide = given.astype(numpy.longdouble) if given.dtype.kind == "O" else given
-    except (OverflowError, ValueError):
-        raise ValueError(f"a value is out of range for dtype {dtype}") from None
-    with numpy.errstate(over="ignore", invalid="ignore"):
-        values = wide.astype(dtype)
-    overflowed = numpy.isfinite(wide) & ~numpy.isfinite(values)
-    if overflowed.any():
-        raise ValueError(f"{wide[overflowed][0]} is out of range for dtype {dtype}")
-    return values
-
-
-def _brief(obj: Any) -> str:
-    text = repr(obj)
-    return text if len(text) <= 60 else f"{text[:57]}..."
-
-
 def as_bits(obj: Any, dtype: numpy.dtype[Any]) -> int:
     """One number, as the bits of a word of `dtype`."""
     array = as_source(obj, dtype)
@@ -116,39 +104,3 @@ def stream_pointer(stream: Any) -> int:
         if hasattr(stream, name):
             return int(getattr(stream, name))
     raise TypeError(f"stream must be a CuPy or PyTorch stream, not {type(stream).__name__}")
-
-
-def copy_beside(array: Array, neighbour: Array) -> Array:
-    """A private copy of `array` on the device of `neighbour`, made in the current stream's order."""
-    if on_gpu(neighbour):
-        import cupy
-
-        with neighbour.device:
-            # CuPy would read pinned memory in place, after we have returned.
-            return cupy.array(array) if on_gpu(array) else cupy.asarray(numpy.array(array))
-    if not on_gpu(array):
-        return array.copy()
-    job = _job.current()
-    if "cuda" in job.heaps:
-        job.runtime.synchronize("a copy to the host")  # Unlike CuPy's wait, this one answers Ctrl-C.
-    return array.get()
-
-
-def staged_get(target: Array, source: Array, pe: int, count: int) -> None:
-    """A get whose target is on another device than its source, or overlaps it."""
-    shape = () if source.ndim == 0 else (count,)
-    if on_gpu(source):
-        import cupy
-
-        with source.device:
-            landed = cupy.empty(shape, source.dtype)
-    else:
-        landed = numpy.empty(shape, source.dtype)
-    _core.get(landed, source, pe, landed.size)
-    if on_gpu(landed) or on_gpu(target):
-        landed = copy_beside(landed, target)
-    with target.device if on_gpu(target) else contextlib.nullcontext():
-        if count == target.size:
-            target[...] = landed.reshape(target.shape) if source.ndim else landed
-        else:
-            target.flat[:count] = landed

@@ -16,9 +16,10 @@ _FOREVER_NS = 2**62
 class Settings:
     transport: str
     timeout: float
-    # For tests: where rings and epochs start counting, and a seed that makes the engine delay and reorder.
-    first_index: int
-    unruly_seed: int | None
+    # For tests:
+    first_index: int  # where rings and epochs start counting
+    unruly_seed: int | None  # makes the engine delay and reorder
+    host_pes: int  # if not 0, collectives take each run of this many PEs for a host
 
     @property
     def timeout_ns(self) -> int:
@@ -32,6 +33,7 @@ def read(transport: str | None, timeout: float | None) -> Settings:
         timeout=_timeout(timeout),
         first_index=int(os.environ.get("PYSHMEM_TEST_FIRST_INDEX") or 0),
         unruly_seed=int(seed) if seed else None,
+        host_pes=int(os.environ.get("PYSHMEM_TEST_HOST_PES") or 0),
     )
 
 

@@ -79,7 +79,11 @@ class QueuePair:
         return _gpu.by_value(self._pair.handle())
 
     def put_nbi(self, target: Array, source: Any, *, signaled: bool = False, ring: bool = True) -> None:
-        """Posts a write. `signaled` asks for a CQE; without `ring`, the WQE waits for a later doorbell."""
+        """Posts a write. `signaled` asks for a CQE; without `ring`, the WQE waits for a later doorbell.
+
+        A local operand that is not contiguous, as a scalar is not when it fills the target, passes through a
+        buffer. The call then rings and waits.
+        """
         self._pair.transfer(True, target, source, bool(signaled), bool(ring))
 
     def get_nbi(self, target: Array, source: Array, *, signaled: bool = False, ring: bool = True) -> None:

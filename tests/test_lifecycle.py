@@ -137,15 +137,15 @@ def test_the_wrong_launcher_is_named(job):
 
 def test_the_heap_costs_nothing_until_allocated(job):
     program = """
-        def mapped():
-            ours = [line for line in open("/proc/self/maps") if "memfd:pyshmem" in line]
-            spans = [line.split()[0].split("-") for line in ours]
-            return sum(int(end, 16) - int(start, 16) for start, end in spans) >> 20
+        def taken():
+            return int(open("/proc/self/status").read().split("RssShmem:")[1].split()[0]) >> 10
+        from mpi4py import MPI
+        start = taken()
         shmem.init()
-        before, a = mapped(), shmem.empty(100 << 20, "u1")
-        say((before, mapped()))
+        before, a = taken() - start, shmem.ones(100 << 20, "u1")
+        say((before <= 1, 100 <= taken() - start <= 103))
     """
-    assert lines(job(2, program)) == ["(0, 204)"] * 2
+    assert lines(job(2, program)) == ["(True, True)"] * 2
 
 
 @both_transports
@@ -211,11 +211,40 @@ def test_a_wait_answers_ctrl_c_and_times_out(job):
         ("1 / 0", "PE 1 ended with ZeroDivisionError"),
         ("sys.exit(0)", "PE 1 left the job while PE 0 called barrier_all"),
         ("shmem.global_exit(7)", ""),
+        ("shmem._job.Job.quiet_all = lambda job: 1 / 0; sys.exit(0)", "PE 1 failed in finalize"),
     ],
 )
 def test_a_pe_that_ends_early_ends_the_job(job, ending, named):
     result = job(2, f"shmem.init(timeout=0)\nif shmem.my_pe(): {ending}\nshmem.barrier_all()\nsay('passed')")
     assert result.returncode != 0 and not result.stdout and named in result.stderr, result.stderr
+
+
+def test_a_daemon_thread_may_be_waiting_at_exit(job):
+    program = """
+        shmem.init()
+        word = shmem.zeros(1, int)
+        threading.Thread(target=outcome, args=(shmem.wait_until, word, "==", 1), daemon=True).start()
+        time.sleep(0.3)
+    """
+    result = job(None, program, PYTHONMALLOC="debug")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_one_pes_trouble_in_an_allocation(job):
+    """Lack of memory is shared, and the job goes on. Dropping out part way fails the job."""
+    program = """
+        class Greedy:
+            def __array__(self, dtype=None, copy=None):
+                raise MemoryError
+        shmem.init()
+        say(outcome(shmem.array, Greedy() if shmem.my_pe() else [1]).split(":")[0])
+        shmem.barrier_all()
+        if shmem.my_pe():
+            shmem._arrays._view = lambda *arguments: 1 / 0
+        say(outcome(shmem.zeros, 3).split(":")[0])
+        outcome(shmem.finalize)
+    """
+    assert lines(job(2, program)) == ["MemoryError"] * 2 + ["PeerError", "ZeroDivisionError"]
 
 
 KERNELS = '''

@@ -27,6 +27,7 @@ def run_suite(n, transport, device, *flags, **env):
         pytest.param(2, "direct", LARGE, id="2-direct-large"),
         pytest.param(2, "loopback", LARGE, id="2-loopback-large"),
         pytest.param(3, "loopback", HOSTILE, id="3-loopback-hostile"),
+        pytest.param(5, "loopback", {"PYSHMEM_TEST_HOST_PES": 2}, id="5-loopback-hosts"),
         pytest.param(8, "direct", {}, id="8-direct"),
     ],
 )

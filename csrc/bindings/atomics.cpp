@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "fastcall.h"
+#include "handles.h"
 #include "operand.h"
 
 namespace pyshmem::core {
@@ -39,57 +40,96 @@ constexpr Variant kVariants[] = {
     {"atomic_fetch_max", Atomic::Max, true, Takes::Value, "raises, to at least `value`,"},
 };
 
-nb::object apply(const Variant& variant, PyObject* object, PyObject* cond, PyObject* value, PyObject* rank,
-                 PyObject* ctx) {
-  default_context(ctx);
-  const Current runtime = Current::healthy();
-  const int pe = peer(runtime->job, rank);
-  const SymmetricWord target(runtime->job, variant.name, object, "target");
-  target.require_support(variant.name, variant.op);
-  const u64 one = with_type(target.word, []<class T>(T) { return bit_cast<u64>(T{1}); });
-  const AtomicCall atomic{variant.op, target.word, value ? target.bits(value) : one,
-                          cond ? target.bits(cond) : 0};
+struct Given {
+  PyObject *fetch, *target, *cond, *value, *pe, *ctx;
+};
 
-  u64 old = 0;
-  if (target.operand.on_gpu) {
-    runtime->run_on_stream(variant.name, [&](Call& call, StreamPath& path, cuda::Stream stream) {
-      if (!variant.fetching) return path.update(call, stream, target.address, atomic, pe);
-      old = path.fetch(call, stream, target.address, atomic, pe);
-    });
-  } else {
-    runtime->run_on_host(variant.name, [&](Call& call) {
-      old = runtime->job.host.atomic(call, target.address, atomic, pe, variant.fetching);
-    });
-  }
-  return variant.fetching ? target.number(old) : nb::none();
+// Where an _nbi call's result goes.
+void check_fetch(const Operand& fetch, const SymmetricWord& target) {
+  fetch.require_writable();
+  target.operand.require_dtype_of(fetch);
+  if (fetch.view.count != 1)
+    refuse(ErrorKind::Value, "fetch must be one element, not shape ", fetch.view.shape_text());
 }
 
+nb::object apply(const char* name, const Variant& variant, const Given& given) {
+  const Current runtime = Current::healthy();
+  const auto context = choose_context(runtime->job, given.ctx);
+  const int pe = peer(*context, given.pe);
+  const SymmetricWord target(runtime->job, name, given.target, "target");
+  target.require_support(name, variant.op);
+  const u64 one = with_type(target.word, []<class T>(T) { return bit_cast<u64>(T{1}); });
+  const AtomicCall atomic{variant.op, target.word, given.value ? target.bits(given.value) : one,
+                          given.cond ? target.bits(given.cond) : 0};
+  std::unique_ptr<const Operand> fetch;
+  if (given.fetch) check_fetch(*(fetch = std::make_unique<Operand>(given.fetch, "fetch")), target);
+
+  // A kernel can store the result itself, in which case the host need not wait for it.
+  const bool by_kernel = fetch && fetch->on_gpu && target.operand.on_gpu &&
+                         fetch->gpu_ordinal == target.operand.gpu_ordinal &&
+                         reinterpret_cast<u64>(fetch->view.data) % fetch->view.itemsize == 0;
+  u64 old = 0;
+  if (target.operand.on_gpu) {
+    runtime->run_on_stream(name, [&](Call& call, StreamPath& path, cuda::Stream stream) {
+      if (variant.fetching && !by_kernel)
+        return void(old = path.fetch(call, stream, target.address, atomic, pe));
+      path.update(call, stream, target.address, atomic, pe, by_kernel ? fetch->view.data : nullptr);
+    });
+  } else {
+    runtime->run_on_host(name, *context, [&](Call& call) {
+      old = context->path.atomic(call, target.address, atomic, pe, variant.fetching);
+    });
+  }
+  if (!fetch) return variant.fetching ? target.number(old) : nb::none();
+
+  if (by_kernel) {
+    runtime->hold_for_streams(fetch->object);
+  } else if (fetch->on_gpu) {
+    static const nb::handle assign_bits = helper("_staging", "assign_bits");
+    assign_bits(nb::handle(fetch->object), old);
+  } else {
+    std::memcpy(fetch->view.data, &old, fetch->view.itemsize);
+  }
+  return nb::none();
+}
+
+// The parameters, of which a blocking call lacks the first.
+constexpr const char* kNames[][6] = {{"fetch", "target", "pe", "ctx"},
+                                     {"fetch", "target", "value", "pe", "ctx"},
+                                     {"fetch", "target", "cond", "value", "pe", "ctx"}};
+
 template <size_t I>
+const char* nbi_name() {
+  static const std::string nbi = text(kVariants[I].name, "_nbi");
+  return nbi.c_str();
+}
+
+template <size_t I, bool Nbi>
 nb::object atomic_call(const Passed& passed) {
   constexpr const Variant& variant = kVariants[I];
-  if constexpr (variant.takes == Takes::Nothing) {
-    const auto [target, pe, ctx] = arguments(variant.name, passed, {2, 3}, {"target", "pe", "ctx"});
-    return apply(variant, target, nullptr, nullptr, pe, ctx);
-  } else if constexpr (variant.takes == Takes::Value) {
-    const auto [target, value, pe, ctx] =
-        arguments(variant.name, passed, {3, 4}, {"target", "value", "pe", "ctx"});
-    return apply(variant, target, nullptr, value, pe, ctx);
-  } else {
-    const auto [target, cond, value, pe, ctx] =
-        arguments(variant.name, passed, {4, 5}, {"target", "cond", "value", "pe", "ctx"});
-    return apply(variant, target, cond, value, pe, ctx);
-  }
+  constexpr size_t kOperands = size_t(variant.takes), kCount = 3 + kOperands + Nbi;
+  const char* name = Nbi ? nbi_name<I>() : variant.name;
+  const auto got = arguments<kCount>(name, passed, {kCount - 1, kCount}, kNames[kOperands] + !Nbi);
+  return apply(name, variant,
+               {Nbi ? got[0] : nullptr, got[Nbi], kOperands == 2 ? got[Nbi + 1] : nullptr,
+                kOperands ? got[kCount - 3] : nullptr, got[kCount - 2], got[kCount - 1]});
 }
 
 template <size_t I>
 void define_variant(nb::module_& module) {
-  constexpr const char* kParameters[] = {"target, pe, ctx=None", "target, value, pe, ctx=None",
-                                         "target, cond, value, pe, ctx=None"};
-  const Variant& variant = kVariants[I];
-  define<atomic_call<I>>(
-      module, variant.name, kParameters[int(variant.takes)],
-      text("Atomically ", variant.effect, " PE `pe`'s copy of `target`, one symmetric element.\n\n",
-           variant.fetching ? "Returns the value that it had." : "It is complete after quiet."));
+  constexpr const char* kOperands[] = {"", "value, ", "cond, value, "};
+  constexpr const Variant& variant = kVariants[I];
+  const std::string parameters = text("target, ", kOperands[int(variant.takes)], "pe, ctx=None");
+  const std::string effect =
+      text("Atomically ", variant.effect, " PE `pe`'s copy of `target`, one symmetric element.\n\n");
+  define<atomic_call<I, false>>(
+      module, variant.name, parameters.c_str(),
+      effect + (variant.fetching ? "Returns the value that it had." : "It is complete after quiet."));
+  if constexpr (variant.fetching) {
+    define<atomic_call<I, true>>(
+        module, nbi_name<I>(), ("fetch, " + parameters).c_str(),
+        effect + "After quiet, the one-element array `fetch` holds the value that it had.");
+  }
 }
 
 }  // namespace

@@ -26,7 +26,7 @@ void match_arguments(const char* function, const Passed& passed, Parameters coun
 // The arguments in the order of `names`. An optional one that is absent or None is null.
 template <size_t N>
 std::array<PyObject*, N> arguments(const char* function, const Passed& passed, Parameters counts,
-                                   const char* const (&names)[N]) {
+                                   const char* const* names) {
   std::array<PyObject*, N> out{};
   if (passed.positional == counts.required && !passed.keywords) [[likely]] {
     for (size_t i = 0; i < counts.required; ++i) out[i] = passed.values[i];
@@ -34,6 +34,12 @@ std::array<PyObject*, N> arguments(const char* function, const Passed& passed, P
     match_arguments(function, passed, counts, names, N, out.data());
   }
   return out;
+}
+
+template <size_t N>
+std::array<PyObject*, N> arguments(const char* function, const Passed& passed, Parameters counts,
+                                   const char* const (&&names)[N]) {
+  return arguments<N>(function, passed, counts, +names);
 }
 
 template <nb::object (*Function)(const Passed&)>

@@ -4,8 +4,8 @@
 namespace pyshmem::core {
 
 void set_python_error(const Error& error) {
-  constexpr const char* kOurs[] = {"TimeoutError", "MismatchError", "PeerError", "TransportError",
-                                   "KernelError"};
+  constexpr const char* kOurs[] = {"IndexValueError", "TimeoutError",   "MismatchError",
+                                   "PeerError",       "TransportError", "KernelError"};
   PyObject* const builtin[] = {PyExc_ValueError, PyExc_TypeError, PyExc_MemoryError, PyExc_RuntimeError};
   const size_t kind = size_t(error.kind);
   const nb::object type =
@@ -18,8 +18,8 @@ void set_python_error(const Error& error) {
                   nb::steal(PyUnicode_DecodeUTF8(message.data(), message.size(), "replace")).ptr());
 }
 
-nb::handle helper(const char* name) {
-  return nb::object(nb::module_::import_("pyshmem._operands").attr(name)).release();
+nb::handle helper(const char* module, const char* name) {
+  return nb::object(nb::module_::import_(text("pyshmem.", module).c_str()).attr(name)).release();
 }
 
 }  // namespace pyshmem::core
@@ -40,5 +40,8 @@ NB_MODULE(_core, module) {
   bind_rma(module);
   bind_atomics(module);
   bind_sync(module);
+  bind_add_at(module);
+  bind_handles(module);
+  bind_collectives(module);
   bind_queue_pair(module);
 }

@@ -7,8 +7,6 @@ namespace {
 
 PyTypeObject* cupy_type = nullptr;  // known once one has been seen
 
-std::string dtype_text(const Operand& operand) { return str(reinterpret_cast<PyObject*>(operand.dtype)); }
-
 std::optional<Word> word_type(const PyArray_Descr* dtype) {
   const auto size = PyDataType_ELSIZE(dtype);
   if ((size != 4 && size != 8) || !PyArray_ISNBO(dtype->byteorder)) return {};
@@ -48,6 +46,21 @@ void Operand::replace(nb::object array) {
   PyArray_Check(owned_.ptr()) ? take_numpy(owned_.ptr()) : take_cupy(owned_.ptr());
 }
 
+void Operand::materialize() {
+  if (object) return;
+  Py_INCREF(dtype);
+  PyObject* array = PyArray_Empty(0, nullptr, dtype, 0);
+  if (!array) throw nb::python_error();
+  std::memcpy(PyArray_DATA(reinterpret_cast<PyArrayObject*>(array)), &scalar_, view.itemsize);
+  replace(nb::steal(array));
+}
+
+Word Operand::require_word(const char* call) const {
+  if (const auto word = word_type(dtype)) return *word;
+  refuse(ErrorKind::Type, call, " does not exist for dtype ", dtype_text(),
+         ": it takes 32- and 64-bit integers and floats");
+}
+
 void Operand::take_cupy(PyObject* array_object) {
   static const auto intern = [](const char* name) { return nb::handle(PyUnicode_InternFromString(name)); };
   static const nb::handle kData = intern("data"), kPtr = intern("ptr"), kDevice = intern("device_id"),
@@ -81,7 +94,7 @@ void Operand::take_cupy(PyObject* array_object) {
 
 void Operand::take_other(PyObject* other, const char* role) {
   if (Py_TYPE(other) == cupy_type) return take_cupy(other);
-  static const nb::handle require_array = helper("require_array");
+  static const nb::handle require_array = helper("_operands", "require_array");
   replace(require_array(nb::handle(other), role));
 }
 
@@ -96,18 +109,18 @@ void Operand::take_source(PyObject* source, const Operand& target) {
     on_gpu = writable = false;
     return;
   }
-  static const nb::handle as_source = helper("as_source");
+  static const nb::handle as_source = helper("_operands", "as_source");
   replace(as_source(nb::handle(source), nb::handle(reinterpret_cast<PyObject*>(target.dtype))));
 }
 
 void Operand::compare_dtypes(const Operand& target) const {
   if (PyArray_EquivTypes(dtype, target.dtype)) return;
-  refuse(ErrorKind::Type, "the source has dtype ", dtype_text(*this), " and the target ", dtype_text(target));
+  refuse(ErrorKind::Type, "the source has dtype ", dtype_text(), " and the target ", target.dtype_text());
 }
 
 void not_symmetric(const Heap* heap, const Operand& operand, const char* role) {
   const bool was = heap && heap->within_own_part(operand.view.data);
-  refuse(ErrorKind::Value, "the ", role, " (shape ", operand.view.shape_text(), ", ", dtype_text(operand),
+  refuse(ErrorKind::Value, "the ", role, " (shape ", operand.view.shape_text(), ", ", operand.dtype_text(),
          ") ",
          was ? "has been freed, or reaches outside its symmetric array"
              : "is not symmetric: it must be a view of an array that pyshmem allocated on this PE");
@@ -123,13 +136,7 @@ i64 integer_slowly(PyObject* object, const char* role) {
 }
 
 SymmetricWord::SymmetricWord(const Job& job, const char* call, PyObject* object, const char* role)
-    : operand(object, role), address(operand.view.data) {
-  const auto type = word_type(operand.dtype);
-  if (!type) {
-    refuse(ErrorKind::Type, call, " does not exist for dtype ", dtype_text(operand),
-           ": it takes 32- and 64-bit integers and floats");
-  }
-  word = *type;
+    : operand(object, role), address(operand.view.data), word(operand.require_word(call)) {
   if (operand.view.count != 1) {
     refuse(ErrorKind::Value, "the ", role, " of ", call, " must be one element, such as a[3:4], not shape ",
            operand.view.shape_text());
@@ -143,7 +150,7 @@ SymmetricWord::SymmetricWord(const Job& job, const char* call, PyObject* object,
 
 u64 SymmetricWord::bits(PyObject* value) const {
   if (const auto quick = quick_bits(value, word)) return *quick;
-  static const nb::handle as_bits = helper("as_bits");
+  static const nb::handle as_bits = helper("_operands", "as_bits");
   return nb::cast<u64>(as_bits(nb::handle(value), nb::handle(reinterpret_cast<PyObject*>(operand.dtype))));
 }
 
@@ -152,12 +159,12 @@ nb::object SymmetricWord::number(u64 bits) const {
 }
 
 void SymmetricWord::require_signal() const {
-  if (word != Word::Uint64) refuse(ErrorKind::Type, "a signal has dtype uint64, not ", dtype_text(operand));
+  if (word != Word::Uint64) refuse(ErrorKind::Type, "a signal has dtype uint64, not ", operand.dtype_text());
 }
 
 void SymmetricWord::require_support(const char* call, Atomic op) const {
   if (is_bitwise(op) && is_float(word))
-    refuse(ErrorKind::Type, call, " does not exist for dtype ", dtype_text(operand));
+    refuse(ErrorKind::Type, call, " does not exist for dtype ", operand.dtype_text());
   if (op != Atomic::Fetch) operand.require_writable();
 }
 

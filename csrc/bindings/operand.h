@@ -21,6 +21,11 @@ class Operand {
 
   // Takes another array in this one's place.
   void replace(nb::object array);
+  // Gives a scalar an object.
+  void materialize();
+
+  std::string dtype_text() const { return str(reinterpret_cast<PyObject*>(dtype)); }
+  Word require_word(const char* call) const;
 
   View view;
   PyArray_Descr* dtype;
@@ -83,20 +88,27 @@ inline i64 integer(PyObject* object, const char* role) {
   return overflow ? integer_slowly(object, role) : value;
 }
 
-inline int peer(const Job& job, PyObject* object) {
-  const i64 pe = integer(object, "pe");
-  if (u64(pe) >= u64(job.health.pes())) {
-    refuse(ErrorKind::Value, "PE ", pe, " is out of range: the job has ", job.health.pes(), " PEs");
-  }
-  return int(pe);
+// A `pe` argument, as a rank among `members`.
+inline int member(const Members& members, PyObject* object) {
+  const i64 rank = integer(object, "pe");
+  if (u64(rank) >= u64(members.size))
+    refuse(ErrorKind::Value, "PE ", rank, " is out of range: there are ", members.size, " PEs");
+  return int(rank);
+}
+
+// The same, as a PE of the job.
+inline int peer(const Context& context, PyObject* object) {
+  return context.members.pe(member(context.members, object));
+}
+
+// Whether `local` shares bytes with the peer's copy of `remote`, as in a put to oneself.
+inline bool overlap(const Heap& heap, int pe, const Operand& remote, const Operand& local) {
+  const auto there = remote.view.extent(), here = local.view.extent();
+  return here.low < heap.on(pe, there.high) && heap.on(pe, there.low) < here.high;
 }
 
 inline std::optional<i64> optional_size(PyObject* size) {
   return size ? std::optional(integer(size, "size")) : std::nullopt;
-}
-
-inline void default_context(PyObject* ctx) {
-  if (ctx) refuse(ErrorKind::Type, "ctx must be None, the default context, not ", type_name(ctx));
 }
 
 // One aligned 32- or 64-bit number in a symmetric array.

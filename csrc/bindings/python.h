@@ -19,8 +19,8 @@ namespace pyshmem::core {
 
 void set_python_error(const Error& error);
 
-// A function of pyshmem._operands, which does in Python what need not be quick.
-nb::handle helper(const char* name);
+// A function of one of our modules, which does in Python what need not be quick.
+nb::handle helper(const char* module, const char* name);
 
 inline std::string str(nb::handle object) { return nb::str(object).c_str(); }
 inline const char* type_name(PyObject* object) { return Py_TYPE(object)->tp_name; }
@@ -29,6 +29,9 @@ void bind_setup(nb::module_& module);
 void bind_rma(nb::module_& module);
 void bind_atomics(nb::module_& module);
 void bind_sync(nb::module_& module);
+void bind_add_at(nb::module_& module);
+void bind_handles(nb::module_& module);
+void bind_collectives(nb::module_& module);
 void bind_queue_pair(nb::module_& module);
 
 }  // namespace pyshmem::core

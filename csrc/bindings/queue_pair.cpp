@@ -13,7 +13,7 @@ class QueuePair {
   QueuePair(nb::handle rank, u32 depth, bool for_kernels) {
     const Current runtime = Current::healthy();
     Job& job = runtime->job;
-    const int pe = peer(job, rank.ptr());
+    const int pe = peer(job.context, rank.ptr());
     owner_ = nb::borrow(runtime.object());
     runtime->run("QueuePair", [&](Call& call) {
       call.block();
@@ -38,6 +38,8 @@ class QueuePair {
     if (local.on_gpu && transfer.local.rank)
       refuse(ErrorKind::Value, name, " needs a local GPU operand to be contiguous");
     if (!transfer.bytes) return;
+    if (overlap(heap, use.queue->memory().pe, remote, local))
+      refuse(ErrorKind::Value, "the operands of ", name, " overlap");
 
     if (remote.on_gpu || local.on_gpu) use.reach_gpu();
     count_bytes(&use.queue->ring()->counters, transfer.direction, transfer.bytes);

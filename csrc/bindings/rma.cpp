@@ -1,15 +1,10 @@
 // put, get and put_signal.
 #include "fastcall.h"
+#include "handles.h"
 #include "operand.h"
 
 namespace pyshmem::core {
 namespace {
-
-// Whether `local` shares bytes with the peer's copy of `remote`, as in a put to oneself.
-bool overlap(const Heap& heap, int pe, const Operand& remote, const Operand& local) {
-  const auto there = remote.view.extent(), here = local.view.extent();
-  return here.low < heap.on(pe, there.high) && heap.on(pe, there.low) < here.high;
-}
 
 // Whether the transfer needs a copy of `local` beside `remote`.
 inline bool needs_staging(const Heap& heap, int pe, const Operand& remote, const Operand& local) {
@@ -17,25 +12,25 @@ inline bool needs_staging(const Heap& heap, int pe, const Operand& remote, const
   return overlap(heap, pe, remote, local);
 }
 
-[[gnu::always_inline]] inline void move_on_host(Runtime& runtime, const char* name, Transfer& transfer,
-                                                int pe, const Operand& local, bool blocking,
-                                                const SignalLaunch* signal) {
-  HostPath& host = runtime.job.host;
+[[gnu::always_inline]] inline void move_on_host(Runtime& runtime, Context& context, const char* name,
+                                                Transfer& transfer, int pe, const Operand& local,
+                                                bool blocking, const SignalLaunch* signal) {
+  HostPath& host = context.path;
   (transfer.direction == Direction::Put ? runtime.counted.bytes_put : runtime.counted.bytes_got) +=
       transfer.bytes;
   // A scalar's bytes do not outlive this call.
   const bool inlined = transfer.direction == Direction::Put && transfer.bytes <= kInlineLimit;
   const u32 flags = (blocking || !local.object) && !inlined ? kAwait : kEager;
-  runtime.run_on_host(name, [&](Call& call) {
+  runtime.run_on_host(name, context, [&](Call& call) {
     if (transfer.bytes) host.transfer(call, transfer, pe, signal ? kDefer : flags);
     if (signal) host.signal(call, signal->signal, signal->op, signal->value, pe, flags);
   });
-  if (!host.direct() && flags != kAwait && !inlined) runtime.hold_for_rings(name, local.object);
+  if (!host.direct() && flags != kAwait && !inlined) runtime.hold_for_rings(name, context, local.object);
 }
 
 [[gnu::noinline]] void move_on_gpu(Runtime& runtime, const char* name, const Transfer& transfer, int pe,
                                    const Operand& local, const SignalLaunch* signal) {
-  if (runtime.job.host.direct()) {
+  if (runtime.job.settings.direct) {
     (transfer.direction == Direction::Put ? runtime.counted.bytes_put : runtime.counted.bytes_got) +=
         transfer.bytes;
   }
@@ -70,10 +65,11 @@ SignalLaunch check_signal(const Job& job, const char* name, const SignalArgument
 }
 
 [[gnu::always_inline]] inline void put(const char* name, bool blocking, PyObject* to, PyObject* from,
-                                       PyObject* rank, PyObject* size,
+                                       PyObject* rank, PyObject* size, PyObject* ctx,
                                        const SignalArguments* signal_arguments) {
   const Current runtime = Current::healthy();
-  const int pe = peer(runtime->job, rank);
+  const auto context = choose_context(runtime->job, ctx);
+  const int pe = peer(*context, rank);
   const Operand target(to, "target");
   const Heap& heap = *symmetric_heap(runtime->job, target, "target");
   target.require_writable();
@@ -88,19 +84,21 @@ SignalLaunch check_signal(const Job& job, const char* name, const SignalArgument
   const bool by_value =
       target.on_gpu && !source.on_gpu && source.view.count == 1 && source.view.itemsize <= sizeof(Segment);
   if (transfer.bytes && !by_value && needs_staging(heap, pe, target, source)) [[unlikely]] {
-    static const nb::handle copy_beside = helper("copy_beside");
+    static const nb::handle copy_beside = helper("_staging", "copy_beside");
     source.replace(copy_beside(nb::handle(source.object), nb::handle(target.object)));
     transfer = Transfer(Direction::Put, target.view, source.view, count);
   }
   if (target.on_gpu)
     return move_on_gpu(*runtime, name, transfer, pe, source, signal_arguments ? &signal : nullptr);
-  move_on_host(*runtime, name, transfer, pe, source, blocking, signal_arguments ? &signal : nullptr);
+  move_on_host(*runtime, *context, name, transfer, pe, source, blocking,
+               signal_arguments ? &signal : nullptr);
 }
 
 [[gnu::always_inline]] inline void get(const char* name, bool blocking, PyObject* to, PyObject* from,
-                                       PyObject* rank, PyObject* size) {
+                                       PyObject* rank, PyObject* size, PyObject* ctx) {
   const Current runtime = Current::healthy();
-  const int pe = peer(runtime->job, rank);
+  const auto context = choose_context(runtime->job, ctx);
+  const int pe = peer(*context, rank);
   const Operand source(from, "source"), target(to, "target");
   const Heap& heap = *symmetric_heap(runtime->job, source, "source");
   target.require_writable();
@@ -110,13 +108,13 @@ SignalLaunch check_signal(const Job& job, const char* name, const SignalArgument
   if (!transfer.bytes) return;
 
   if (needs_staging(heap, pe, source, target)) [[unlikely]] {
-    static const nb::handle staged_get = helper("staged_get");
-    staged_get(nb::handle(target.object), nb::handle(source.object), pe,
-               transfer.bytes / target.view.itemsize);
+    static const nb::handle staged_get = helper("_staging", "staged_get");
+    staged_get(nb::handle(target.object), nb::handle(source.object), nb::handle(rank),
+               transfer.bytes / target.view.itemsize, nb::handle(ctx ? ctx : Py_None));
   } else if (source.on_gpu) {
     move_on_gpu(*runtime, name, transfer, pe, target, nullptr);
   } else {
-    move_on_host(*runtime, name, transfer, pe, target, blocking, nullptr);
+    move_on_host(*runtime, *context, name, transfer, pe, target, blocking, nullptr);
   }
 }
 
@@ -127,9 +125,8 @@ nb::object transfer_call(const Passed& passed) {
                                                      : "get_nbi";
   const auto [target, source, pe, size, ctx] =
       arguments(name, passed, {3, 5}, {"target", "source", "pe", "size", "ctx"});
-  default_context(ctx);
-  Way == Direction::Put ? put(name, Blocking, target, source, pe, size, nullptr)
-                        : get(name, Blocking, target, source, pe, size);
+  Way == Direction::Put ? put(name, Blocking, target, source, pe, size, ctx, nullptr)
+                        : get(name, Blocking, target, source, pe, size, ctx);
   return nb::none();
 }
 
@@ -138,9 +135,8 @@ nb::object put_signal_call(const Passed& passed) {
   constexpr const char* name = Blocking ? "put_signal" : "put_signal_nbi";
   const auto [target, source, pe, signal, value, sigop, size, ctx] =
       arguments(name, passed, {6, 8}, {"target", "source", "pe", "signal", "value", "sigop", "size", "ctx"});
-  default_context(ctx);
   const SignalArguments signal_arguments{signal, value, sigop};
-  put(name, Blocking, target, source, pe, size, &signal_arguments);
+  put(name, Blocking, target, source, pe, size, ctx, &signal_arguments);
   return nb::none();
 }
 

@@ -1,34 +1,46 @@
 #include "runtime.h"
 
+#include <unistd.h>
+
 namespace pyshmem::core {
 
-// A program that never calls quiet must not keep every operand for ever.
-constexpr size_t kMostHeld = 4096;
+// Python ends a daemon thread that asks for the GIL during shutdown by unwinding it, which would drop
+// references without the GIL. It stays here instead, until the process ends.
+void PythonCall::take_gil(PyThreadState* thread) {
+  struct Parking {
+    bool unwound = true;
+    ~Parking() {
+      while (unwound) pause();
+    }
+  } parking;
+  PyEval_RestoreThread(thread);
+  parking.unwound = false;
+}
 
-void Runtime::hold_for_rings(const char* name, nb::handle operand) {
-  held_for_rings.push_back(nb::borrow(operand));
-  if (held_for_rings.size() < kMostHeld) return;
-  const u64 held = released_ + held_for_rings.size();
-  run(name, [&](Call& call) { job.host.quiet(call); });
-  release(held);
+void Runtime::hold_for_rings(const char* name, Context& context, nb::handle operand) {
+  context.held.add(operand);
+  if (context.held.full()) quiet_rings(name, context);
+}
+
+void Runtime::quiet_rings(const char* name, Context& context) {
+  const u64 mark = context.held.mark();
+  run(name, [&](Call& call) { context.path.quiet(call); }, context.path.progress());
+  context.held.release(mark);
+}
+
+void Runtime::quiet_users_rings(const char* name) {
+  for (const auto& context : std::vector(job.contexts)) quiet_rings(name, *context);
 }
 
 void Runtime::hold_for_streams(nb::handle operand) {
   held_for_streams.emplace_back(job.gpu->path.log().latest(), nb::borrow(operand));
-  release(released_);
+  release_from_streams();
 }
 
-// Dropping an object can run any Python code, so the lists are put in order first.
-void Runtime::release(u64 held) {
-  std::vector<nb::object> dropped;
-  if (held > released_) {
-    const auto end = held_for_rings.begin() + (held - released_);
-    dropped.assign(std::move_iterator(held_for_rings.begin()), std::move_iterator(end));
-    held_for_rings.erase(held_for_rings.begin(), end);
-    released_ = held;
-  }
+void Runtime::release_from_streams() {
   while (!held_for_streams.empty() && held_for_streams.front().first <= job.gpu->path.log().finished()) {
-    dropped.push_back(std::move(held_for_streams.front().second));
+    // Dropping an object can run any Python code, so the list is put in order first.
+    const nb::object dropped = std::move(held_for_streams.front().second);
     held_for_streams.pop_front();
   }
 }

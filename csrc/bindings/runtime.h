@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "../calls/job.h"
+#include "job.h"
 #include "python.h"
 
 namespace pyshmem::core {
@@ -35,10 +35,12 @@ class PythonCall final : public Call {
     resume();
   }
 
- private:
   void resume() {
-    if (thread_) PyEval_RestoreThread(std::exchange(thread_, nullptr));
+    if (thread_) take_gil(std::exchange(thread_, nullptr));
   }
+
+ private:
+  static void take_gil(PyThreadState* thread);
 
   PyThreadState* thread_ = nullptr;
 };
@@ -47,8 +49,7 @@ class Runtime {
  public:
   Runtime(std::shared_ptr<Heap> heap, const Settings& settings) : job(std::move(heap), settings) {}
 
-  // Operands that the engine or a stream may still be using. They outlive the job.
-  std::vector<nb::object> held_for_rings;
+  // Operands that a stream may still be using, with their calls' numbers. They outlive the job.
   std::deque<std::pair<u64, nb::object>> held_for_streams;
 
   Job job;
@@ -57,17 +58,20 @@ class Runtime {
 
   template <class F>
   void run(const char* name, F f, Progress* progress = nullptr) {
-    PythonCall(name, job.health, progress ? progress : job.host.progress()).run(f);
+    PythonCall(name, job.health, progress ? progress : job.context.path.progress()).run(f);
   }
 
   // For a call on the CPU heap, which must not overtake fenced calls on the GPU's.
   template <class F>
-  void run_on_host(const char* name, F f) {
+  void run_on_host(const char* name, Context& context, F f) {
     Gpu* gpu = job.gpu.get();
-    run(name, [&](Call& call) {
-      if (gpu) gpu->path.respect_fence(call);
-      f(call);
-    });
+    run(
+        name,
+        [&](Call& call) {
+          if (gpu) gpu->path.respect_fence(call);
+          f(call);
+        },
+        context.path.progress());
   }
 
   // For a call on the GPU heap: `f` also gets the stream path and the current stream.
@@ -79,26 +83,41 @@ class Runtime {
 
   cuda::Stream current_stream() const { return cuda::Stream(nb::cast<u64>(stream_getter().attr("ptr"))); }
 
-  void hold_for_rings(const char* name, nb::handle operand);
+  void hold_for_rings(const char* name, Context& context, nb::handle operand);
   void hold_for_streams(nb::handle operand);
 
-  // Completes this PE's calls, runs `then` without the GIL if need be, and lets go of their operands.
+  // Completes a context's calls, runs `then` without the GIL if need be, and lets go of their operands.
   template <class F>
-  void quiet(const char* name, F then) {
+  void quiet(const char* name, Context& context, F then) {
     ++counted.quiets;
-    const auto stream = job.gpu ? std::optional(current_stream()) : std::nullopt;
-    const u64 held = released_ + held_for_rings.size();
-    run(name, [&](Call& call) {
-      job.quiet(call, stream);
-      then(call);
-    });
-    if (held > released_ || stream) release(held);
+    const bool with_gpu = bool(job.gpu);
+    const cuda::Stream stream = with_gpu ? current_stream() : nullptr;
+    const u64 mark = context.held.mark();
+    run(
+        name,
+        [&](Call& call) {
+          context.path.quiet(call);
+          if (with_gpu) job.gpu->path.quiet(call, stream);
+          then(call);
+        },
+        context.path.progress());
+    context.held.release(mark);
+    if (with_gpu) release_from_streams();
   }
 
- private:
-  void release(u64 held);
+  // The same for all contexts.
+  template <class F>
+  void quiet_all(const char* name, F then) {
+    if (!job.contexts.empty()) quiet_users_rings(name);
+    quiet(name, job.context, then);
+  }
 
-  u64 released_ = 0;  // of all that were ever in held_for_rings
+  // These complete calls on the CPU heap only.
+  void quiet_rings(const char* name, Context& context);
+  void quiet_users_rings(const char* name);
+
+ private:
+  void release_from_streams();
 };
 
 nb::dict counters_dict(const Counters& counters);

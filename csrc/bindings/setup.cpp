@@ -58,14 +58,14 @@ void bind_memory(nb::module_& module) {
 }
 
 void start_gpu(Runtime& self, const DeviceRef& device, const HeapRef& heap, bool one_gpu, bool time_sliced,
-               const std::map<std::string, u64>& kernels, nb::object stream_getter) {
+               u32 sm_share, const std::map<std::string, u64>& kernels, nb::object stream_getter) {
   Job& job = self.job;
   std::unique_ptr<Gpu> gpu;
   self.run("GPU start-up", [&](Call& call) {
     call.block();
     job.nic.register_chunk(*heap.heap);
-    gpu = std::make_unique<Gpu>(device.device, heap.heap, *job.heap, job.health, job.nic, job.host.direct(),
-                                GpuSharing{one_gpu, time_sliced}, kernels);
+    gpu = std::make_unique<Gpu>(device.device, heap.heap, *job.heap, job.health, job.nic, job.settings.direct,
+                                GpuSharing{one_gpu, time_sliced, sm_share}, kernels);
   });
   self.stream_getter = std::move(stream_getter);
   job.gpu = std::move(gpu);
@@ -74,7 +74,7 @@ void start_gpu(Runtime& self, const DeviceRef& device, const HeapRef& heap, bool
 u64 agree(Runtime& self, const std::string& description, u64 votes) {
   self.job.health.check();
   self.run(description.c_str(),
-           [&](Call& call) { votes = self.job.agreement.reach(call, Description(description), votes); });
+           [&](Call& call) { votes = self.job.world.agree(call, Signature(description), votes); });
   return votes;
 }
 
@@ -83,9 +83,9 @@ void leave(Runtime& self) {
   Job& job = self.job;
   job.health.check();
   self.run("finalize", [&, gpu = job.gpu.get()](Call& call) { gpu && gpu->path.idle(call, 0); });
-  self.quiet("finalize", [&](Call& call) {
-    job.agreement.reach(call, kFinalize, 0);
-    job.host.quiet(call);
+  self.quiet_all("finalize", [&](Call& call) {
+    job.world.agree(call, kFinalize);
+    job.context.path.quiet(call);
   });
 }
 
@@ -106,11 +106,12 @@ void bind_runtime(nb::module_& module) {
       .def(
           "__init__",
           [](Runtime* self, const HeapRef& heap, int me, bool direct, u64 timeout_ns, bool crowded,
-             std::vector<int> sockets, u64 first_index, std::optional<u64> seed) {
-            new (self) Runtime(heap.heap,
-                               {me, direct, timeout_ns, crowded, std::move(sockets), {first_index, seed}});
+             std::vector<int> sockets, std::vector<int> hosts, u64 first_index, std::optional<u64> seed) {
+            new (self) Runtime(
+                heap.heap,
+                {me, direct, timeout_ns, crowded, std::move(sockets), std::move(hosts), {first_index, seed}});
           },
-          "heap"_a, "me"_a, "direct"_a, "timeout_ns"_a, "crowded"_a, "sockets"_a, "first_index"_a,
+          "heap"_a, "me"_a, "direct"_a, "timeout_ns"_a, "crowded"_a, "sockets"_a, "hosts"_a, "first_index"_a,
           "seed"_a.none())
       .def("start_gpu", start_gpu)
       .def(
@@ -142,7 +143,10 @@ void bind_runtime(nb::module_& module) {
              return idle;
            })
       .def("quiet_host",
-           [](Runtime& self) { self.run("an allocation", [&](Call& call) { self.job.host.quiet(call); }); })
+           [](Runtime& self) {
+             self.quiet_users_rings("an allocation");
+             self.quiet_rings("an allocation", self.job.context);
+           })
       .def(
           "locate",
           [](const Runtime& self, nb::handle array) {
@@ -151,9 +155,10 @@ void bind_runtime(nb::module_& module) {
           },
           "array"_a.none())
       .def(
-          "check_pe", [](const Runtime& self, nb::handle pe) { return peer(self.job, pe.ptr()); },
+          "check_pe", [](const Runtime& self, nb::handle pe) { return peer(self.job.context, pe.ptr()); },
           "pe"_a.none())
       .def("stats", stats)
+      .def("check", [](Runtime& self) { self.job.health.check(); })
       .def_prop_ro("reported", [](const Runtime& self) { return self.job.health.reported(); })
       .def("fail", [](Runtime& self, const std::string& why) { self.job.health.fail(ErrorKind::Peer, why); })
       .def("leave", leave)
@@ -168,7 +173,7 @@ void bind_runtime(nb::module_& module) {
           },
           Released())
       .def_prop_ro("all_closed", [](const Runtime& self) {
-        return self.job.health.name_pes([](const Control& other) { return !load(&other.finished); }).empty();
+        return self.job.health.pes_where([](const Control& other) { return !load(&other.finished); }).empty();
       });
 }
 
@@ -178,8 +183,9 @@ void bind_setup(nb::module_& module) {
   bind_memory(module);
   bind_runtime(module);
   module.def("activate", Current::set, "runtime"_a.none());
-  module.def("gpu_reserved_bytes", DeviceContext::reserved_bytes);
-  module.attr("CONTROL_BYTES") = kControlBytes;
+  module.def("gpu_reserved_bytes", GpuLayout::bytes);
+  module.attr("CPU_RESERVED_BYTES") =
+      (Team::kReservedBytes + kWindowAlignment - 1) / kWindowAlignment * kWindowAlignment;
   module.attr("MAX_PES") = kMaxPes;
   module.attr("WINDOW_ALIGNMENT") = kWindowAlignment;
 }

@@ -1,9 +1,13 @@
 // Ordering and waiting: fence, quiet, barrier_all, wait_until and their kin.
 #include "fastcall.h"
+#include "handles.h"
 #include "operand.h"
 
 namespace pyshmem::core {
 namespace {
+
+// A look at a word on the GPU is a copy, so an idle PE takes fewer.
+constexpr u64 kGpuLookCost = 4;
 
 struct Spelling {
   const char *constant, *word, *symbol;
@@ -28,7 +32,7 @@ Cmp comparison(PyObject* object) {
 }
 
 cuda::Stream given_stream(PyObject* stream) {
-  static const nb::handle stream_pointer = helper("stream_pointer");
+  static const nb::handle stream_pointer = helper("_operands", "stream_pointer");
   return cuda::Stream(nb::cast<u64>(stream_pointer(nb::handle(stream))));
 }
 
@@ -54,7 +58,7 @@ u64 watch(Runtime& runtime, const char* name, const SymmetricWord& ivar, Done do
   u64 seen;
   if (ivar.operand.on_gpu) {
     runtime.run_on_stream(name, [&](Call& call, StreamPath& path, cuda::Stream stream) {
-      call.longest_sleep_ns *= 4;  // Each look is a copy from the GPU.
+      call.longest_sleep_ns *= kGpuLookCost;
       call.wait(Awaited::Value, me,
                 [&] { return done(seen = path.peek(call, stream, ivar.address, width)); });
     });
@@ -114,47 +118,62 @@ nb::object signal_fetch(const Passed& passed) {
 
 nb::object fence(const Passed& passed) {
   const auto [ctx] = arguments("fence", passed, {0, 1}, {"ctx"});
-  default_context(ctx);
   const Current runtime = Current::healthy();
-  runtime->run("fence",
-               [&, with_gpu = bool(runtime->job.gpu)](Call& call) { runtime->job.fence(call, with_gpu); });
+  const auto context = choose_context(runtime->job, ctx);
+  if (runtime->job.gpu) {
+    runtime->quiet_rings("fence", *context);  // A kernel cannot wait for a host ring.
+    runtime->job.gpu->path.fence();
+  } else {
+    context->path.fence();
+  }
   return nb::none();
 }
 
 // Calls on the CPU heap are completed here and now, as no stream can wait for them.
-[[gnu::noinline]] void enqueue(Runtime& runtime, const char* name, cuda::Stream stream,
+[[gnu::noinline]] void enqueue(Runtime& runtime, const char* name, Context& context, cuda::Stream stream,
                                void (StreamPath::*what)(Call&, cuda::Stream)) {
   ++runtime.counted.quiets;
-  runtime.run(name, [&, gpu = runtime.job.gpu.get()](Call& call) {
-    runtime.job.host.quiet(call);
-    if (gpu) (gpu->path.*what)(call, stream);
-  });
+  runtime.quiet_rings(name, context);
+  if (runtime.job.gpu) runtime.run(name, [&](Call& call) { (runtime.job.gpu->path.*what)(call, stream); });
 }
 
 nb::object quiet(const Passed& passed) {
   const auto [ctx, stream] = arguments("quiet", passed, {0, 1}, {"ctx", "stream"});
-  default_context(ctx);
   const Current runtime = Current::healthy();
+  const auto context = choose_context(runtime->job, ctx);
   if (stream) {
-    enqueue(*runtime, "quiet", given_stream(stream), &StreamPath::enqueue_quiet);
+    enqueue(*runtime, "quiet", *context, given_stream(stream), &StreamPath::enqueue_quiet);
   } else {
-    runtime->quiet("quiet", [](Call&) {});
+    runtime->quiet("quiet", *context, [](Call&) {});
   }
   return nb::none();
 }
 
 nb::object barrier_all(const Passed& passed) {
-  static constexpr Description kBarrier{"barrier_all()"};
+  static constexpr Signature kBarrier{"barrier_all()"};
   const auto [stream] = arguments("barrier_all", passed, {0, 0}, {"stream"});
   const Current runtime = Current::healthy();
   if (stream) {
     const cuda::Stream on = given_stream(stream);
     if (!runtime->job.gpu) nb::module_::import_("pyshmem._gpu").attr("current")();
-    enqueue(*runtime, "barrier_all", on, &StreamPath::enqueue_barrier);
+    runtime->quiet_users_rings("barrier_all");
+    enqueue(*runtime, "barrier_all", runtime->job.context, on, &StreamPath::enqueue_barrier);
   } else {
-    runtime->quiet("barrier_all", [&](Call& call) { runtime->job.agreement.reach(call, kBarrier, 0); });
+    runtime->quiet_all("barrier_all", [&](Call& call) { runtime->job.world.agree(call, kBarrier); });
   }
   return nb::none();
+}
+
+// Paces a wait whose looks are made in Python, until `look` returns true.
+void poll(const char* name, nb::handle look, bool on_gpu) {
+  const Current runtime = Current::healthy();
+  runtime->run(name, [&](PythonCall& call) {
+    if (on_gpu) call.longest_sleep_ns *= kGpuLookCost;
+    call.wait(Awaited::Value, runtime->job.health.me(), [&] {
+      call.resume();
+      return nb::cast<bool>(look());
+    });
+  });
 }
 
 }  // namespace
@@ -165,6 +184,9 @@ void bind_sync(nb::module_& module) {
     type.value(spelling.constant, Cmp(&spelling - spellings));
     spelling.member = type.attr(spelling.constant).ptr();
   }
+
+  module.def("poll", poll);
+  module.def("comparison", [](nb::handle cmp) { return comparison(cmp.ptr()); }, nb::arg().none());
 
   define<wait_until>(module, "wait_until", "ivar, cmp, value, *, stream=None",
                      "Waits until `ivar cmp value` holds for one symmetric element on this PE.\n\n"

@@ -5,10 +5,10 @@ namespace pyshmem::core {
 DeviceContext::DeviceContext(std::shared_ptr<cuda::Device> gpu, std::shared_ptr<Heap> gpu_heap,
                              const Heap& cpu_heap, Health& health, SoftNic& nic, bool direct,
                              GpuSharing sharing)
-    : device(std::move(gpu)), heap(std::move(gpu_heap)), sharing(sharing), health_(health) {
+    : device(std::move(gpu)), heap(std::move(gpu_heap)), sharing(sharing), health_(health), direct_(direct) {
   const int me = health.me(), pes = health.pes();
   for (int pe = 0; pe < pes; ++pe) controls_.push_back(device->pin(&health.control(pe), kControlBytes));
-  device->zero(heap->base(), reserved_bytes(direct));
+  device->zero(heap->base(), GpuLayout::bytes(direct));
 
   peers_ = allocate<PeerKeys>(pes);
   handle_ = {allocate<DeviceState>(), nullptr, heap->base(), heap->stride(),
@@ -18,6 +18,7 @@ DeviceContext::DeviceContext(std::shared_ptr<cuda::Device> gpu, std::shared_ptr<
   state.watch.trouble = seen_by_kernels(me, &health.own().trouble);
   state.watch.timeout_ns = health.timeout_ns();
   state.epoch = nic.stress.first_index;
+  state.world = team({0, 1, pes, me}, 0);
   state.chunks.base = heap->base();
   state.chunks.peers = peers_;
   state.chunks.on_gpu = true;

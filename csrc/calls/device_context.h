@@ -1,8 +1,7 @@
 // Sets up, and keeps current, what kernels need: the state behind a pyshmem::Ctx.
 #pragma once
 
-#include <pyshmem/core/launches.h>
-
+#include "gpu_layout.h"
 #include "queue.h"
 
 namespace pyshmem::core {
@@ -10,16 +9,15 @@ namespace pyshmem::core {
 struct GpuSharing {
   bool one_gpu;      // for all PEs
   bool time_sliced;  // some PEs share a GPU without MPS
+  u32 sm_share;      // the SMs that every PE can count on
 };
 
 class DeviceContext {
  public:
-  // The heap's first chunk must hold `reserved_bytes`, and be new.
+  // The heap's first chunk must hold GpuLayout::bytes, and be new.
   DeviceContext(std::shared_ptr<cuda::Device> device, std::shared_ptr<Heap> heap, const Heap& cpu_heap,
                 Health& health, SoftNic& nic, bool direct, GpuSharing sharing);
   ~DeviceContext();
-
-  static u64 reserved_bytes(bool direct) { return kBounceOffset + (direct ? 0 : sizeof(Bounce)); }
 
   const std::shared_ptr<cuda::Device> device;
   const std::shared_ptr<Heap> heap;
@@ -35,7 +33,14 @@ class DeviceContext {
   // Barriers for PEs that take turns on a GPU: on the direct path, and off it.
   const std::vector<cuda::StreamOp>& stream_barrier() const { return stream_barrier_; }
   const GateLaunch& gates() const { return gates_; }
-  Bounce* bounce() const { return reinterpret_cast<Bounce*>(heap->base() + kBounceOffset); }
+  Bounce* bounce() const { return reinterpret_cast<Bounce*>(heap->base() + GpuLayout::bounce_offset()); }
+
+  GpuTeam team(Members members, int slot) const {
+    return GpuLayout::team(heap->base(), members, slot, direct_, sharing.sm_share);
+  }
+  void clear_team(int slot) const {
+    device->zero(heap->base() + GpuLayout::team_offset(slot), GpuLayout::team_bytes(slot));
+  }
 
   // Shows kernels, running ones too, the heap's newest chunk.
   void publish_chunk();
@@ -44,9 +49,6 @@ class DeviceContext {
   u64 quiets() const;
 
  private:
-  static constexpr u64 kBounceOffset = 4096;
-  static_assert(sizeof(DeviceControl) <= kBounceOffset);
-
   template <class T>
   T* allocate(u64 count = 1);
   template <class T>
@@ -56,6 +58,7 @@ class DeviceContext {
   void route_gates(const Heap& cpu_heap);
 
   Health& health_;
+  const bool direct_;
   std::vector<std::shared_ptr<char>> controls_, memory_;
   std::vector<std::shared_ptr<Queue>> queues_;
   PeerKeys* peers_;

@@ -15,6 +15,7 @@ class HostPath : public Progress {
   }
 
   bool direct() const { return queues_.empty(); }
+  const Heap& heap() const { return heap_; }
   Progress* progress() { return direct() ? nullptr : this; }
 
   void assist(Call& call) override {
@@ -33,13 +34,21 @@ class HostPath : public Progress {
     copy_bytes(to.data, from.data, transfer.bytes);
   }
 
-  // A small value, which a signal must follow to ring for it.
-  template <class T>
-  void put_inline(Call& call, T* target, const T& value, int pe) {
-    if (direct()) return void(*heap_.on(pe, target) = value);
+  // Contiguous bytes, for the library's own use.
+  void put(Call& call, void* target, const void* source, u64 bytes, int pe, u32 flags) {
+    if (direct()) return void(std::memcpy(heap_.on(pe, target), source, bytes));
     Queue& queue = *queues_[pe];
-    const Wqe wqe = Wqe::write_inline(remote_word(queue, heap_, target), &value, sizeof value);
-    if (!queue.ring()->post(&call, wqe, kDefer).ok) queue.posted(call, false);
+    const Located there{&heap_.table(), static_cast<char*>(target)},
+        here{nullptr, static_cast<const char*>(source)};
+    if (!post_transfer(queue.ring(), &call, Direction::Put, there, here, bytes, flags))
+      queue.posted(call, false);
+    if (!(flags & kDefer)) queue.posted(call, true);
+  }
+
+  // The source is free for other use on return.
+  void put_signal(Call& call, void* target, const void* source, u64 bytes, u64* flag, u64 value, int pe) {
+    put(call, target, source, bytes, pe, kDefer);
+    signal(call, flag, Signal::Set, value, pe, bytes > kInlineLimit ? kAwait : 0u);
   }
 
   u64 atomic(Call& call, char* word, const AtomicCall& atomic, int pe, bool fetching) {

@@ -142,6 +142,12 @@ void Transfer::plan(const View& target, const View& source, const std::optional<
   here.merge_into(local, target.itemsize);
 }
 
+Strided flatten(const View& view) {
+  Strided flat;
+  Axes(view).merge_into(flat, view.itemsize);
+  return flat;
+}
+
 void copy_strided(const Strided& to, u64 to_skip, const Strided& from, u64 from_skip, u64 bytes) {
   u64 piece = bytes;
   if (to.rank) piece = std::gcd(piece, std::gcd(to.run, to_skip));

@@ -58,6 +58,9 @@ struct Transfer {
   }
 };
 
+// The view's elements in C order.
+Strided flatten(const View& view);
+
 inline Strided contiguous(char* data, u64 bytes) {
   Strided view;
   view.data = data;

@@ -11,10 +11,10 @@ StreamLog::~StreamLog() {
   });
 }
 
-void StreamLog::respect_fence(cuda::Stream stream) {
-  if (!fenced()) return;
+void StreamLog::follow(cuda::Stream stream, u64 number) {
+  if (number <= finished_) return;
   const std::lock_guard lock(mutex_);
-  for (u64 i = 0; finished_ + i < fenced_; ++i) {
+  for (u64 i = 0; finished_ + i < number; ++i) {
     if (entries_[i].stream != stream) cuda::wait_event(stream, entries_[i].event, 0);
   }
 }

@@ -18,8 +18,9 @@ class StreamLog {
   explicit StreamLog(const cuda::Device& device) : device_(device) {}
   ~StreamLog();
 
-  // Bracket a call. Neither applies while a stream is being captured.
-  void respect_fence(cuda::Stream stream);
+  // None of these applies while a stream is being captured.
+  void follow(cuda::Stream stream, u64 number);  // makes the stream wait for calls up to that one
+  void respect_fence(cuda::Stream stream) { follow(stream, fenced()); }
   void record(cuda::Stream stream);
 
   u64 latest() const { return latest_; }

@@ -7,6 +7,8 @@ namespace {
 
 constexpr u32 kSlots = 4096;
 constexpr u32 kDirectThreads = 256, kQueuedThreads = 512, kUnitsPerThread = 4, kBlocksPerSm = 16;
+// The least that is worth another block of a collective.
+constexpr u64 kDirectShare = 2 << 10, kQueuedShare = 256 << 10;
 
 bool capturing(cuda::Stream stream) {
   int status;
@@ -83,6 +85,9 @@ StreamPath::StreamPath(const DeviceContext& context, SoftNic& nic, const std::ma
       sync_queue_(cuda::Function(kernels.at("sync_queue"))),
       sync_barrier_(cuda::Function(kernels.at("sync_barrier"))),
       sync_arrive_(cuda::Function(kernels.at("sync_arrive"))),
+      add_at_check_(cuda::Function(kernels.at("add_at_check"))),
+      add_at_(cuda::Function(kernels.at("add_at"))),
+      collective_(cuda::Function(kernels.at("collective"))),
       log_(*context.device),
       slots_(context.device->allocate_pinned(kSlots * sizeof(u64))) {
   for (u32 i = 0; i < kSlots; ++i) free_slots_.push_back(reinterpret_cast<u64*>(slots_.get()) + i);
@@ -129,13 +134,36 @@ void StreamPath::transfer(Call& call, Stream stream, const Transfer& transfer, i
   });
 }
 
-void StreamPath::launch_atomic(Stream stream, char* word, const AtomicCall& atomic, int pe, u64* result) {
+void StreamPath::launch_atomic(Stream stream, char* word, const AtomicCall& atomic, int pe, void* result) {
   const AtomicLaunch job{handle_.rings ? word : context_.heap->on(pe, word), atomic, pe, result};
   launch(word_atomic_, stream, 1, 1, handle_, job);
 }
 
-void StreamPath::update(Call& call, Stream stream, char* word, const AtomicCall& atomic, int pe) {
-  logged(call, stream, [&] { launch_atomic(stream, word, atomic, pe, nullptr); });
+void StreamPath::update(Call& call, Stream stream, char* word, const AtomicCall& atomic, int pe,
+                        void* result) {
+  logged(call, stream, [&] { launch_atomic(stream, word, atomic, pe, result); });
+}
+
+void StreamPath::add_at(Call& call, Stream stream, const Additions& additions) {
+  const u64 blocks =
+      std::min<u64>(divide_up(additions.count, kAddThreads * kUnitsPerThread), most_blocks_ / 8);
+  logged(call, stream, [&] {
+    launch(add_at_check_, stream, blocks, kAddThreads, handle_, additions);
+    // Each block sends its own sums, and the engine takes microseconds over each.
+    launch(add_at_, stream, handle_.rings ? 1 : blocks, kAddThreads, handle_, additions);
+  });
+}
+
+void StreamPath::collective(Call& call, Stream stream, const CollectiveLaunch& job, bool switched) {
+  // The members of a collect do not know each other's sizes, yet must launch alike.
+  const u64 wanted = job.kind == Collective::Collect
+                         ? job.team.channels
+                         : divide_up(job.operands.bytes, handle_.rings ? kQueuedShare : kDirectShare);
+  logged(call, stream, [&] {
+    if (switched && !capturing(stream)) log_.follow(stream, log_.latest());
+    launch(collective_, stream, std::clamp<u64>(wanted, 1, job.team.channels), kCollectiveThreads, handle_,
+           job);
+  });
 }
 
 void StreamPath::signal(Call& call, Stream stream, const SignalLaunch& signal) {
@@ -150,13 +178,13 @@ void StreamPath::enqueue_wait(Call& call, Stream stream, const WaitLaunch& wait)
 // A quiet covers earlier calls on other streams too.
 void StreamPath::enqueue_quiet(Call& call, Stream stream) {
   const Entered entered(*this, call);
-  if (!capturing(stream)) log_.fence(), log_.respect_fence(stream);
+  if (!capturing(stream)) log_.follow(stream, log_.latest());
   if (handle_.rings) launch(sync_quiet_, stream, 1, 1, handle_);
 }
 
 void StreamPath::enqueue_barrier(Call& call, Stream stream) {
   const Entered entered(*this, call);
-  if (!capturing(stream)) log_.fence(), log_.respect_fence(stream);
+  if (!capturing(stream)) log_.follow(stream, log_.latest());
   if (!context_.sharing.time_sliced) return launch(sync_barrier_, stream, 1, 1, handle_);
   if (!handle_.rings) {
     auto operations = context_.stream_barrier();

@@ -19,7 +19,10 @@ class StreamPath {
 
   // These enqueue, and can be captured in a graph. With `scalar`, the local side is that host value.
   void transfer(Call& call, Stream stream, const Transfer& transfer, int pe, const Segment* scalar);
-  void update(Call& call, Stream stream, char* word, const AtomicCall& atomic, int pe);
+  void update(Call& call, Stream stream, char* word, const AtomicCall& atomic, int pe, void* result);
+  void add_at(Call& call, Stream stream, const Additions& additions);
+  // With `switched`, the team's last collective went to another stream.
+  void collective(Call& call, Stream stream, const CollectiveLaunch& job, bool switched);
   void signal(Call& call, Stream stream, const SignalLaunch& signal);
   void enqueue_wait(Call& call, Stream stream, const WaitLaunch& wait);
   void enqueue_quiet(Call& call, Stream stream);
@@ -52,7 +55,7 @@ class StreamPath {
   void launch(cuda::Function kernel, Stream stream, u32 blocks, u32 threads, const Arguments&... arguments);
   template <class F>
   void logged(Call& call, Stream stream, F enqueue);
-  void launch_atomic(Stream stream, char* word, const AtomicCall& atomic, int pe, u64* result);
+  void launch_atomic(Stream stream, char* word, const AtomicCall& atomic, int pe, void* result);
   void await(Call& call, Stream stream);
   void await_fenced(Call& call);
 
@@ -61,7 +64,7 @@ class StreamPath {
   SoftNic& nic_;
   const u32 most_blocks_;
   const cuda::Function transfer_contiguous_, transfer_strided_, transfer_queued_, word_atomic_, word_signal_,
-      word_wait_, sync_quiet_, sync_queue_, sync_barrier_, sync_arrive_;
+      word_wait_, sync_quiet_, sync_queue_, sync_barrier_, sync_arrive_, add_at_check_, add_at_, collective_;
   StreamLog log_;
 
   // Pinned words for results.

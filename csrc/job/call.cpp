@@ -22,12 +22,18 @@ bool interruptible(Awaited what) {
 
 }  // namespace
 
+void Call::report(Cause cause, int pe, u64 detail) {
+  if (cause != Cause::Timeout || Awaited(detail) != Awaited::Collective)
+    return health.report(name, cause, pe, detail);
+  health.fail(ErrorKind::Timeout, health.timeout_text(name, roster->missing(pe)));
+}
+
 bool Call::Spin::again(u64) {
   Health& health = call_.health;
   if (call_.progress) call_.progress->assist(call_);
 
   // With too few cores, whoever is awaited may need this one.
-  const bool spinning = waited_ < (health.crowded() ? kBlockAfterNs / 2 : kYieldAfterNs);
+  const bool spinning = !health.crowded() && waited_ < kYieldAfterNs;
   if (spinning) {
     relax();
     if (++turns_ % kTurnsPerClock) return true;

@@ -15,6 +15,15 @@ struct Progress {
   ~Progress() = default;
 };
 
+// The PEs of a collective call.
+struct Roster {
+  // Names those that have not arrived or, if all have, the PE awaited.
+  virtual std::string missing(int awaited) const = 0;
+
+ protected:
+  ~Roster() = default;
+};
+
 // The host's counterpart of a kernel's Watch.
 class Call {
  public:
@@ -27,6 +36,7 @@ class Call {
   const char* const name;
   Health& health;
   Progress* progress;
+  const Roster* roster = nullptr;
   u64 longest_sleep_ns = 4'000'000;
 
   // The call is about to take a while.
@@ -34,7 +44,7 @@ class Call {
   // Throws if the user has asked to stop.
   virtual void check_interrupt() {}
 
-  void report(Cause cause, int pe, u64 detail) { health.report(name, cause, pe, detail); }
+  void report(Cause cause, int pe, u64 detail);
 
   class Spin {
    public:

@@ -4,22 +4,11 @@
 #include <pyshmem/core/device_state.h>
 
 #include "error.h"
+#include "signature.h"
 
 namespace pyshmem::core {
 
 constexpr u64 kControlBytes = 64 << 10;
-
-// What a PE knows, part way through a collective call, of those it has heard from.
-struct Consensus {
-  u64 lowest, highest;  // of fingerprint << 16 | PE
-  u64 votes;            // the AND of all
-};
-
-// Written by one PE only.
-struct alignas(64) Note {
-  Consensus consensus;
-  u64 epoch;  // stored last
-};
 
 // A stream waits until the pair, as one word, is not zero.
 struct alignas(64) StreamFlag {
@@ -36,9 +25,6 @@ struct Control {
   alignas(64) u32 abort;  // PE 0's is the job's: 1 + the first PE to fail
   Trouble trouble;        // from this PE's kernels
 
-  // A PE is at most one call ahead of another, so two banks suffice.
-  Note notes[2][kMaxRounds];
-
   // For barriers on streams of PEs that take turns on a GPU.
   StreamFlag stream_flags[2][kMaxRounds];
   alignas(64) u64 gate;
@@ -46,9 +32,8 @@ struct Control {
   alignas(64) u32 atomics_lock;  // held by the engine that is updating a word of this PE's GPU heap
 
   // Read by others only to explain a failure.
-  alignas(64) u64 epoch;  // of the latest collective call entered
-  u32 finished;
-  char call[512];
+  alignas(64) u32 finished;
+  RecordedCall gpu_calls[64];  // by fingerprint, which is all that a kernel knows of a call
   Failure failure;
 };
 

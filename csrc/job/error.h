@@ -13,6 +13,7 @@ enum class ErrorKind : unsigned {
   Type,
   Memory,
   Runtime,
+  Index,
   // The job has failed.
   Timeout,
   Mismatch,

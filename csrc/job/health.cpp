@@ -69,7 +69,18 @@ void Health::report(const char* call, Cause cause, int pe, u64 detail) {
                                              " failed: ", describe(Syndrome(detail & 0xff)), " (syndrome 0x",
                                              std::hex, detail & 0xff, ")"));
     case Cause::Mismatch:
-      return fail(ErrorKind::Mismatch, text(who, " met another collective call than its own on PE ", pe));
+      return fail(ErrorKind::Mismatch,
+                  text(describe_gpu_call(me_, detail >> 32), " while ", describe_gpu_call(pe, u32(detail))));
+    case Cause::BadIndex:
+      return fail(ErrorKind::Kernel, text("atomic_add_at on PE ", me_, " met the index ", i64(detail),
+                                          ", which is out of range"));
+    case Cause::Overflow:
+      return fail(ErrorKind::Kernel,
+                  text("collect on PE ", me_, " gathers ", detail, " bytes, more than a target holds"));
+    case Cause::NoSuchOp:
+      return fail(ErrorKind::Kernel,
+                  text(who, " asked for the reduction '", kReduceNames[detail % std::size(kReduceNames)],
+                       "' of floating-point numbers"));
     case Cause::BadPe:
       return fail(ErrorKind::Kernel, text(who, " named PE ", pe, ", but the job has ", pes(), " PEs"));
     case Cause::NotSymmetric:
@@ -106,13 +117,25 @@ void Health::raise() {
   throw Error(ErrorKind::Peer, text("PE ", culprit, " failed: ", failure.text));
 }
 
-std::string Health::name_pes(const std::function<bool(const Control&)>& missing) const {
-  std::string list;
-  int count = 0;
+std::vector<int> Health::pes_where(const std::function<bool(const Control&)>& holds) const {
+  std::vector<int> found;
   for (int pe = 0; pe < pes(); ++pe) {
-    if (missing(control(pe))) list += text(count++ ? ", " : "", pe);
+    if (holds(control(pe))) found.push_back(pe);
   }
-  return count ? text(count > 1 ? "PEs " : "PE ", list) : "";
+  return found;
+}
+
+std::string name_pes(const std::vector<int>& pes) {
+  std::string list = pes.size() == 1 ? "PE" : "PEs";
+  for (const int& pe : pes) list += text(&pe == pes.data() ? " " : ", ", pe);
+  return list;
+}
+
+std::string Health::describe_gpu_call(int pe, u32 fingerprint) const {
+  const RecordedCall& call = gpu_call(pe, fingerprint);
+  if (u32(call.fingerprint) == fingerprint && call.fingerprint)
+    return text("PE ", pe, " called ", call.describe());
+  return text("a kernel on PE ", pe, " was in collective call 0x", std::hex, fingerprint);
 }
 
 std::string Health::timeout_text(const char* call, const std::string& awaited) const {
@@ -138,9 +161,7 @@ std::string Health::describe_wait(Awaited what, int pe) const {
     case Awaited::Stream:
       return "the work on a CUDA stream";
     default:
-      const u64 epoch = load(&own_->epoch);
-      const std::string missing = name_pes([&](const Control& other) { return load(&other.epoch) < epoch; });
-      return missing.empty() ? text("PE ", pe) : missing;
+      return text("PE ", pe, " in a collective call");
   }
 }
 

@@ -44,11 +44,17 @@ class Health {
   // Ends the waits of threads that outlive finalize.
   void close() { closed_ = true; }
 
-  // "PE 3" or "PEs 1, 3": those for whom `missing` holds; "" if none.
-  std::string name_pes(const std::function<bool(const Control&)>& missing) const;
+  // Notes a collective that a kernel is about to make, in case it finds a mismatch.
+  void remember(const Signature& signature) { gpu_call(me_, u32(signature.fingerprint)).record(signature); }
+
+  std::vector<int> pes_where(const std::function<bool(const Control&)>& holds) const;
   std::string timeout_text(const char* call, const std::string& awaited) const;
 
  private:
+  RecordedCall& gpu_call(int pe, u32 fingerprint) const {
+    return control(pe).gpu_calls[fingerprint % std::size(own_->gpu_calls)];
+  }
+  std::string describe_gpu_call(int pe, u32 fingerprint) const;
   std::string describe_wait(Awaited what, int pe) const;
 
   const int me_;
@@ -61,6 +67,9 @@ class Health {
   std::mutex failing_, notifying_;
   std::function<void()> notify_;
 };
+
+// "PE 3", or "PEs 1, 3".
+std::string name_pes(const std::vector<int>& pes);
 
 const char* describe(Syndrome syndrome);
 

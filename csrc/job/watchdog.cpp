@@ -56,7 +56,8 @@ void Watchdog::watch_gate() {
   u64 gate = kGateClosed;
   if (std::atomic_ref(health_.own().gate).compare_exchange_strong(gate, kMarked)) closed_at_ = clock_ns();
   if (gate != kMarked || !health_.timeout_ns() || clock_ns() - closed_at_ < health_.timeout_ns()) return;
-  const std::string missing = health_.name_pes([](const Control& other) { return !load(&other.gate); });
+  const std::string missing =
+      name_pes(health_.pes_where([](const Control& other) { return !load(&other.gate); }));
   health_.fail(ErrorKind::Timeout, health_.timeout_text("barrier_all(stream=...)", missing));
 }
 

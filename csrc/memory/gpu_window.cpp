@@ -32,7 +32,7 @@ class GpuWindow : public Window {
   char* base() const override { return base_; }
   bool on_gpu() const override { return true; }
 
-  int create(char* address, u64 bytes) override {
+  int create(char* address, u64 bytes, bool) override {
     const cuda::Using current(device_->context());
     const cuda::AllocationProperties properties{.location = {.id = device_->ordinal()}};
     Handle handle;

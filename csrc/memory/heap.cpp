@@ -18,7 +18,8 @@ int Heap::create(u64 size) {
     refuse(ErrorKind::Memory, "the symmetric heap cannot grow by ", size, " bytes: it holds ", bytes(),
            " of at most ", stride_);
   }
-  return window_->create(base() + bytes(), size);
+  // The first chunk is the library's own, and most jobs use little of it.
+  return window_->create(base() + bytes(), size, !table_.count);
 }
 
 void Heap::attach(int pe, u64 size, int fd) { window_->attach(on(pe, base()) + bytes(), size, fd); }

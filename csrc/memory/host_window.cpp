@@ -45,11 +45,12 @@ class HostWindow : public Window {
   char* base() const override { return start_ + -reinterpret_cast<u64>(start_) % kWindowAlignment; }
   bool on_gpu() const override { return false; }
 
-  int create(char* address, u64 bytes) override {
+  int create(char* address, u64 bytes, bool sparse) override {
     const int fd = memfd_create("pyshmem", MFD_CLOEXEC);
     if (fd < 0) fail("create", bytes, errno);
     try {
-      if (const int error = commit(fd, bytes)) fail("allocate", bytes, error);
+      if (ftruncate(fd, bytes)) fail("allocate", bytes, errno);
+      if (const int error = sparse ? 0 : commit(fd, bytes)) fail("allocate", bytes, error);
       attach(address, bytes, fd);
     } catch (...) {
       close(fd);

@@ -18,7 +18,8 @@ class Window {
   virtual bool on_gpu() const = 0;
 
   // Backs a range with new memory, or throws a Memory error. The caller closes the descriptor returned.
-  virtual int create(char* address, u64 bytes) = 0;
+  // Host memory that is `sparse` is taken only as it is touched.
+  virtual int create(char* address, u64 bytes, bool sparse) = 0;
   // Maps what another process created.
   virtual void attach(char* address, u64 bytes, int fd) = 0;
   virtual void discard(char* address, u64 bytes) = 0;

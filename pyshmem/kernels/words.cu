@@ -36,7 +36,9 @@ extern "C" __global__ void word_atomic(DeviceHandle handle, AtomicLaunch job) {
   } else {
     old = with_type(job.call.word, DirectAtomic{job});
   }
-  if (job.result) store(job.result, old);
+  if (!job.result) return;
+  width_of(job.call.word) == 4 ? store(static_cast<u32*>(job.result), u32(old))
+                               : store(static_cast<u64*>(job.result), old);
 }
 
 // The data that it announces is complete: its kernel has ended.

@@ -5,6 +5,7 @@
 // fetches return zero; the next blocking host call raises the cause.
 #pragma once
 
+#include "core/block_collectives.cuh"
 #include "core/direct.cuh"
 #include "queue_pair.cuh"
 
@@ -181,7 +182,51 @@ class Ctx {
     });
   }
 
+  // ---- Collectives, by one whole block of each PE, on any global memory. Operands are apart, or in place.
+
+  template <class Scope = Block, class T>
+  PYSHMEM_FN bool broadcast(T* dst, const T* src, u64 count, int root) const {
+    return core::aside(core::block_move)(
+        job_, collective<Scope>(core::Collective::Broadcast, dst, src, count, root));
+  }
+
+  // For these two, `count` is one PE's block.
+  template <class Scope = Block, class T>
+  PYSHMEM_FN bool fcollect(T* dst, const T* src, u64 count) const {
+    return core::aside(core::block_move)(job_,
+                                         collective<Scope>(core::Collective::FCollect, dst, src, count));
+  }
+
+  template <class Scope = Block, class T>
+  PYSHMEM_FN bool alltoall(T* dst, const T* src, u64 count) const {
+    return core::aside(core::block_move)(job_,
+                                         collective<Scope>(core::Collective::AllToAll, dst, src, count));
+  }
+
+  // For the built-in integer and floating types. Every PE gets the same bits.
+  template <class Scope = Block, class T>
+  PYSHMEM_FN bool reduce(T* dst, const T* src, u64 count, Reduce op = Reduce::Sum) const {
+    if (!core::exists<T>(op)) return watch()->report(core::Cause::NoSuchOp, 0, u64(op)), false;
+    core::BlockCall call = collective<Scope>(core::Collective::Reduce, dst, src, count);
+    call.element |= core::Arithmetic<T>::kInteger << 16;
+    call.op = op;
+    return core::aside(core::block_reduce)(job_, call, core::fold<T>);
+  }
+
  private:
+  template <class Scope, class T>
+  PYSHMEM_FN static core::BlockCall collective(core::Collective kind, T* dst, const T* src, u64 count,
+                                               int root = 0) {
+    static_assert(Scope::kIsBlock, "collectives that move data take a whole block");
+    return {kind,
+            reinterpret_cast<char*>(dst),
+            reinterpret_cast<const char*>(src),
+            count * sizeof(T),
+            sizeof(T),
+            root,
+            {}};
+  }
+
   static constexpr core::u16 kBarrierFingerprint = 0xba77;
 
   PYSHMEM_FN bool direct() const { return !job_.rings; }
@@ -213,7 +258,6 @@ class Ctx {
 
   template <class T>
   PYSHMEM_FN bool sound(const T* element) const {
-    static_assert(sizeof(core::Unit<sizeof(T)>), "elements have 1, 2, 4, 8 or 16 bytes");
     return in_window(element) & (reinterpret_cast<u64>(element) % sizeof(T) == 0);
   }
 

@@ -7,6 +7,7 @@
 namespace pyshmem {
 
 struct Thread {
+  static constexpr bool kIsBlock = false;
   PYSHMEM_FN static unsigned rank() { return 0; }
   PYSHMEM_FN static unsigned size() { return 1; }
   PYSHMEM_FN static void sync() {}
@@ -15,6 +16,7 @@ struct Thread {
 };
 
 struct Block {
+  static constexpr bool kIsBlock = true;
   PYSHMEM_FN static unsigned rank() {
     return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
   }
@@ -33,6 +35,7 @@ struct Block {
 
 // The last warp of a block may have fewer than 32 threads.
 struct Warp {
+  static constexpr bool kIsBlock = false;
   PYSHMEM_FN static unsigned rank() { return core::lane_id(); }
   PYSHMEM_FN static unsigned size() { return core::smaller(32u, Block::size() - (Block::rank() & ~31u)); }
   PYSHMEM_FN static void sync() { __syncwarp(mask()); }

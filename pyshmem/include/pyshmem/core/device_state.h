@@ -3,6 +3,7 @@
 
 #include "chunks.h"
 #include "ring.h"
+#include "team.h"
 
 namespace pyshmem::core {
 
@@ -17,6 +18,7 @@ struct DeviceState {
   Watch watch;
   alignas(128) u64 epoch;  // of the barrier; kept here so that a replayed graph still counts
   u64 quiets;
+  GpuTeam world;
   alignas(128) ChunkTable chunks;
 };
 

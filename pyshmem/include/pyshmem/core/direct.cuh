@@ -7,7 +7,10 @@ namespace pyshmem::core {
 
 // The unsigned type that moves `Bytes` bytes in one access.
 template <u64 Bytes>
-struct UnitOf;
+struct UnitOf {
+  static_assert(Bytes == 0, "elements have 1, 2, 4, 8 or 16 bytes");
+  using Type = u8;
+};
 // clang-format off
 template <> struct UnitOf<1> { using Type = u8; };
 template <> struct UnitOf<2> { using Type = u16; };

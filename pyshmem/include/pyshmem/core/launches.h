@@ -1,7 +1,9 @@
 // Arguments of the kernels that carry out host calls on the GPU heap.
 #pragma once
 
+#include "additions.h"
 #include "device_state.h"
+#include "reduction.h"
 #include "strided.h"
 #include "verbs.h"
 
@@ -34,7 +36,7 @@ struct AtomicLaunch {
   void* target;
   AtomicCall call;
   int pe;
-  u64* result;  // in host memory; null if unwanted
+  void* result;  // of the word's width; null if unwanted
 };
 
 struct SignalLaunch {
@@ -50,6 +52,21 @@ struct WaitLaunch {
   Cmp cmp;
   u64 value;
 };
+
+constexpr u32 kCollectiveThreads = 512;
+
+struct CollectiveLaunch {
+  GpuTeam team;
+  Operands operands;
+  Collective kind;
+  u32 fingerprint;
+  int root;
+  Number number;
+  Reduce op;
+};
+
+constexpr u32 kAddThreads = 512;
+constexpr u64 kSharedBins = 4096;
 
 // A gate is a word of host memory at which a stream waits while it is not zero.
 struct GateLaunch {

@@ -12,10 +12,13 @@ enum class Cause : u32 {
   None,
   Timeout,       // detail: an Awaited
   Completion,    // detail: the CQE's opcode << 8 | its syndrome
-  Mismatch,      // a peer's flag carries another call's fingerprint
+  Mismatch,      // detail: our call's fingerprint << 32 | the peer's
   BadPe,         // pe: the number given
   NotSymmetric,  // detail: the address
   Misaligned,    // detail: the address
+  BadIndex,      // detail: the index
+  Overflow,      // detail: the bytes that a collect's target lacks room for
+  NoSuchOp,      // detail: a Reduce
 };
 
 struct Trouble {

@@ -1,9 +1,10 @@
-// Everything that one PE of a running job has, in the order in which it depends on itself.
+// Everything that one PE of a running job has. Later members depend on earlier ones.
 #pragma once
 
+#include "../calls/stream_path.h"
+#include "../collectives/team.h"
 #include "../job/watchdog.h"
-#include "agreement.h"
-#include "stream_path.h"
+#include "context.h"
 
 namespace pyshmem::core {
 
@@ -13,6 +14,7 @@ struct Settings {
   u64 timeout_ns;
   bool crowded;
   std::vector<int> sockets;  // to each PE; -1 for this one
+  std::vector<int> hosts;    // a number for each PE's
   Stress stress;
 };
 
@@ -27,43 +29,36 @@ struct Gpu {
 };
 
 struct Job {
-  // The heap has one chunk, of kControlBytes.
+  // The heap has one chunk, of Team::kReservedBytes.
   Job(std::shared_ptr<Heap> cpu_heap, const Settings& settings)
-      : heap(std::move(cpu_heap)),
+      : settings(settings),
+        heap(std::move(cpu_heap)),
         health(settings.me, controls(*heap), settings.timeout_ns, settings.crowded),
         watchdog(health, settings.sockets),
         nic(health, settings.stress),
-        host(*heap, nic, settings.direct),
-        agreement(health, host, settings.stress.first_index) {
+        context(*heap, nic, settings.direct, {0, 1, health.pes(), settings.me}),
+        world(health, context.path, context.members, 0, settings.hosts, settings.stress.first_index) {
     nic.register_chunk(*heap);
   }
 
-  // `stream` is the caller's current one, if there is a GPU heap.
-  void quiet(Call& call, std::optional<cuda::Stream> stream) {
-    host.quiet(call);
-    if (stream) gpu->path.quiet(call, *stream);
-  }
-
-  // A kernel cannot wait for a host ring, so with two heaps those are completed.
-  void fence(Call& call, bool with_gpu) {
-    if (!with_gpu) return host.fence();
-    host.quiet(call);
-    gpu->path.fence();
-  }
-
+  const Settings settings;
   const std::shared_ptr<Heap> heap;
   Health health;
   Watchdog watchdog;
   SoftNic nic;
-  HostPath host;
-  Agreement agreement;
-  std::unique_ptr<Gpu> gpu;  // from the first use of the GPU on
+  Context context;  // the default one
+  Team world;
+  // The user's. Python's objects refer to them weakly, so that they end with the job.
+  std::vector<std::shared_ptr<Context>> contexts;
+  std::array<std::shared_ptr<Team>, kMaxTeams> teams;  // by slot
+  std::unique_ptr<Gpu> gpu;                            // from the first use of the GPU on
 
  private:
   static std::vector<Control*> controls(const Heap& heap) {
     std::vector<Control*> all;
-    for (size_t pe = 0; pe < heap.peers().size(); ++pe)
+    for (size_t pe = 0; pe < heap.peers().size(); ++pe) {
       all.push_back(heap.on(pe, reinterpret_cast<Control*>(heap.base())));
+    }
     return all;
   }
 };

@@ -1,0 +1,58 @@
+// The compiled half of atomic_add_at.
+#include "../calls/add_at.h"
+
+#include "handles.h"
+#include "operand.h"
+
+namespace pyshmem::core {
+namespace {
+
+// `indices`, and `values` and `ranks` unless they are single numbers, are contiguous arrays of one
+// length beside the target. The first and last are int64.
+void add_at_call(nb::handle object, nb::handle indices, nb::handle values, nb::handle ranks, nb::handle ctx) {
+  constexpr const char* name = "atomic_add_at";
+  const Current runtime = Current::healthy();
+  const auto context = choose_context(runtime->job, ctx.is_none() ? nullptr : ctx.ptr());
+  const Operand target(object.ptr(), "target"), index(indices.ptr(), "indices");
+  const Word word = target.require_word(name);
+  symmetric_heap(runtime->job, target, "target");
+  target.require_writable();
+  const Operand value(values.ptr(), target);
+  value.require_dtype_of(target);
+
+  Additions job{flatten(target.view),
+                target.view.count,
+                word,
+                context->members,
+                index.view.count,
+                reinterpret_cast<const i64*>(index.view.data),
+                value.view.data,
+                nullptr,
+                0,
+                0};
+  u64 bits = reinterpret_cast<u64>(target.view.data);
+  for (u32 axis = 0; axis < job.target.rank; ++axis) bits |= job.target.stride[axis];
+  if (bits % width_of(word)) refuse(ErrorKind::Value, "the target of ", name, " is misaligned");
+  if (!value.on_gpu && !value.view.ndim)
+    std::memcpy(&job.one_value, std::exchange(job.values, nullptr), width_of(word));
+  if (PyLong_Check(ranks.ptr())) {
+    job.one_rank = member(job.members, ranks.ptr());
+  } else {
+    job.ranks = reinterpret_cast<const i64*>(Operand(ranks.ptr(), "pe").view.data);
+  }
+  if (!job.count) return;
+
+  if (!target.on_gpu)
+    return runtime->run_on_host(name, *context, [&](Call& call) { add_at(call, context->path, job); });
+  runtime->run_on_stream(
+      name, [&](Call& call, StreamPath& path, cuda::Stream stream) { path.add_at(call, stream, job); });
+  runtime->hold_for_streams(nb::make_tuple(indices, values, ranks));
+}
+
+}  // namespace
+
+void bind_add_at(nb::module_& module) {
+  module.def("add_at", add_at_call, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none());
+}
+
+}  // namespace pyshmem::core

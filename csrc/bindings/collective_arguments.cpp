@@ -1,0 +1,160 @@
+#include "collective_arguments.h"
+
+#include <bit>
+
+namespace pyshmem::core {
+namespace {
+
+bool is_bfloat16(const PyArray_Descr* dtype) {
+  return PyTypeNum_ISUSERDEF(dtype->type_num) &&
+         std::string_view(dtype->typeobj->tp_name).ends_with("bfloat16");
+}
+
+std::optional<Number> number_type(const PyArray_Descr* dtype) {
+  const int type = dtype->type_num, width = std::countr_zero(u64(PyDataType_ELSIZE(dtype)));
+  if (!PyArray_ISNBO(dtype->byteorder)) return {};
+  if (PyTypeNum_ISSIGNED(type)) return Number(int(Number::Int8) + width);
+  if (PyTypeNum_ISUNSIGNED(type) || type == NPY_BOOL) return Number(int(Number::Uint8) + width);
+  constexpr std::pair<int, Number> kOthers[] = {
+      {NPY_DOUBLE, Number::Float64},         {NPY_FLOAT, Number::Float32},
+      {NPY_HALF, Number::Float16},           {NPY_CFLOAT, Number::Complex64},
+      {NPY_CDOUBLE, Number::Complex128},     {NPY_LONGDOUBLE, Number::LongDouble},
+      {NPY_CLONGDOUBLE, Number::LongComplex}};
+  for (const auto& [theirs, ours] : kOthers) {
+    if (type == theirs) return ours;
+  }
+  return is_bfloat16(dtype) ? std::optional(Number::BFloat16) : std::nullopt;
+}
+
+Reduce operation(PyObject* op) {
+  const bool is_text = PyUnicode_Check(op);
+  for (const char* const& name : kReduceNames) {
+    if (is_text && !PyUnicode_CompareWithASCIIString(op, name)) return Reduce(&name - kReduceNames);
+  }
+  refuse(is_text ? ErrorKind::Value : ErrorKind::Type,
+         "op must be 'sum', 'prod', 'min', 'max', 'and', 'or' or 'xor', not ", nb::repr(op).c_str());
+}
+
+// Contiguous, and aligned as loops over its elements need.
+bool dense(const Operand& operand) {
+  const u64 alignment = std::min<u64>(operand.view.itemsize & -operand.view.itemsize, 16);
+  return operand.view.contiguous && !(reinterpret_cast<u64>(operand.view.data) & (alignment - 1));
+}
+
+void copy_densely(Operand& operand, int gpu_ordinal) {
+  static const nb::handle dense_copy = helper("_staging", "dense_copy");
+  operand.replace(dense_copy(nb::handle(operand.object), gpu_ordinal));
+}
+
+}  // namespace
+
+PreparedCollective::PreparedCollective(Job& job, const Team& team, const char* name, Collective kind,
+                                       const Signature& signature, const CollectiveArguments& given)
+    : target(given.target, "target"), source(given.source, target), call{kind, signature, {}, -1, {}, {}} {
+  target.require_writable();
+  source.require_dtype_of(target);
+  if (PyDataType_REFCHK(target.dtype)) {
+    refuse(ErrorKind::Type, "dtype ", target.dtype_text(),
+           " holds pointers, which mean nothing to another PE");
+  }
+  count(name, team.members.size, optional_size(given.size));
+  if (given.root) {
+    const i64 root = integer(given.root, "root");
+    if (u64(root) >= u64(team.members.size)) {
+      refuse(ErrorKind::Value, "root ", root, " is out of range: the team has ", team.members.size, " PEs");
+    }
+    call.root = int(root);
+  }
+  CallDetails details{kind == Collective::Collect ? -1 : i64(block_), call.root, -1,
+                      u32(target.view.itemsize), is_bfloat16(target.dtype) ? 'E' : target.dtype->kind};
+  if (kind == Collective::Reduce || kind == Collective::ReduceScatter) {
+    call.op = given.op ? operation(given.op) : given.default_op;
+    details.op = int(call.op);
+    choose_arithmetic(name);
+  }
+  call.signature = signature.with(details);
+  if (!dense(target) || !dense(source) || target.on_gpu || source.on_gpu) make_dense(job, team);
+  separate(job, team.members.rank);
+}
+
+void PreparedCollective::count(const char* name, int members, const std::optional<i64>& size) {
+  const Collective kind = call.kind;
+  const bool gathers = kind == Collective::Collect || kind == Collective::FCollect;
+  const u64 sources = kind == Collective::AllToAll || kind == Collective::ReduceScatter ? members : 1;
+  const u64 targets = kind == Collective::AllToAll || kind == Collective::FCollect ? members : 1;
+  const u64 have = source.view.count, room = target.view.count;
+  block_ = size ? *size : sources == 1 ? have : have / sources;
+  source_count_ = block_ * sources;
+  // What a collect needs is known only once all have spoken.
+  target_count_ = kind == Collective::Collect ? room : block_ * targets;
+  const bool fits = block_ <= have && source_count_ <= have && target_count_ <= room;
+  if (fits && (size || (source_count_ == have && (gathers || target_count_ == room)))) return;
+  refuse(ErrorKind::Value, name, size ? text(" with size ", *size) : "", " on ", members,
+         " PEs does not fit a source of ", have, " elements and a target of ", room);
+}
+
+void PreparedCollective::choose_arithmetic(const char* name) {
+  const auto number = number_type(target.dtype);
+  if (!number || !find_folder(*number, call.op).fold) {
+    refuse(ErrorKind::Type, name, " has no operation '", kReduceNames[int(call.op)], "' for dtype ",
+           target.dtype_text());
+  }
+  call.number = *number;
+  if (target.dtype->type_num != NPY_BOOL) return;
+  if (call.op == Reduce::Sum) call.op = Reduce::Or;  // as in NumPy; the rest keep to 0 and 1 by themselves
+}
+
+// The call runs where its target is. Only the whole job can start using the GPU, so until it has, other
+// teams go through the host.
+void PreparedCollective::make_dense(Job& job, const Team& team) {
+  if (target.on_gpu && !job.gpu && &team == &job.world)
+    nb::module_::import_("pyshmem._gpu").attr("current")();
+  const int ordinal = target.on_gpu && job.gpu ? job.gpu->context.device->ordinal() : -1;
+  const auto misplaced = [&](const Operand& operand) {
+    return (operand.on_gpu ? operand.gpu_ordinal : -1) != ordinal;
+  };
+  if (!dense(source) || misplaced(source)) {
+    source.materialize();
+    copy_densely(source, ordinal);
+  }
+  if (!dense(target) || misplaced(target)) {
+    original_target_ = nb::borrow(target.object);
+    copy_densely(target, ordinal);
+  }
+}
+
+// The algorithms can work in place in the usual ways. Any other overlap needs a copy of the source.
+void PreparedCollective::separate(const Job& job, int rank) {
+  const Collective kind = call.kind;
+  const u64 itemsize = target.view.itemsize, bytes = block_ * itemsize;
+  char* const to = target.view.data;
+  const i64 shift = source.view.data - to;
+  const bool apart = shift >= i64(target_count_ * itemsize) || -shift >= i64(source_count_ * itemsize);
+  const i64 own = rank * bytes, usual = kind == Collective::FCollect        ? own
+                                        : kind == Collective::ReduceScatter ? -own
+                                                                            : 0;
+  if (!apart && (shift != usual || kind == Collective::Collect))
+    copy_densely(source, source.on_gpu ? source.gpu_ordinal : -1);
+
+  // Peers cannot read an alltoall's source while its owner overwrites it.
+  const bool clear = source.view.data != to || kind != Collective::AllToAll;
+  const Heap* heap = target.on_gpu ? job.gpu->context.heap.get() : job.heap.get();
+  const auto open = [&](const char* data, u64 count) {
+    return clear && bytes > kNeverShared && heap->within_own_part(data) &&
+           heap->within_array(data, data + count * itemsize);
+  };
+  call.operands = {to,
+                   source.view.data,
+                   bytes,
+                   target.view.count * itemsize,
+                   open(to, target_count_),
+                   open(source.view.data, source_count_)};
+}
+
+void PreparedCollective::finish() const {
+  if (!original_target_) return;
+  static const nb::handle assign = helper("_staging", "assign");
+  assign(original_target_, nb::handle(target.object));
+}
+
+}  // namespace pyshmem::core

@@ -1,0 +1,181 @@
+// The collective calls.
+#include <utility>
+
+#include "collective_arguments.h"
+#include "fastcall.h"
+#include "handles.h"
+
+namespace pyshmem::core {
+namespace {
+
+void launch(Runtime& runtime, const char* name, Team& team, const CollectiveCall& collective) {
+  const cuda::Stream stream = runtime.current_stream();
+  const bool switched = std::exchange(team.last_stream, stream).value_or(stream) != stream;
+  runtime.job.health.remember(collective.signature);
+  const CollectiveLaunch job{runtime.job.gpu->context.team(team.members, team.slot),
+                             collective.operands,
+                             collective.kind,
+                             u32(collective.signature.fingerprint),
+                             collective.root,
+                             collective.number,
+                             collective.op};
+  runtime.run(name, [&](Call& call) { runtime.job.gpu->path.collective(call, stream, job, switched); });
+}
+
+// Tells the other members, who are in the call or on their way, that this PE will not make it. If none
+// will, the job goes on.
+void withdraw(Runtime& runtime, const char* name, Team& team, nb::handle target, nb::handle source) {
+  static const nb::handle runs_on_gpu = helper("_operands", "runs_on_gpu");
+  const std::string description = text(name, "() with a bad argument");
+  const CollectiveCall nothing{Collective::Nothing, Signature(description), {}, -1, {}, {}};
+  try {
+    if (runtime.job.gpu && nb::cast<bool>(runs_on_gpu(target, source)))
+      return launch(runtime, name, team, nothing);
+    runtime.run(name, [&](Call& call) { team.run(call, nothing); });
+  } catch (const Error& error) {
+    if (error.kind != ErrorKind::Mismatch) throw;  // The caller has a better explanation.
+  }
+}
+
+nb::object collective(const char* name, Collective kind, const Signature& signature,
+                      const CollectiveArguments& given) {
+  const Current runtime = Current::healthy();
+  const auto team = choose_team(runtime->job, given.team);
+  const PreparedCollective prepared = [&] {
+    try {
+      return PreparedCollective(runtime->job, *team, name, kind, signature, given);
+    } catch (const std::exception&) {
+      if (!runtime->job.health.stopped()) withdraw(*runtime, name, *team, given.target, given.source);
+      throw;
+    }
+  }();
+  if (prepared.target.on_gpu) {
+    launch(*runtime, name, *team, prepared.call);
+    runtime->hold_for_streams(prepared.target.object);
+    runtime->hold_for_streams(prepared.source.object);
+  } else {
+    runtime->run_on_host(name, runtime->job.context, [&](Call& call) { team->run(call, prepared.call); });
+  }
+  prepared.finish();
+  return nb::none();
+}
+
+enum class Takes { Nothing, Root, Op };
+
+struct Variant {
+  const char* name;
+  const char* family;  // Calls of one family are the same call to the other PEs.
+  Collective kind;
+  Takes takes;
+  Reduce op;
+  const char* doc;
+};
+
+constexpr Variant reduction(const char* name, Reduce op, const char* doc) {
+  return {name, "reduce", Collective::Reduce, Takes::Nothing, op, doc};
+}
+
+constexpr Variant kVariants[] = {
+    {"broadcast",
+     "broadcast",
+     Collective::Broadcast,
+     Takes::Root,
+     {},
+     "Copies rank `root`'s source to every target, its own too."},
+    {"collect",
+     "collect",
+     Collective::Collect,
+     Takes::Nothing,
+     {},
+     "Joins the sources, of any lengths, in rank order in every target."},
+    {"fcollect",
+     "fcollect",
+     Collective::FCollect,
+     Takes::Nothing,
+     {},
+     "Joins the sources, of one length, in rank order in every target."},
+    {"alltoall",
+     "alltoall",
+     Collective::AllToAll,
+     Takes::Nothing,
+     {},
+     "Sends block j of rank i's source to block i of rank j's target."},
+    {"reduce", "reduce", Collective::Reduce, Takes::Op, Reduce::Sum,
+     "Combines the sources elementwise into every target, with the same bits on every PE.\n\n"
+     "`op` is 'sum', 'prod', 'min', 'max', 'and', 'or' or 'xor'."},
+    {"reduce_scatter", "reduce_scatter", Collective::ReduceScatter, Takes::Op, Reduce::Sum,
+     "As reduce, but rank i's target receives only block i of the result."},
+    reduction("sum_reduce", Reduce::Sum, "A reduce with op='sum'."),
+    reduction("prod_reduce", Reduce::Prod, "A reduce with op='prod'."),
+    reduction("min_reduce", Reduce::Min, "A reduce with op='min'."),
+    reduction("max_reduce", Reduce::Max, "A reduce with op='max'."),
+    reduction("and_reduce", Reduce::And, "A reduce with op='and'."),
+    reduction("or_reduce", Reduce::Or, "A reduce with op='or'."),
+    reduction("xor_reduce", Reduce::Xor, "A reduce with op='xor'."),
+};
+
+template <size_t I>
+nb::object collective_call(const Passed& passed) {
+  constexpr const Variant& variant = kVariants[I];
+  static constexpr Signature kSignature{variant.family};
+  const char* const name = variant.name;
+  if constexpr (variant.takes == Takes::Root) {
+    const auto [target, source, root, size, team] =
+        arguments(name, passed, {3, 5}, {"target", "source", "root", "size", "team"});
+    return collective(name, variant.kind, kSignature, {target, source, size, team, root});
+  } else if constexpr (variant.takes == Takes::Op) {
+    const auto [target, source, op, size, team] =
+        arguments(name, passed, {2, 5}, {"target", "source", "op", "size", "team"});
+    return collective(name, variant.kind, kSignature, {target, source, size, team, nullptr, op});
+  } else {
+    const auto [target, source, size, team] =
+        arguments(name, passed, {2, 4}, {"target", "source", "size", "team"});
+    return collective(name, variant.kind, kSignature,
+                      {target, source, size, team, nullptr, nullptr, variant.op});
+  }
+}
+
+template <size_t I>
+void define_variant(nb::module_& module) {
+  constexpr const char* kMiddle[] = {"", "root, ", "op='sum', "};
+  const Variant& variant = kVariants[I];
+  define<collective_call<I>>(
+      module, variant.name,
+      text("target, source, ", kMiddle[int(variant.takes)], "size=None, team=None").c_str(),
+      text(variant.doc,
+           "\n\nCollective. It runs on the target's device; on a GPU, in the current stream's order.\n"
+           "`size` counts the elements of one PE's block."));
+}
+
+nb::object meet(const char* name, PyObject* object) {
+  static constexpr Signature kSync{"sync()"};
+  const Current runtime = Current::healthy();
+  const auto team = choose_team(runtime->job, object);
+  runtime->run(name, [&](Call& call) { team->agree(call, kSync); });
+  return nb::none();
+}
+
+nb::object sync(const Passed& passed) { return meet("sync", arguments("sync", passed, {0, 1}, {"team"})[0]); }
+
+}  // namespace
+
+void bind_collectives(nb::module_& module) {
+  [&]<size_t... I>(std::index_sequence<I...>) {
+    (define_variant<I>(module), ...);
+  }(std::make_index_sequence<std::size(kVariants)>());
+  define<sync>(module, "sync", "team=None",
+               "Waits for all PEs of the team. Unlike barrier_all, it completes nothing.");
+  module.def(
+      "sync_all", [] { return meet("sync_all", nullptr); },
+      "Waits for all PEs. Unlike barrier_all, it completes nothing.");
+  module.def(
+      "withdraw",
+      [](const char* name, nb::handle team, nb::handle target, nb::handle source) {
+        const Current runtime = Current::healthy();
+        withdraw(*runtime, name, *choose_team(runtime->job, team.is_none() ? nullptr : team.ptr()), target,
+                 source);
+      },
+      nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none());
+}
+
+}  // namespace pyshmem::core

@@ -1,0 +1,110 @@
+#include "handles.h"
+
+#include <nanobind/stl/string.h>
+
+namespace pyshmem::core {
+namespace {
+
+template <class T>
+std::shared_ptr<T> alive(const Handle<T>& handle, const char* what) {
+  auto target = handle.target.lock();
+  if (!target) refuse(ErrorKind::Value, "the ", what, " has been destroyed, or its job has ended");
+  return target;
+}
+
+template <class T>
+std::shared_ptr<T> find(PyObject* object, const char* argument, const char* type, const char* what) {
+  static const nb::handle name = PyUnicode_InternFromString("_handle");
+  // Python's property raises for a team that this PE is not in.
+  const nb::object attribute = nb::steal(PyObject_GetAttr(object, name.ptr()));
+  if (!attribute && !PyErr_ExceptionMatches(PyExc_AttributeError)) throw nb::python_error();
+  PyErr_Clear();
+  const Handle<T>* handle;
+  if (!attribute || attribute.is_none() || !nb::try_cast(attribute, handle)) {
+    refuse(ErrorKind::Type, argument, " must be a pyshmem.", type, " or None, not ", type_name(object));
+  }
+  return alive(*handle, what);
+}
+
+void destroy_context(const Handle<Context>& handle) {
+  if (handle.target.expired()) return;
+  const Current runtime;
+  const auto context = handle.target.lock();
+  if (!runtime->job.health.reported()) runtime->quiet("Ctx.destroy", *context, [](Call&) {});
+  std::erase(runtime->job.contexts, context);
+}
+
+void destroy_team(const Handle<Team>& handle) {
+  static constexpr Signature kDestroy{"Team.destroy()"};
+  if (handle.target.expired()) return;
+  const Current runtime;
+  const auto team = handle.target.lock();
+  Job& job = runtime->job;
+  if (!job.health.reported()) {
+    const auto used_gpu = team->last_stream ? std::optional(runtime->current_stream()) : std::nullopt;
+    runtime->run("Team.destroy", [&](Call& call) {
+      if (used_gpu) job.gpu->path.quiet(call, *used_gpu);
+      team->agree(call, kDestroy);
+      team->clear();
+      if (used_gpu) job.gpu->context.clear_team(team->slot);
+    });
+  }
+  job.teams[team->slot].reset();
+}
+
+u64 agree(const Handle<Team>& handle, const std::string& description, u64 votes) {
+  const Current runtime = Current::healthy();
+  const auto team = alive(handle, "team");
+  runtime->run(description.c_str(),
+               [&](Call& call) { votes = team->agree(call, Signature(description), votes); });
+  return votes;
+}
+
+}  // namespace
+
+std::shared_ptr<Context> find_context(PyObject* object) {
+  return find<Context>(object, "ctx", "Ctx", "context");
+}
+std::shared_ptr<Team> find_team(PyObject* object) { return find<Team>(object, "team", "Team", "team"); }
+
+void bind_handles(nb::module_& module) {
+  nb::class_<Handle<Context>>(module, "ContextHandle")
+      .def("__init__",
+           [](Handle<Context>* self, const Handle<Team>& team) {
+             const Current runtime = Current::healthy();
+             Job& job = runtime->job;
+             const Members members = alive(team, "team")->members;
+             new (self) Handle<Context>{job.contexts.emplace_back(
+                 std::make_shared<Context>(*job.heap, job.nic, job.settings.direct, members))};
+           })
+      .def("destroy", destroy_context);
+
+  nb::class_<Handle<Team>>(module, "TeamHandle")
+      .def("__init__",
+           [](Handle<Team>* self, int start, int stride, int size, int rank, int slot) {
+             const Current runtime;
+             Job& job = runtime->job;
+             // Slot 0 is the world's, which the job itself owns.
+             auto& team = job.teams.at(slot);
+             team = slot ? std::make_shared<Team>(job.health, job.context.path,
+                                                  Members{start, stride, size, rank}, slot,
+                                                  job.settings.hosts, job.settings.stress.first_index)
+                         : std::shared_ptr<Team>(&job.world, [](Team*) {});
+             new (self) Handle<Team>{team};
+           })
+      .def_prop_ro("alive", [](const Handle<Team>& self) { return !self.target.expired(); })
+      .def("agree", agree)
+      .def("abandon",
+           [](const Handle<Team>& self) { Current()->job.teams[alive(self, "team")->slot].reset(); })
+      .def("destroy", destroy_team);
+
+  module.def("free_team_slots", [] {
+    const Current runtime;
+    u64 slots = 0;
+    for (int slot = 0; slot < kMaxTeams; ++slot) slots |= u64{!runtime->job.teams[slot]} << slot;
+    return slots;
+  });
+  module.attr("MAX_TEAMS") = kMaxTeams;
+}
+
+}  // namespace pyshmem::core

@@ -1,0 +1,13 @@
+// atomic_add_at on the CPU heap.
+#pragma once
+
+#include <pyshmem/core/additions.h>
+
+#include "host_path.h"
+
+namespace pyshmem::core {
+
+// Throws, with nothing added, if an index or a rank is out of range.
+void add_at(Call& call, HostPath& path, const Additions& additions);
+
+}  // namespace pyshmem::core

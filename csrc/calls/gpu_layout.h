@@ -1,0 +1,29 @@
+// What the library keeps at the start of the GPU heap: barrier flags, each team's channels, and off the
+// direct path, the bounce buffer.
+#pragma once
+
+#include <pyshmem/core/launches.h>
+
+#include <algorithm>
+
+namespace pyshmem::core {
+
+struct GpuLayout {
+  static constexpr u64 kControl = 4096, kWorld = 16 << 20, kTeam = 1 << 20;
+  static_assert(sizeof(DeviceControl) <= kControl);
+
+  static constexpr u64 team_offset(int slot) { return kControl + (slot ? kWorld + (slot - 1) * kTeam : 0); }
+  static constexpr u64 team_bytes(int slot) { return slot ? kTeam : kWorld; }
+  static constexpr u64 bounce_offset() { return team_offset(kMaxTeams); }
+  static constexpr u64 bytes(bool direct) { return bounce_offset() + (direct ? 0 : sizeof(Bounce)); }
+
+  // A channel for each SM that a PE can count on. Off the direct path, few large WQEs beat many small.
+  static GpuTeam team(char* heap, Members members, int slot, bool direct, u32 sm_share) {
+    constexpr u64 kLeastPerMember = 1024;
+    const u64 roomy = team_bytes(slot) / (kLeastPerMember * members.size);
+    const u32 channels = std::max<u64>(1, std::min<u64>({direct ? 64u : 4u, sm_share, roomy}));
+    return {members, heap + team_offset(slot), channels, u32(team_bytes(slot) / channels / 256 * 256)};
+  }
+};
+
+}  // namespace pyshmem::core

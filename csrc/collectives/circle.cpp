@@ -1,0 +1,95 @@
+#include "circle.h"
+
+#include <algorithm>
+
+namespace pyshmem::core {
+
+constexpr int kStepBits = 12;
+static_assert(2 * kMaxPes <= 1 << kStepBits);
+
+Circle::Circle(Health& health, HostPath& path, std::vector<int> pes, CircleMemory& memory, u64 first_epoch)
+    : health_(health),
+      path_(path),
+      pes_(std::move(pes)),
+      size_(pes_.size()),
+      rank_(std::ranges::find(pes_, health.me()) - pes_.begin()),
+      memory_(memory),
+      epoch_(first_epoch) {}
+
+template <class Condition>
+void Circle::await(Call& call, int member, Condition holds) {
+  path_.assist(call);
+  call.roster = this;
+  try {
+    call.wait(Awaited::Collective, pes_[member], holds);
+  } catch (const std::exception&) {
+    // The others have counted this PE in, so it cannot come back and try again.
+    health_.fail(ErrorKind::Peer, text("PE ", health_.me(), " was interrupted in ", call.name));
+    throw;
+  }
+}
+
+// Dissemination: in round r, tell the member 2^r ahead all that is known, and hear from the one 2^r
+// behind. Some are heard of twice, which a minimum, a maximum and an AND do not mind.
+u64 Circle::agree(Call& call, const Signature& signature, u64 votes, const void* data, u64 bytes) {
+  memory_.call.record(signature);
+  store(&memory_.epoch, ++epoch_);
+  known_.lowest = known_.highest = signature.fingerprint >> 16 << 16 | rank_;
+  known_.votes = votes;
+  if (bytes) copy_bytes(known_.blocks, static_cast<const char*>(data), bytes);
+
+  CircleMemory::Note* note = memory_.notes[epoch_ & 1];
+  for (int hop = 1; hop < size_; hop *= 2, ++note) {
+    const int ahead = rank_ + hop - (rank_ + hop < size_ ? 0 : size_),
+              behind = rank_ - hop + (rank_ < hop ? size_ : 0);
+    const u64 news = std::min(hop, size_ - hop) * bytes;
+    path_.put_signal(call, &note->tidings, &known_, offsetof(Tidings, blocks) + news, &note->epoch, epoch_,
+                     pes_[ahead]);
+    await(call, behind, [&] { return load(&note->epoch) == epoch_; });
+    const Tidings& heard = note->tidings;
+    known_.lowest = std::min(known_.lowest, heard.lowest);
+    known_.highest = std::max(known_.highest, heard.highest);
+    known_.votes &= heard.votes;
+    if (news) copy_bytes(known_.blocks + hop * bytes, heard.blocks, news);
+  }
+  if ((known_.lowest ^ known_.highest) >> 16) disagree(u16(known_.lowest), u16(known_.highest));
+  return known_.votes;
+}
+
+void Circle::pass(Call& call, char* target, const char* source, u64 bytes, int member, int step) {
+  path_.put_signal(call, target, source, bytes, &memory_.mail, round_ << kStepBits | step, pes_[member]);
+}
+
+void Circle::await_pass(Call& call, int step, int sender) {
+  await(call, sender, [&] { return load(&memory_.mail) >= (round_ << kStepBits | step); });
+}
+
+void Circle::clear() {
+  for (auto& bank : memory_.notes) {
+    for (int round = 0; 1 << round < size_; ++round) bank[round].epoch = 0;
+  }
+  memory_.mail = memory_.epoch = 0;
+}
+
+std::string Circle::missing(int awaited) const {
+  std::vector<int> absent;
+  for (int member = 0; member < size_; ++member) {
+    if (load(on(member, &memory_.epoch)) < epoch_) absent.push_back(pes_[member]);
+  }
+  return name_pes(absent.empty() ? std::vector{awaited} : absent);
+}
+
+void Circle::disagree(int one, int other) {
+  if (one > other) std::swap(one, other);
+  const auto called = [&](int member) {
+    return text("PE ", pes_[member], " called ", on(member, &memory_.call)->describe());
+  };
+  for (const auto& [leaver, stayer] : {std::pair{one, other}, std::pair{other, one}}) {
+    if (on(leaver, &memory_.call)->fingerprint != kFinalize.fingerprint) continue;
+    health_.fail(ErrorKind::Peer, text("PE ", pes_[leaver], " left the job while ", called(stayer)));
+  }
+  health_.fail(ErrorKind::Mismatch, text(called(one), " while ", called(other)));
+  health_.raise();
+}
+
+}  // namespace pyshmem::core

@@ -1,0 +1,15 @@
+// The collectives that move data unchanged. None writes its target before all members have agreed.
+#pragma once
+
+#include "circle.h"
+
+namespace pyshmem::core {
+
+void broadcast(Circle& circle, Call& call, const Signature& signature, const Operands& operands, int root);
+void fcollect(Circle& circle, Call& call, const Signature& signature, const Operands& operands);
+void alltoall(Circle& circle, Call& call, const Signature& signature, const Operands& operands);
+
+// Throws, on every member, if any one's target is too small.
+void collect(Circle& circle, Call& call, const Signature& signature, const Operands& operands);
+
+}  // namespace pyshmem::core

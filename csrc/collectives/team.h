@@ -1,0 +1,59 @@
+// A team on the CPU. Where it spans hosts, large broadcasts and reductions cross between them only once,
+// through a leader on each.
+#pragma once
+
+#include <optional>
+
+#include "circle.h"
+#include "folder.h"
+
+namespace pyshmem::core {
+
+// A collective call whose arguments have been checked.
+struct CollectiveCall {
+  Collective kind;
+  Signature signature;
+  Operands operands;
+  int root;
+  Number number;
+  Reduce op;
+};
+
+class Team {
+ public:
+  // What the job's control block and all teams' memory take at the start of the CPU heap.
+  static constexpr u64 kCircles = 3;
+  static constexpr u64 kReservedBytes = kControlBytes + kMaxTeams * kCircles * sizeof(CircleMemory);
+
+  // All members pass the same `slot`, which is free on each. `hosts` numbers each PE's host.
+  Team(Health& health, HostPath& path, Members members, int slot, const std::vector<int>& hosts,
+       u64 first_epoch);
+
+  const Members members;
+  const int slot;
+
+  u64 agree(Call& call, const Signature& signature, u64 votes = 0) {
+    return all_.agree(call, signature, votes);
+  }
+  void run(Call& call, const CollectiveCall& collective);
+
+  // Leaves the slot ready for another team. No member may be using this one.
+  void clear();
+
+  // The stream that last took a collective of this team's, which one on another stream must follow.
+  std::optional<cuda::Stream> last_stream;
+
+ private:
+  void broadcast_by_hosts(Call& call, const CollectiveCall& collective);
+  void reduce_by_hosts(Call& call, const CollectiveCall& collective, Folder folder);
+
+  struct Seat {
+    int host, rank;  // among the team's hosts, and among its members there
+  };
+
+  Circle all_;
+  std::vector<Seat> seats_;
+  std::optional<Circle> host_, leaders_;
+};
+
+}  // namespace pyshmem::core

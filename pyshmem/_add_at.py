@@ -1,0 +1,101 @@
+"""Many atomic additions in one call."""
+
+import numbers
+import operator
+from typing import Any
+
+import numpy
+
+from . import _core
+from ._contexts import Ctx
+from ._errors import IndexValueError
+from ._operands import Array, as_array, as_source, on_gpu, require_array
+from ._staging import dense_copy, place_of
+from ._teams import TEAM_WORLD
+
+
+def atomic_add_at(target: Array, indices: Any, values: Any, pe: Any, ctx: Ctx | None = None) -> None:
+    """As `numpy.add.at(target, indices, values)` on PE `pe`'s copy of `target`, each addition atomic.
+
+    `indices` is an integer array, or a tuple of them for the leading axes. `values` and `pe` are numbers, or
+    arrays that broadcast to the elements chosen. Duplicates may be added up first. Complete after quiet.
+    """
+    target = require_array(target, "target")
+    flat = _flat_indices(target, indices if isinstance(indices, tuple) else (indices,))
+    values = as_source(values, target.dtype)
+    if on_gpu(values) or values.ndim:
+        values = _beside(target, values, flat.shape, "values")
+    if isinstance(pe, numbers.Integral):
+        ranks: Any = operator.index(pe)
+    else:
+        ranks = _integers(pe, "pe")
+        if on_gpu(target):
+            _check_ranks(ranks, ctx)
+        # Each PE number goes with one index, whatever trailing axes that index selects.
+        trailing = max(target.ndim - (len(indices) if isinstance(indices, tuple) else 1), 0)
+        ranks = _beside(target, ranks.reshape(ranks.shape + (1,) * trailing), flat.shape, "pe")
+    _core.add_at(target, _beside(target, flat, flat.shape, "indices"), values, ranks, ctx)
+
+
+def _flat_indices(target: Array, indices: tuple[Any, ...]) -> Array:
+    """Positions in C order. Those that are on a GPU are left for the kernel to check."""
+    if not 0 < len(indices) <= target.ndim:
+        raise IndexValueError(f"{len(indices)} index arrays do not fit a target of shape {target.shape}")
+    arrays = [_integers(index, "indices") for index in indices]
+    if target.ndim == 1 and (on_gpu(arrays[0]) or not on_gpu(target)):
+        return arrays[0]
+
+    if any(map(on_gpu, arrays)):
+        home = place_of(next(filter(on_gpu, arrays)))
+        arrays = [array if place_of(array) == home else dense_copy(array, home) for array in arrays]
+    flat, valid = 0, True
+    for index, extent in zip(arrays, target.shape, strict=False):
+        within = (-extent <= index) & (index < extent)
+        if not on_gpu(index) and not within.all():
+            raise IndexValueError(
+                f"index {index[~within].flat[0]} is out of range for an axis of {extent} elements"
+            )
+        flat, valid = flat * extent + index % max(extent, 1), valid & within
+    xp = _library(arrays[0])
+    rest = target.shape[len(arrays) :]
+    offsets = xp.arange(numpy.prod(rest, dtype=int)).reshape(rest)
+    first = xp.asarray(xp.where(valid, flat * offsets.size, target.size))
+    return first.reshape(first.shape + (1,) * len(rest)) + offsets
+
+
+def _integers(obj: Any, role: str) -> Array:
+    array = as_array(obj)
+    if array.dtype.kind not in "iu" and (array.size or hasattr(obj, "dtype")):
+        raise TypeError(f"{role} must be integers, not {array.dtype}")
+    if array.dtype == numpy.uint64 and not on_gpu(array) and array.max(initial=0) >= 2**63:
+        raise IndexValueError(f"{role} holds {array.max()}, which is out of range")
+    if array.dtype == numpy.uint64 and on_gpu(array):
+        array = _library(array).minimum(array, 2**63 - 1)  # still out of range, where a cast would wrap
+    return _library(array).asarray(array, dtype=numpy.int64)
+
+
+def _check_ranks(ranks: Array, ctx: Ctx | None) -> None:
+    size = getattr(ctx, "team", TEAM_WORLD).n_pes()
+    if not on_gpu(ranks) and (bad := ranks[(ranks < 0) | (ranks >= size)]).size:
+        raise ValueError(f"PE {bad[0]} is out of range: there are {size} PEs")
+
+
+def _beside(target: Array, array: Array, shape: tuple[int, ...], role: str) -> Array:
+    """`array` as one contiguous run of that shape's size, on the target's device."""
+    array = _library(array).asarray(array)
+    if array.shape != shape:
+        try:
+            array = _library(array).broadcast_to(array, shape)
+        except ValueError:
+            raise ValueError(f"{role} of shape {array.shape} does not fit indices of shape {shape}") from None
+    if place_of(array) != place_of(target) or not array.flags.c_contiguous:
+        array = dense_copy(array, place_of(target))
+    return array.reshape(-1)
+
+
+def _library(array: Any) -> Any:
+    if isinstance(array, numpy.ndarray | numpy.generic):
+        return numpy
+    import cupy
+
+    return cupy

@@ -1,0 +1,96 @@
+"""Temporary copies, for operands that are on the wrong device, scattered or in each other's way.
+
+The compiled core calls these. On a GPU, they are made in the current stream's order.
+"""
+
+import contextlib
+from typing import Any
+
+import numpy
+
+from . import _core, _job
+from ._operands import Array, on_gpu
+
+HOST = -1  # in place of a GPU's ordinal
+
+
+def place_of(array: Array) -> int:
+    return int(array.device.id) if on_gpu(array) else HOST
+
+
+def dense_copy(array: Array, place: int) -> Array:
+    """A private copy in C order, on that GPU or on the host."""
+    if place == HOST:
+        return _to_host(array) if on_gpu(array) else numpy.array(array, order="C")
+    import cupy
+
+    with cupy.cuda.Device(place):
+        if not on_gpu(array):
+            _refuse_capture()
+            return cupy.asarray(
+                numpy.array(array, order="C")
+            )  # CuPy would read pinned memory after we return.
+        if place_of(array) != place:
+            array.device.synchronize()  # That GPU's stream is not ours.
+        return _temporary(cupy.array(array, order="C"))
+
+
+def copy_beside(array: Array, neighbour: Array) -> Array:
+    return dense_copy(array, place_of(neighbour))
+
+
+def assign(target: Array, values: Array, count: int | None = None) -> None:
+    """Assigns `values`, or with `count`, that many to the front of `target` in C order."""
+    if place_of(values) != place_of(target):
+        values = copy_beside(values, target)
+    with target.device if on_gpu(target) else contextlib.nullcontext():
+        if count in (None, target.size):
+            target[...] = values.reshape(target.shape) if values.ndim else values
+        else:
+            target.flat[:count] = values
+
+
+def assign_bits(target: Array, bits: int) -> None:
+    assign(target, numpy.array(bits, f"u{target.itemsize}").view(target.dtype))
+
+
+def staged_get(target: Array, source: Array, pe: int, count: int, ctx: Any) -> None:
+    """A get whose target is on another device than its source, or overlaps it."""
+    shape = () if source.ndim == 0 else (count,)
+    if on_gpu(source):
+        import cupy
+
+        with source.device:
+            landed = _temporary(cupy.empty(shape, source.dtype))
+    else:
+        landed = numpy.empty(shape, source.dtype)
+    _core.get(landed, source, pe, landed.size, ctx)
+    assign(target, landed, count)
+
+
+def _to_host(array: Array) -> numpy.ndarray[Any, Any]:
+    _refuse_capture()
+    job = _job.current()
+    if "cuda" in job.heaps:
+        job.runtime.synchronize("a copy to the host")  # Unlike CuPy's wait, this one answers Ctrl-C.
+    copy: numpy.ndarray[Any, Any] = array.get()
+    return copy
+
+
+def _capturing() -> bool:
+    import cupy
+
+    stream = cupy.cuda.get_current_stream()
+    return bool(stream.ptr and stream.is_capturing())
+
+
+def _refuse_capture() -> None:
+    if _capturing():
+        raise RuntimeError("a CUDA graph cannot capture a call that has a host array among its operands")
+
+
+def _temporary(array: Array) -> Array:
+    """A graph writes to its temporaries at every replay, so those are kept until finalize."""
+    if _capturing():
+        _job.current().cache.setdefault(_temporary, []).append(array)
+    return array

@@ -1,0 +1,160 @@
+"""Teams: subsets of the PEs that make collective calls together."""
+
+import operator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+from . import _core, _job
+
+if TYPE_CHECKING:
+    from ._contexts import Ctx
+
+_ALL_SLOTS = 2**_core.MAX_TEAMS - 1
+
+
+@dataclass(frozen=True)
+class _Membership:
+    pes: range  # of the job, by rank
+    rank: int
+    handle: _core.TeamHandle
+
+
+class Team:
+    """A team, as one PE sees it. It is false on PEs outside it, and once it has been destroyed.
+
+    Teams come from splitting TEAM_WORLD or another team.
+    """
+
+    def __init__(self, *, _name: str = "") -> None:
+        self._name = _name  # of a predefined team
+        self._membership: _Membership | None = None
+
+    def __bool__(self) -> bool:
+        return self._membership is not None and self._membership.handle.alive
+
+    def __repr__(self) -> str:
+        return self._name or (
+            f"<Team of PEs {list(self._member().pes)}>" if self else "<Team without this PE>"
+        )
+
+    def my_pe(self) -> int:
+        """This PE's rank in the team, or -1 outside it."""
+        return self._member().rank if self or self._name else -1
+
+    def n_pes(self) -> int:
+        """The team's size, or -1 outside it."""
+        return len(self._member().pes) if self or self._name else -1
+
+    def translate_pe(self, pe: int | None = None, team: "Team | None" = None) -> int:
+        """The rank in `team` (by default, the world) of rank `pe` here (by default, this PE); -1 if none."""
+        other = TEAM_WORLD if team is None else require_team(team)
+        rank = self.my_pe() if pe is None else operator.index(pe)
+        if not (self and other and 0 <= rank < self.n_pes()):
+            return -1
+        wanted, theirs = self._member().pes[rank], other._member().pes
+        return theirs.index(wanted) if wanted in theirs else -1
+
+    def sync(self) -> None:
+        """Waits for all PEs of the team, and completes nothing."""
+        _core.sync(self)
+
+    def split_strided(self, start: int = 0, stride: int = 1, size: int | None = None) -> "Team":
+        """The team of `size` ranks from `start` on, `stride` apart; by default, all there are. Collective."""
+        pes = self._member().pes
+        with _job.refusing("split_strided", self._handle):
+            start, stride = operator.index(start), operator.index(stride)
+            available = pes[start::stride] if stride else pes[start : start + 1]
+            size = len(available) if size is None else operator.index(size)
+            if not (0 <= start < len(pes) and 0 < size <= len(available)):
+                raise ValueError(
+                    f"start {start}, stride {stride} and size {size} do not fit a team of {len(pes)} PEs"
+                )
+        return self._split(f"split_strided({start}, {stride}, {size})", available[:size])
+
+    def split_2d(self, xrange: int) -> "tuple[Team, Team]":
+        """This PE's row and column, when the ranks fill rows of `xrange`. Collective."""
+        pes, rank = self._member().pes, self._member().rank
+        with _job.refusing("split_2d", self._handle):
+            if operator.index(xrange) < 1:
+                raise ValueError(f"xrange is {xrange}; it must be at least 1")
+        y, x = divmod(rank, xrange)
+        row = self._split(f"split_2d({xrange})", pes[y * xrange : (y + 1) * xrange])
+        try:
+            return row, self._split(f"split_2d({xrange})", pes[x::xrange])
+        except MemoryError:
+            row.destroy()
+            raise
+
+    def create_ctx(self) -> "Ctx":
+        """A context whose PE numbers are this team's ranks."""
+        from ._contexts import Ctx
+
+        return Ctx(self)
+
+    def destroy(self) -> None:
+        """Frees the team once its collectives are done. Collective. Does nothing on a false team."""
+        if self._name:
+            raise ValueError(f"{self._name} cannot be destroyed")
+        if self._membership:
+            self._membership.handle.destroy()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        # The other PEs need not be leaving too, and waiting for them would hide the exception.
+        if not self._name and kind is None:
+            self.destroy()
+
+    @property
+    def _handle(self) -> _core.TeamHandle:
+        return self._member().handle
+
+    def _member(self) -> _Membership:
+        if self._membership is None or not self._membership.handle.alive:
+            _job.current()
+            raise ValueError(
+                "the team has been destroyed" if self._membership else "this PE is not in the team"
+            )
+        return self._membership
+
+    def _join(self, pes: range, slot: int) -> None:
+        rank = pes.index(_job.current().me)
+        stride = pes.step if len(pes) > 1 else 1
+        self._membership = _Membership(pes, rank, _core.TeamHandle(pes.start, stride, len(pes), rank, slot))
+
+    def _split(self, description: str, pes: range) -> "Team":
+        """Members need the same slot. Threads that split other teams may take it first, hence the retries."""
+        team, joins = Team(), _job.current().me in pes
+        while True:
+            slots = self._handle.agree(description, _core.free_team_slots() if joins else _ALL_SLOTS)
+            if not slots:
+                raise MemoryError(f"a PE can be in at most {_core.MAX_TEAMS} teams at once; destroy some")
+            slot = (slots & -slots).bit_length() - 1
+            with _job.current().lock:
+                taken = joins and _core.free_team_slots() >> slot & 1
+                if taken:
+                    team._join(pes, slot)
+            if self._handle.agree(description, bool(taken or not joins)):
+                return team
+            if taken:
+                team._handle.abandon()
+
+
+TEAM_WORLD = Team(_name="TEAM_WORLD")
+"""All PEs of the job."""
+TEAM_SHARED = Team(_name="TEAM_SHARED")
+"""The PEs whose memory `ptr` reaches."""
+
+
+def require_team(team: object) -> Team:
+    if not isinstance(team, Team):
+        raise TypeError(f"team must be a pyshmem.Team or None, not {type(team).__name__}")
+    return team
+
+
+def start() -> None:
+    """Binds the predefined teams to the job that has just started."""
+    job = _job.current()
+    TEAM_WORLD._join(range(job.n), 0)
+    TEAM_SHARED._join(range(job.n) if job.settings.transport == "direct" else range(job.me, job.me + 1), 1)

@@ -1,0 +1,81 @@
+"""Python scalars and lists, taken in an array's dtype."""
+
+import numbers
+from typing import Any
+
+import numpy
+
+
+def as_values(obj: Any, dtype: numpy.dtype[Any]) -> numpy.ndarray[Any, Any]:
+    """Python values in `dtype`. They may be rounded to a float type, but not otherwise change."""
+    if dtype.names:
+        return _as_records(obj, dtype)
+    if dtype.kind in "SUMm" or (dtype.kind == "V" and dtype.type is numpy.void):
+        return _as_exact(obj, dtype)
+
+    given = numpy.array(obj)
+    integral = dtype.kind in "biu"
+    if given.dtype.kind == "O" or (integral and given.dtype.kind == "f"):
+        given = numpy.array(obj, object)  # NumPy rounds a mix of large integers to floats.
+        numeric = all(isinstance(value, numbers.Real) for value in given.flat)
+    else:
+        numeric = given.dtype.kind not in "SUMm" and (given.dtype.kind != "c" or dtype.kind == "c")
+    if not numeric:
+        raise TypeError(f"{_brief(obj)} cannot be taken as dtype {dtype}")
+    return _as_integers(given, dtype) if integral else _as_floats(given, dtype)
+
+
+def _as_records(obj: Any, dtype: numpy.dtype[Any]) -> numpy.ndarray[Any, Any]:
+    if getattr(obj, "dtype", None) == dtype:
+        return numpy.array(obj)
+    names = dtype.names or ()
+    given = numpy.array(obj, [(name, object, dtype[name].shape) for name in names])
+    records = numpy.zeros(given.shape, dtype)
+    for name in names:
+        records[name] = as_values(given[name].tolist(), dtype[name].base)
+    return records
+
+
+def _as_exact(obj: Any, dtype: numpy.dtype[Any]) -> numpy.ndarray[Any, Any]:
+    """Text, raw bytes and times, which NumPy would cut to fit."""
+    values = numpy.array(obj, dtype)
+    if dtype.kind == "V":
+        changed = any(len(bytes(item)) > dtype.itemsize for item in numpy.array(obj, object).flat)
+    elif dtype.kind in "SU":
+        changed = bool((numpy.array(obj, dtype.kind) != values).any())
+    else:
+        plain = numpy.array(obj).dtype.kind in "iu"  # counts of the dtype's own unit
+        changed = not plain and bool(((numpy.array(obj, dtype.char) != values) & ~numpy.isnat(values)).any())
+    if changed:
+        raise ValueError(f"{_brief(obj)} is too long or too fine for dtype {dtype}")
+    return values
+
+
+def _as_integers(given: numpy.ndarray[Any, Any], dtype: numpy.dtype[Any]) -> numpy.ndarray[Any, Any]:
+    if given.dtype.kind not in "biu":
+        for value in given.flat:
+            if not abs(value) < float("inf") or value != int(value):
+                raise TypeError(f"{value} is not an integer, as dtype {dtype} requires")
+    low, high = (0, 1) if dtype.kind == "b" else (numpy.iinfo(dtype).min, numpy.iinfo(dtype).max)
+    for value in (given.min(), given.max()) if given.size else ():
+        if not low <= int(value) <= high:
+            raise ValueError(f"{value} is out of range for dtype {dtype}")
+    return given.astype(dtype)
+
+
+def _as_floats(given: numpy.ndarray[Any, Any], dtype: numpy.dtype[Any]) -> numpy.ndarray[Any, Any]:
+    try:
+        wide = given.astype(numpy.longdouble) if given.dtype.kind == "O" else given
+    except (OverflowError, ValueError):
+        raise ValueError(f"a value is out of range for dtype {dtype}") from None
+    with numpy.errstate(over="ignore", invalid="ignore"):
+        values = wide.astype(dtype)
+    overflowed = numpy.isfinite(wide) & ~numpy.isfinite(values)
+    if overflowed.any():
+        raise ValueError(f"{wide[overflowed][0]} is out of range for dtype {dtype}")
+    return values
+
+
+def _brief(obj: Any) -> str:
+    text = repr(obj)
+    return text if len(text) <= 60 else f"{text[:57]}..."
