@@ -74,7 +74,7 @@ a = shmem.zeros(2)
 try:
     shmem.sum_reduce(a, a, size=2 + shmem.my_pe())
 except Exception as error:
-    print(f"PE {shmem.my_pe()} {type(error).__name__}", flush=True)
+    print(f"PE {shmem.my_pe()} {error!r}", flush=True)
 """
 
 
@@ -83,3 +83,4 @@ def test_one_bad_argument_fails_the_collective_everywhere(tmp_path):
     script.write_text(ONE_BAD_ARGUMENT)
     job = run_job(2, script, PYSHMEM_TIMEOUT=60)
     assert "PE 0 MismatchError" in job.stdout and "PE 1 OperandError" in job.stdout, job.stdout + job.stderr
+    assert "PE 1 called reduce() with a bad argument" in job.stdout

@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy
 
@@ -47,7 +47,7 @@ def broadcast(
     target: Array, source: Array, root: int, size: int | None = None, team: Team | None = None
 ) -> None:
     """Copies the source of the team's PE `root` into every target, its own too."""
-    with _checking(team) as members:
+    with _checking(team, pyshmem.broadcast, root=0) as members:
         target, source = _operands(target, source)
         size = fitted(size, target.size, source.size)
     pyshmem.broadcast(target, source, root, size, members)
@@ -55,7 +55,7 @@ def broadcast(
 
 def collect(target: Array, source: Array, size: int | None = None, team: Team | None = None) -> None:
     """Joins all sources, in PE order, at the front of every target. `size` may differ between PEs."""
-    with _checking(team) as members:
+    with _checking(team, pyshmem.collect) as members:
         target, source = _operands(target, source)
         size = fitted(source.size if size is None else size, target.size, source.size)
     pyshmem.collect(target, source, size, members)
@@ -63,7 +63,7 @@ def collect(target: Array, source: Array, size: int | None = None, team: Team | 
 
 def fcollect(target: Array, source: Array, size: int | None = None, team: Team | None = None) -> None:
     """As `collect`, with the same `size` on all PEs."""
-    with _checking(team) as members:
+    with _checking(team, pyshmem.fcollect) as members:
         target, source = _operands(target, source)
         size = fitted(source.size if size is None else size, target.size // members.n_pes(), source.size)
     pyshmem.fcollect(target, source, size, members)
@@ -71,7 +71,7 @@ def fcollect(target: Array, source: Array, size: int | None = None, team: Team |
 
 def alltoall(target: Array, source: Array, size: int | None = None, team: Team | None = None) -> None:
     """Copies block j of PE i's source to block i of PE j's target. A block has `size` elements."""
-    with _checking(team) as members:
+    with _checking(team, pyshmem.alltoall) as members:
         target, source = _operands(target, source)
         size = _block(size, target.size, source.size, members.n_pes())
     pyshmem.alltoall(target, source, size, members)
@@ -86,7 +86,7 @@ def alltoalls(
     team: Team | None = None,
 ) -> None:
     """As `alltoall`, from every `sst`th element of the source to every `tst`th of the target."""
-    with _checking(team) as members:
+    with _checking(team, pyshmem.alltoalls) as members:
         target, source = _operands(target, source)
         size = _block(size, reach(target, tst), reach(source, sst), members.n_pes())
     pyshmem.alltoalls(target, source, tst, sst, size, members)
@@ -96,7 +96,7 @@ def reduce(
     target: Array, source: Array, op: OP | str = OP_SUM, size: int | None = None, team: Team | None = None
 ) -> None:
     """Combines all sources, element by element, into every target."""
-    with _checking(team) as members:
+    with _checking(team, pyshmem.reduce) as members:
         op = choice(OP, op)
         target, source = _operands(target, source)
         size = fitted(size, target.size, source.size)
@@ -141,15 +141,15 @@ def prod_reduce(target: Array, source: Array, size: int | None = None, team: Tea
 
 
 @contextlib.contextmanager
-def _checking(team: Team | None) -> Iterator[pyshmem.Team]:
-    """Surrounds the checks of a call's arguments, so that the team is not left waiting if they fail."""
+def _checking(team: Team | None, call: Callable[..., None], **required: int) -> Iterator[pyshmem.Team]:
+    """Surrounds the checks of the arguments for `call`, so that the team is not left waiting if they fail."""
     members = native_team(team)
     try:
         yield members
     except (TypeError, ValueError):
         # pyshmem tells the team of a call that it refuses, and fails the job unless all PEs made one.
         with contextlib.suppress(TypeError):
-            pyshmem.broadcast(None, None, 0, team=members)
+            call(None, None, team=members, **required)
         raise
 
 
