@@ -136,7 +136,7 @@ def crowded(options: Options) -> Iterator[Case]:
         peers = {"mpi4py": mpi} if yields else {}
         return Case(f"{WORLD.size} PEs on {len(cores)} cores: {name}", "us", ours, peers, speedup=1)
 
-    rounds = options.rounds(2_000)
+    rounds = options.rounds(1_000)
     yield case("barrier", *(partial(barrier_latency, b, rounds) for b in (shmem.barrier_all, WORLD.Barrier)))
     sides = Side(shmem.zeros, 512), MpiSide(np.zeros, 512)
     for size in (8, 512):

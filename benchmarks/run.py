@@ -31,7 +31,8 @@ class Part:
 HOST = {
     "host": Part("host.py"),
     "engine": Part("queue_pair.py", ("engine",)),
-    "collectives": Part("collectives.py", ("symmetric", "private"), env={MPI_YIELDS: "0"}),
+    "collectives": Part("collectives.py", ("symmetric",), env={MPI_YIELDS: "0"}),
+    "collectives-private": Part("collectives.py", ("private",), env={MPI_YIELDS: "0"}),
     "crowded": Part("collectives.py", ("crowded",), pes=8, env={MPI_YIELDS: "1"}),
     "histogram": Part("histogram.py"),
     "host-idle": Part("idle.py", ("cpu",)),
