@@ -19,14 +19,22 @@ def example(request):
     return request.param
 
 
-def assert_succeeded(job, n):
+def assert_succeeded(job, n, examples=1):
     assert job.returncode == 0, job.stdout + job.stderr
-    assert job.stdout.startswith(f"{n} PEs: ") and job.stdout.count("\n") == 1
+    assert [line.partition(":")[0] for line in job.stdout.splitlines()] == [f"{n} PEs"] * examples
 
 
-@pytest.mark.parametrize(("n", "transport"), [(3, "direct"), (2, "loopback")])
-def test_in_a_job(example, n, transport):
-    assert_succeeded(run_job(n, "--transport", transport, example, PYTHONPATH=ROOT), n)
+def test_in_a_job(example):
+    assert_succeeded(run_job(3, "--transport", "direct", example, PYTHONPATH=ROOT), 3)
+
+
+def test_on_loopback(tmp_path):
+    """They share one job, because starting it takes longer than they do."""
+    examples = [path for path in EXAMPLES if path != KERNEL or has_gpu()]
+    script = tmp_path / "all.py"
+    script.write_text("import runpy, sys\nfor path in sys.argv[1:]: runpy.run_path(path)")
+    job = run_job(2, "--transport", "loopback", script, *examples, PYTHONPATH=ROOT)
+    assert_succeeded(job, 2, len(examples))
 
 
 def test_under_plain_python(example):
