@@ -1,0 +1,187 @@
+"""Making, numbering and destroying teams, and collectives on them."""
+
+import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import pyshmem as shmem
+from tests.spmd.helpers import host
+from tests.spmd.test_collectives import CALLS, Checker, thinned, time_sliced
+
+MOST_TEAMS = 64
+
+
+def assert_members(team, members):
+    """`members` are PEs of the world, in the team's order."""
+    me, members = shmem.my_pe(), list(members)
+    assert bool(team) == (me in members)
+    if not team:
+        assert (team.my_pe(), team.n_pes()) == (-1, -1)
+        return
+    assert (team.my_pe(), team.n_pes(), team.translate_pe()) == (members.index(me), len(members), me)
+    assert [team.translate_pe(rank) for rank in range(len(members))] == members
+    ranks = [members.index(pe) if pe in members else -1 for pe in range(shmem.n_pes())]
+    assert [shmem.TEAM_WORLD.translate_pe(pe, team) for pe in range(shmem.n_pes())] == ranks
+
+
+def test_the_predefined_teams(direct, me, n):
+    assert_members(shmem.TEAM_WORLD, range(n))
+    assert_members(shmem.TEAM_SHARED, range(n) if direct else [me])
+    for team in (shmem.TEAM_WORLD, shmem.TEAM_SHARED):
+        with pytest.raises(ValueError):
+            team.destroy()
+
+
+def test_collectives_on_the_shared_team(device):
+    check = Checker(device)
+    for name in thinned(CALLS, device, 2):
+        check(name, 100, team=shmem.TEAM_SHARED)
+
+
+def test_strided_splits(n):
+    everything = list(range(n))
+    for start, stride in [(0, 1), (0, 2), (n // 2, 1), (n - 1, 3), (n - 1, -1), (n - 1, -2)]:
+        members = everything[start::stride]
+        for size in (None, len(members), 1):
+            with shmem.TEAM_WORLD.split_strided(start, stride, size) as team:
+                assert_members(team, members[:size])
+
+
+def test_a_split_counts_in_its_parents_ranks(n):
+    with shmem.TEAM_WORLD.split_strided(n - 1, -1) as backwards, backwards.split_strided(0, 2) as team:
+        assert_members(team, range(n - 1, -1, -2))
+        if team:
+            assert team.translate_pe(team=backwards) == 2 * team.my_pe()
+            with team.split_strided(team.n_pes() - 1) as last:
+                assert_members(last, [(n - 1) % 2])
+
+
+def test_a_team_outlives_its_parent(n):
+    check = Checker("cpu")
+    with shmem.TEAM_WORLD.split_strided() as parent:
+        child = parent.split_strided(n - 1, -1)
+    with child, shmem.TEAM_WORLD.split_strided(0, 2) as successor:
+        check("fcollect", 3, team=child)
+        check("fcollect", 3, team=successor)
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 100])
+def test_rows_and_columns(device, me, n, width):
+    check, (row, column) = Checker(device), shmem.TEAM_WORLD.split_2d(width)
+    with row, column:
+        assert_members(row, [pe for pe in range(n) if pe // width == me // width])
+        assert_members(column, range(me % width, n, width))
+        for name in thinned(["reduce", "alltoall"], device, 1):
+            check(name, 700, team=row)
+            check(name, 2, team=column)
+
+
+def test_bad_splits_leave_the_job_running(n):
+    for arguments in [(-1, 1, 1), (n, 1, 1), (0, 1, n + 1), (0, -1, 2), (0, 0, 2), (0, 1, 0), (0, 1, -1)]:
+        with pytest.raises(ValueError):
+            shmem.TEAM_WORLD.split_strided(*arguments)
+    with pytest.raises(TypeError):
+        shmem.TEAM_WORLD.split_strided(0.5)
+    with pytest.raises(ValueError, match="0"):
+        shmem.TEAM_WORLD.split_2d(0)
+    with shmem.TEAM_WORLD.split_strided() as team:
+        assert_members(team, range(n))
+
+
+def test_false_and_destroyed_teams_are_refused(device, me):
+    a = shmem.array([7], device=device)
+    with shmem.TEAM_WORLD.split_strided(0, 1, 1) as team:
+        assert bool(team) == (me == 0)
+    assert not team
+    for call in (
+        team.sync,
+        team.split_strided,
+        team.create_ctx,
+        lambda: shmem.sync(team),
+        lambda: shmem.broadcast(a, [1], 0, team=team),
+    ):
+        with pytest.raises(ValueError, match="team"):
+            call()
+    assert host(a)[0] == 7
+
+
+def test_the_odd_pes_leave_the_even_ones_untouched(device, me, n):
+    check = Checker(device, 1 << 18)
+    check.symmetric.fill(7)
+    with shmem.TEAM_WORLD.split_strided(min(1, n - 1), 2) as odd:
+        check("alltoall", 5, team=odd)
+        for name in thinned(CALLS, device, 2):
+            check(name, 3000, team=odd, root=max(odd.n_pes() - 1, 0))
+        shmem.barrier_all()
+        assert odd or (host(check.symmetric) == 7).all()
+
+
+def test_ranks_not_pes_order_the_data(device, n):
+    check = Checker(device)
+    with shmem.TEAM_WORLD.split_strided(n - 1, -1) as backwards:
+        for name, count in thinned([(name, count) for name in CALLS for count in (1, 3000)], device, 4):
+            check(name, count, team=backwards)
+
+
+@pytest.mark.parametrize("form", ["team.sync", "sync", "sync_all"])
+def test_no_member_leaves_a_sync_early(n, form):
+    arrived = shmem.zeros(1, "int64")
+    with shmem.TEAM_WORLD.split_strided(0, 1 if form == "sync_all" else 2) as team:
+        sync = {"team.sync": team.sync, "sync": lambda: shmem.sync(team), "sync_all": shmem.sync_all}[form]
+        for turn in range(1, 11 if team else 0):
+            if turn % team.n_pes() == team.my_pe():
+                time.sleep(0.001)
+            shmem.atomic_fetch_inc(arrived, 0)
+            sync()
+            assert shmem.atomic_fetch(arrived, 0) >= turn * team.n_pes()
+
+
+def test_a_destroyed_teams_slot_serves_other_members(device, n):
+    """Each team leaves its flags at another count, which the next must not take for its own."""
+    check = Checker(device)
+    for turn in range(4 if time_sliced(device) else MOST_TEAMS + 6):
+        with shmem.TEAM_WORLD.split_strided(turn % 3 % n, 1 + turn % 2) as team:
+            for count in (1, 2000)[: 1 + turn // 2 % 2]:
+                check("reduce", count, team=team)
+
+
+def test_pes_that_hold_different_teams_can_form_another(device, n):
+    check = Checker(device)
+    with contextlib.ExitStack() as stack:
+        splits = [(0, 1, 1), (0, 2), (n - 1, 1), (n // 2, 1), (0, 1)]
+        teams = [stack.enter_context(shmem.TEAM_WORLD.split_strided(*split)) for split in splits]
+        for team in teams:
+            check("fcollect", 2, team=team)
+
+
+def test_too_many_teams_are_a_memory_error(n):
+    check = Checker("cpu")
+    with contextlib.ExitStack() as stack:
+        teams = [stack.enter_context(shmem.TEAM_WORLD.split_strided()) for _ in range(MOST_TEAMS - 2)]
+        with pytest.raises(MemoryError, match=str(MOST_TEAMS)):
+            shmem.TEAM_WORLD.split_strided()
+        check("reduce", 5, team=teams[-1])
+        teams[10].destroy()
+        check("reduce", 5, team=stack.enter_context(shmem.TEAM_WORLD.split_strided(n - 1, -1)))
+
+
+def test_threads_run_collectives_on_different_teams(device, xp, n):
+    calls = [(name, count) for count in (1, 2000) for name in CALLS]
+    calls = thinned(calls, device, 3)
+
+    def work(check, team, stream):
+        with stream:
+            for name, count in calls:
+                check(name, count, team=team)
+
+    with shmem.TEAM_WORLD.split_strided() as first, shmem.TEAM_WORLD.split_strided(n - 1, -1) as second:
+        stream = contextlib.nullcontext if device == "cpu" else lambda: xp.cuda.Stream(non_blocking=True)
+        jobs = [(Checker(device), team, stream()) for team in (first, second)]
+        if device == "cuda":
+            for job in jobs:
+                work(*job)  # Loading a kernel could wait for the other thread's.
+        with ThreadPoolExecutor(2) as pool:
+            for future in [pool.submit(work, *job) for job in jobs]:
+                future.result()

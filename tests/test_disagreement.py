@@ -1,0 +1,187 @@
+"""Collectives on which the PEs disagree fail the job everywhere, and write nothing.
+
+A failed job can finalize and start again, so many cases share one launch.
+"""
+
+import ast
+import re
+import textwrap
+
+import pytest
+
+from tests import test_lifecycle
+from tests.support import ROOT
+from tests.test_lifecycle import both_transports, lines
+
+job, gpu = test_lifecycle.job, test_lifecycle.gpu
+
+# What a call can name: `odd` is true on the last PE, `t` and `s` are symmetric, and `team` runs backwards.
+PROGRAM = """
+    from mpi4py import MPI
+    for index, call in enumerate(CALLS):
+        shmem.init(timeout=20)
+        me, n = shmem.my_pe(), shmem.n_pes()
+        odd, team = me == n - 1, shmem.TEAM_WORLD.split_strided(n - 1, -1)
+        t, s = (shmem.array(numpy.full(300_000, value), device=DEVICE) for value in (7, 1))
+        private = t.copy()
+        MPI.COMM_WORLD.Barrier()  # No PE is still allocating when the job fails.
+        first = outcome(eval, call, globals())
+        later = outcome(shmem.quiet)
+        intact = all(((a if DEVICE == "cpu" else a.get()) == 7).all() for a in (t, private))
+        say(repr((index, me, first, later, intact)))
+        shmem.finalize()
+"""
+
+# Each call, and what the error must name on the CPU.
+MISMATCHES = {
+    "shmem.sum_reduce(t, s, 1 + odd)": [],
+    "shmem.sum_reduce(t, s, 64 if odd else 4)": ["64", "4"],
+    "shmem.sum_reduce(t, s, 300_000 if odd else 1)": ["300000"],
+    "shmem.sum_reduce(private, s, 300_000 - odd)": ["300000", "299999"],
+    "shmem.sum_reduce(t, s, 0 if odd else 5)": ["5"],
+    "shmem.sum_reduce(*(a[:9].view('float64' if odd else 'int64') for a in (t, s)))": ["float64", "int64"],
+    "shmem.reduce(t, s, 'max' if odd else 'sum', 1)": ["max", "sum"],
+    "shmem.broadcast(t, s, int(odd), 1)": ["broadcast"],
+    "shmem.broadcast(t, s, me)": ["broadcast"],
+    "shmem.broadcast(t, s, 0, 2000 + odd)": ["2000", "2001"],
+    "(shmem.alltoall if odd else shmem.fcollect)(t, s, 5000)": ["alltoall", "fcollect"],
+    "shmem.reduce_scatter(t, s, size=70 + odd, team=team)": ["70", "71"],
+    "shmem.collect(t.view('uint64' if odd else 'int64'), [1] * me)": ["uint64", "int64"],
+}
+HOST_MISMATCHES = {
+    "shmem.barrier_all() if odd else shmem.sum_reduce(t, s, 1)": ["barrier_all", "reduce"],
+    "shmem.zeros(4) if odd else shmem.broadcast(t, s, 0)": ["allocation", "broadcast"],
+    "team.sync() if odd else shmem.fcollect(t, s, 9, team)": ["sync", "fcollect"],
+    "shmem.TEAM_WORLD.split_strided(0, 1 + odd)": ["split_strided"],
+    "shmem.TEAM_WORLD.split_2d(1 + odd)": ["split_2d"],
+    "team.destroy() if odd else team.sync()": ["destroy", "sync"],
+    "shmem.Lock() if odd else shmem.sync_all()": ["sync"],
+}
+# Each call, and what the last PE raises.
+BAD_ARGUMENTS = {
+    "shmem.broadcast(t, s, n if odd else 0, 1)": "ValueError",
+    "shmem.sum_reduce(t, s[: s.size - odd])": "ValueError",
+    "shmem.alltoall(t, s.view('float64') if odd else s, 500, team)": "TypeError",
+    "shmem.reduce(private, s, 'mean' if odd else 'sum', 1)": "ValueError",
+    "shmem.fcollect(t, None if odd else 1)": "TypeError",
+}
+
+
+def outcomes(job, n, calls, device, transport, prelude=""):
+    """For each call, what it and then a quiet raised on each PE. No target may have changed."""
+    calls = list(calls)
+    program = f"CALLS, DEVICE = {calls!r}, {device!r}\n" + textwrap.dedent(prelude) + textwrap.dedent(PROGRAM)
+    said = sorted(map(ast.literal_eval, lines(job(n, program, PYSHMEM_TRANSPORT=transport))))
+    assert len(said) == n * len(calls)
+    assert not [calls[index] for index, *_, intact in said if not intact]
+    return {call: [row[2:4] for row in said if row[0] == index] for index, call in enumerate(calls)}
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
+    return request.param
+
+
+@both_transports
+def test_disagreements(job, device, transport):
+    mismatches = MISMATCHES | (HOST_MISMATCHES if device == "cpu" else {})
+    for call, said in outcomes(job, 3, [*mismatches, *BAD_ARGUMENTS], device, transport).items():
+        assert all(later.startswith("MismatchError") for _, later in said), (call, said)
+        firsts = [first for first, _ in said]
+        if call in BAD_ARGUMENTS:
+            assert firsts.pop().startswith(BAD_ARGUMENTS[call]), (call, said)
+        for first in firsts:
+            assert first.startswith("MismatchError") or (device, first) == ("cuda", "no error"), (call, said)
+            words = mismatches.get(call, []) if device == "cpu" else []
+            assert all(word in first for word in words), (call, said)
+
+
+def test_disagreement_between_hosts(job, monkeypatch):
+    """The odd PE is not its host's leader, and the other host must hear of it too."""
+    monkeypatch.setenv("PYSHMEM_TEST_HOST_PES", "2")
+    for call, said in outcomes(job, 4, list(MISMATCHES)[:4], "cpu", "loopback").items():
+        assert all(first.startswith("MismatchError") for first, _ in said), (call, said)
+
+
+def test_a_collect_that_overflows_one_target_writes_to_none(job, device):
+    (said,) = outcomes(job, 2, ["shmem.collect(t[: 10 - odd], s[:5])"], device, "direct").values()
+    for first, later in said:
+        if device == "cpu":
+            assert re.match("ValueError.* 10 .* 9", first) and later == "no error", said
+        else:
+            assert re.match("KernelError|PeerError", later), said
+
+
+@both_transports
+def test_disagreement_in_kernels(job, gpu, transport):
+    prelude = f"""
+        import cupy
+        code = open({str(ROOT / "tests/spmd/kernels/collectives.cu")!r}).read()
+        kernel = cupy.RawKernel(code, "collective", options=shmem.kernel_options())
+
+        def launch(count, call, argument, width=8):
+            succeeded = cupy.zeros(1, "int32")
+            numbers = map(int, (count, call, argument, width))
+            kernel((1,), (128,), (shmem.device_ctx(), t, s, *numbers, succeeded))
+            assert not succeeded.get()[0]
+    """
+    calls = ["launch(1 + odd, 3, 0)", "launch(9000, 1 + odd, 0)", "launch(4, 0, odd)", "launch(4, 3, odd)"]
+    for call, said in outcomes(job, 2, calls, "cuda", transport, prelude).items():
+        assert all(first == "no error" and later.startswith("Mismatch") for first, later in said), (
+            call,
+            said,
+        )
+
+
+@both_transports
+def test_an_index_on_the_gpu_that_is_out_of_range(job, gpu, transport):
+    call = "shmem.atomic_add_at(t[:5], cupy.asarray([0, 5, 1]), 1, 0)"
+    ((said,),) = outcomes(job, 1, [call], "cuda", transport, "import cupy").values()
+    assert said[1].startswith("KernelError"), said
+
+
+@both_transports
+def test_a_timeout_names_the_collective_and_the_missing_pe(job, transport):
+    program = """
+        from mpi4py import MPI
+        shmem.init(timeout=1.5)
+        a, team = shmem.zeros(1), shmem.TEAM_WORLD.split_strided(2, -1)
+        if shmem.my_pe() != 2:
+            say(outcome(shmem.broadcast, a, a, 0, team=team))
+        MPI.COMM_WORLD.Barrier()
+        outcome(shmem.finalize)
+    """
+    said = lines(job(3, program, PYSHMEM_TRANSPORT=transport))
+    assert len(said) == 2 and all(re.match("TimeoutError: broadcast.* for PE 2", line) for line in said), said
+
+
+def test_a_pe_that_leaves_during_a_collective_is_named(job):
+    program = """
+        shmem.init(timeout=0)
+        a, team = shmem.zeros(1), shmem.TEAM_WORLD.split_strided()
+        if shmem.my_pe() == 0:
+            shmem.sum_reduce(a, a, team=team)
+            say("passed")
+    """
+    result = job(2, program)
+    assert result.returncode != 0 and not result.stdout and "PE 1" in result.stderr, result.stderr
+
+
+@both_transports
+def test_finalize_completes_contexts_and_ends_their_use(job, transport):
+    program = """
+        shmem.init()
+        a, team, lock = shmem.zeros(50_000), shmem.TEAM_WORLD.split_strided(), shmem.Lock()
+        ctx = team.create_ctx()
+        shmem.put_nbi(a, numpy.ones(a.size), 1 - shmem.my_pe(), ctx=ctx)
+        shmem.finalize()
+        assert a.all()
+        shmem.init()
+        shmem.TEAM_WORLD.split_strided()
+        for call in (team.sync, ctx.quiet, lock.acquire):
+            say(outcome(call))
+    """
+    said = lines(job(2, program, PYSHMEM_TRANSPORT=transport))
+    assert len(said) == 6 and all(re.match("ValueError|RuntimeError", line) for line in said), said
