@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import pyshmem as shmem
-from tests.spmd.helpers import host
+from tests.spmd.helpers import host, scaled
 from tests.spmd.test_collectives import CALLS, Checker, thinned, time_sliced
 
 MOST_TEAMS = 64
@@ -141,7 +141,7 @@ def test_no_member_leaves_a_sync_early(n, form):
 def test_a_destroyed_teams_slot_serves_other_members(device, n):
     """Each team leaves its flags at another count, which the next must not take for its own."""
     check = Checker(device)
-    for turn in range(4 if time_sliced(device) else MOST_TEAMS + 6):
+    for turn in range(4 if time_sliced(device) else scaled(MOST_TEAMS + 6, 12)):
         with shmem.TEAM_WORLD.split_strided(turn % 3 % n, 1 + turn % 2) as team:
             for count in (1, 2000)[: 1 + turn // 2 % 2]:
                 check("reduce", count, team=team)
