@@ -1,11 +1,15 @@
-"""The calls that take strides in elements. Views do the same work for every other call."""
+"""The calls that take strides, which count elements in C order. Views do that work for every other call."""
 
 import operator
+from collections.abc import Iterator
 from typing import Any
+
+import numpy
 
 from . import _core
 from ._contexts import Ctx
 from ._operands import Array, as_source, require_array
+from ._staging import assign, dense_copy, place_of
 from ._teams import Team
 
 
@@ -19,9 +23,10 @@ def iput(
     ctx: Ctx | None = None,
 ) -> None:
     """Puts every `sst`th element of `source` into every `tst`th of `target`: `size` of them, or all."""
-    target = require_array(target, "target")
-    source = _every(as_source(source, target.dtype), sst, "sst")
-    _core.put(_every(target, tst, "tst"), source, pe, source.size if size is None else size, ctx)
+    to = _Picks(require_array(target, "target"), tst, "tst")
+    values = _Picks(as_source(source, to.array.dtype), sst, "sst").read()
+    for row, span in to.rows(_count(to, values.size, size)):
+        _core.put(row, values[span], pe, None, ctx)
 
 
 def iget(
@@ -34,8 +39,14 @@ def iget(
     ctx: Ctx | None = None,
 ) -> None:
     """Gets every `sst`th element of `source` into every `tst`th of `target`: `size` of them, or all."""
-    target, source = require_array(target, "target"), _every(require_array(source, "source"), sst, "sst")
-    _core.get(_every(target, tst, "tst"), source, pe, source.size if size is None else size, ctx)
+    to, remote = (
+        _Picks(require_array(target, "target"), tst, "tst"),
+        _Picks(require_array(source, "source"), sst, "sst"),
+    )
+    values = to.read()
+    for row, span in remote.rows(_count(to, remote.size, size)):
+        _core.get(values[span], row, pe, None, ctx)
+    to.write_back(values)
 
 
 def alltoalls(
@@ -43,23 +54,52 @@ def alltoalls(
 ) -> None:
     """An alltoall from every `sst`th element of `source` into every `tst`th of `target`. Collective."""
     try:
-        whole = require_array(target, "target")
-        views = _every(whole, tst, "tst"), _every(as_source(source, whole.dtype), sst, "sst")
+        to = _Picks(require_array(target, "target"), tst, "tst")
+        values, sent = to.read(), _Picks(as_source(source, to.array.dtype), sst, "sst").read()
     except (TypeError, ValueError):
         _core.withdraw("alltoall", team, target, source)
         raise
-    _core.alltoall(*views, size, team)
+    _core.alltoall(values, sent, size, team)
+    to.write_back(values)
 
 
-def _every(array: Array, stride: int, name: str) -> Array:
-    if operator.index(stride) < 1:
-        raise ValueError(f"{name} is {stride}; it must be at least 1")
-    if array.ndim == 1:
-        return array[::stride]
-    if array.flags.c_contiguous:
-        return array.reshape(-1)[::stride]
-    if stride > 1:
-        raise ValueError(
-            f"{name}={stride} needs an array of one axis or in C order, not strides {array.strides}"
+class _Picks:
+    """Every `stride`th element of an array."""
+
+    def __init__(self, array: Array, stride: int, name: str) -> None:
+        if operator.index(stride) < 1:
+            raise ValueError(f"{name} is {stride}; it must be at least 1")
+        self.array, self._stride = array.reshape(-1) if array.flags.c_contiguous else array, stride
+        self.size = -(-array.size // stride)
+
+    def read(self) -> Array:
+        """A view of them if one exists, and otherwise a copy."""
+        flat = (
+            self.array if self.array.ndim == 1 else dense_copy(self.array, place_of(self.array)).reshape(-1)
         )
-    return array
+        return flat[:: self._stride]
+
+    def write_back(self, values: Array) -> None:
+        """Of what `read` gave."""
+        for row, span in self.rows(self.size) if self.array.ndim > 1 else ():
+            assign(row, values[span])
+
+    def rows(self, count: int) -> Iterator[tuple[Array, slice]]:
+        """The first `count`, as views along the last axis, each with its place among them."""
+        done = 0
+        for number, index in enumerate(numpy.ndindex(self.array.shape[:-1])):
+            first = -number * self.array.shape[-1] % self._stride
+            row = self.array[index][first :: self._stride][: count - done]
+            yield row, slice(done, done + row.size)
+            done += row.size
+            if done == count:
+                return
+
+
+def _count(target: _Picks, available: int, size: int | None) -> int:
+    count = available if size is None else operator.index(size)
+    if not 0 <= count <= min(available, target.size):
+        raise ValueError(
+            f"size {count} does not fit {available} strided elements and a target of {target.size}"
+        )
+    return count

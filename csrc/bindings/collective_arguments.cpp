@@ -50,7 +50,7 @@ void copy_densely(Operand& operand, int gpu_ordinal) {
 
 PreparedCollective::PreparedCollective(Job& job, const Team& team, const char* name, Collective kind,
                                        const Signature& signature, const CollectiveArguments& given)
-    : target(given.target, "target"), source(given.source, target), call{kind, signature, {}, -1, {}, {}} {
+    : target(given.target, "target"), source(given.source, target), call(kind, signature) {
   target.require_writable();
   source.require_dtype_of(target);
   if (PyDataType_REFCHK(target.dtype)) {
@@ -65,14 +65,17 @@ PreparedCollective::PreparedCollective(Job& job, const Team& team, const char* n
     }
     call.root = int(root);
   }
-  CallDetails details{kind == Collective::Collect ? -1 : i64(block_), call.root, -1,
-                      u32(target.view.itemsize), is_bfloat16(target.dtype) ? 'E' : target.dtype->kind};
+  CallDetails& details = call.signature.details;
+  details.count = kind == Collective::Collect ? -1 : i64(block_);
+  details.root = call.root;
+  details.itemsize = target.view.itemsize;
+  details.kind = is_bfloat16(target.dtype) ? 'E' : target.dtype->kind;
   if (kind == Collective::Reduce || kind == Collective::ReduceScatter) {
     call.op = given.op ? operation(given.op) : given.default_op;
     details.op = int(call.op);
     choose_arithmetic(name);
   }
-  call.signature = signature.with(details);
+  call.signature.seal();
   if (!dense(target) || !dense(source) || target.on_gpu || source.on_gpu) make_dense(job, team);
   separate(job, team.members.rank);
 }
@@ -95,13 +98,15 @@ void PreparedCollective::count(const char* name, int members, const std::optiona
 
 void PreparedCollective::choose_arithmetic(const char* name) {
   const auto number = number_type(target.dtype);
-  if (!number || !find_folder(*number, call.op).fold) {
+  // As in NumPy, a sum of booleans is an OR. The other operations keep to 0 and 1 by themselves.
+  const Reduce op = target.dtype->type_num == NPY_BOOL && call.op == Reduce::Sum ? Reduce::Or : call.op;
+  if (number) call.folder = find_folder(*number, op);
+  if (!call.folder.fold) {
     refuse(ErrorKind::Type, name, " has no operation '", kReduceNames[int(call.op)], "' for dtype ",
            target.dtype_text());
   }
   call.number = *number;
-  if (target.dtype->type_num != NPY_BOOL) return;
-  if (call.op == Reduce::Sum) call.op = Reduce::Or;  // as in NumPy; the rest keep to 0 and 1 by themselves
+  call.op = op;
 }
 
 // The call runs where its target is. Only the whole job can start using the GPU, so until it has, other

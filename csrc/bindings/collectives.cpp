@@ -9,8 +9,10 @@ namespace pyshmem::core {
 namespace {
 
 void launch(Runtime& runtime, const char* name, Team& team, const CollectiveCall& collective) {
-  const cuda::Stream stream = runtime.current_stream();
-  const bool switched = std::exchange(team.last_stream, stream).value_or(stream) != stream;
+  const nb::object current = runtime.stream_getter(),
+                   last = std::exchange(runtime.team_streams[team.slot], current);
+  const cuda::Stream stream = Runtime::pointer_of(current);
+  const cuda::Stream previous = !last || last.is(current) ? stream : Runtime::pointer_of(last);
   runtime.job.health.remember(collective.signature);
   const CollectiveLaunch job{runtime.job.gpu->context.team(team.members, team.slot),
                              collective.operands,
@@ -19,7 +21,7 @@ void launch(Runtime& runtime, const char* name, Team& team, const CollectiveCall
                              collective.root,
                              collective.number,
                              collective.op};
-  runtime.run(name, [&](Call& call) { runtime.job.gpu->path.collective(call, stream, job, switched); });
+  runtime.run(name, [&](Call& call) { runtime.job.gpu->path.collective(call, stream, job, previous); });
 }
 
 // Tells the other members, who are in the call or on their way, that this PE will not make it. If none
@@ -27,7 +29,7 @@ void launch(Runtime& runtime, const char* name, Team& team, const CollectiveCall
 void withdraw(Runtime& runtime, const char* name, Team& team, nb::handle target, nb::handle source) {
   static const nb::handle runs_on_gpu = helper("_operands", "runs_on_gpu");
   const std::string description = text(name, "() with a bad argument");
-  const CollectiveCall nothing{Collective::Nothing, Signature(description), {}, -1, {}, {}};
+  const CollectiveCall nothing(Collective::Nothing, Signature(description));
   try {
     if (runtime.job.gpu && nb::cast<bool>(runs_on_gpu(target, source)))
       return launch(runtime, name, team, nothing);
@@ -51,8 +53,6 @@ nb::object collective(const char* name, Collective kind, const Signature& signat
   }();
   if (prepared.target.on_gpu) {
     launch(*runtime, name, *team, prepared.call);
-    runtime->hold_for_streams(prepared.target.object);
-    runtime->hold_for_streams(prepared.source.object);
   } else {
     runtime->run_on_host(name, runtime->job.context, [&](Call& call) { team->run(call, prepared.call); });
   }

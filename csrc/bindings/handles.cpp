@@ -41,9 +41,10 @@ void destroy_team(const Handle<Team>& handle) {
   const auto team = handle.target.lock();
   Job& job = runtime->job;
   if (!job.health.reported()) {
-    const auto used_gpu = team->last_stream ? std::optional(runtime->current_stream()) : std::nullopt;
+    const nb::object last = std::move(runtime->team_streams[team->slot]);
+    const auto used_gpu = last ? std::optional(Runtime::pointer_of(last)) : std::nullopt;
     runtime->run("Team.destroy", [&](Call& call) {
-      if (used_gpu) job.gpu->path.quiet(call, *used_gpu);
+      if (used_gpu) job.gpu->path.synchronize(call, *used_gpu);
       team->agree(call, kDestroy);
       team->clear();
       if (used_gpu) job.gpu->context.clear_team(team->slot);

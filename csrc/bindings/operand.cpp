@@ -64,12 +64,15 @@ Word Operand::require_word(const char* call) const {
 void Operand::take_cupy(PyObject* array_object) {
   static const auto intern = [](const char* name) { return nb::handle(PyUnicode_InternFromString(name)); };
   static const nb::handle kData = intern("data"), kPtr = intern("ptr"), kDevice = intern("device_id"),
-                          kShape = intern("shape"), kStrides = intern("strides"), kDtype = intern("dtype");
+                          kShape = intern("shape"), kStrides = intern("strides"), kDtype = intern("dtype"),
+                          kContiguous = intern("_c_contiguous");
   if (!cupy_type)
     cupy_type = reinterpret_cast<PyTypeObject*>(nb::module_::import_("cupy").attr("ndarray").ptr());
   const nb::handle array(array_object);
   const nb::object data = array.attr(kData);
-  const nb::tuple shape(array.attr(kShape)), strides(array.attr(kStrides));
+  const bool contiguous = nb::getattr(array, kContiguous, Py_False).is(Py_True);  // spares building a tuple
+  const nb::tuple shape(array.attr(kShape)),
+      strides(contiguous ? nb::tuple() : nb::tuple(array.attr(kStrides)));
   if (shape.size() > NPY_MAXDIMS)
     refuse(ErrorKind::Value, "an array may have at most ", NPY_MAXDIMS, " axes");
   object = array_object;
@@ -84,7 +87,7 @@ void Operand::take_cupy(PyObject* array_object) {
           true};
   for (int i = view.ndim - 1; i >= 0; --i) {
     shape_[i] = nb::cast<long>(shape[i]);
-    strides_[i] = nb::cast<long>(strides[i]);
+    strides_[i] = contiguous ? view.count * view.itemsize : nb::cast<long>(strides[i]);
     view.contiguous &= shape_[i] == 1 || u64(strides_[i]) == view.count * view.itemsize;
     view.count *= shape_[i];
   }

@@ -17,6 +17,11 @@ void PythonCall::take_gil(PyThreadState* thread) {
   parking.unwound = false;
 }
 
+cuda::Stream Runtime::pointer_of(nb::handle stream) {
+  static const nb::handle name = PyUnicode_InternFromString("ptr");
+  return cuda::Stream(nb::cast<u64>(stream.attr(name)));
+}
+
 void Runtime::hold_for_rings(const char* name, Context& context, nb::handle operand) {
   context.held.add(operand);
   if (context.held.full()) quiet_rings(name, context);

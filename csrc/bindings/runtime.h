@@ -55,6 +55,8 @@ class Runtime {
   Job job;
   Counters counted{};        // what no ring counts
   nb::object stream_getter;  // returns CuPy's current stream
+  // By slot, the stream that took each team's last collective, which one on another must follow.
+  std::array<nb::object, kMaxTeams> team_streams;
 
   template <class F>
   void run(const char* name, F f, Progress* progress = nullptr) {
@@ -81,7 +83,8 @@ class Runtime {
     run(name, [&](Call& call) { f(call, job.gpu->path, stream); });
   }
 
-  cuda::Stream current_stream() const { return cuda::Stream(nb::cast<u64>(stream_getter().attr("ptr"))); }
+  static cuda::Stream pointer_of(nb::handle stream);
+  cuda::Stream current_stream() const { return pointer_of(stream_getter()); }
 
   void hold_for_rings(const char* name, Context& context, nb::handle operand);
   void hold_for_streams(nb::handle operand);

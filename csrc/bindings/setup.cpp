@@ -84,6 +84,7 @@ void leave(Runtime& self) {
   job.health.check();
   self.run("finalize", [&, gpu = job.gpu.get()](Call& call) { gpu && gpu->path.idle(call, 0); });
   self.quiet_all("finalize", [&](Call& call) {
+    store(&job.health.own().leaving, 1u);
     job.world.agree(call, kFinalize);
     job.context.path.quiet(call);
   });

@@ -5,6 +5,7 @@
 #include <pyshmem/core/launches.h>
 
 #include <algorithm>
+#include <bit>
 
 namespace pyshmem::core {
 
@@ -21,7 +22,8 @@ struct GpuLayout {
   static GpuTeam team(char* heap, Members members, int slot, bool direct, u32 sm_share) {
     constexpr u64 kLeastPerMember = 1024;
     const u64 roomy = team_bytes(slot) / (kLeastPerMember * members.size);
-    const u32 channels = std::max<u64>(1, std::min<u64>({direct ? 64u : 4u, sm_share, roomy}));
+    const u32 channels =
+        std::bit_floor(std::max<u64>(1, std::min<u64>({direct ? 64u : 4u, sm_share, roomy})));
     return {members, heap + team_offset(slot), channels, u32(team_bytes(slot) / channels / 256 * 256)};
   }
 };

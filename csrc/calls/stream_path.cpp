@@ -1,6 +1,7 @@
 #include "stream_path.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace pyshmem::core {
 namespace {
@@ -14,6 +15,14 @@ bool capturing(cuda::Stream stream) {
   int status;
   cuda::is_capturing(stream, &status);
   return status;
+}
+
+using OwnedEvent = std::unique_ptr<cuda::EventTag, cuda::Result (*)(cuda::Event)>;
+
+OwnedEvent new_event() {
+  cuda::Event event;
+  cuda::create_event(&event, cuda::kEventNoTiming);
+  return {event, cuda::destroy_event.unchecked};
 }
 
 // The widest access, up to 16 bytes, that stays aligned throughout.
@@ -154,16 +163,26 @@ void StreamPath::add_at(Call& call, Stream stream, const Additions& additions) {
   });
 }
 
-void StreamPath::collective(Call& call, Stream stream, const CollectiveLaunch& job, bool switched) {
+// Not logged: quiet does not wait for collectives, and an event would cost as much as a small one.
+void StreamPath::collective(Call& call, Stream stream, const CollectiveLaunch& job, Stream previous) {
+  const u64 bytes = job.operands.bytes, channels = job.team.channels;
   // The members of a collect do not know each other's sizes, yet must launch alike.
   const u64 wanted = job.kind == Collective::Collect
-                         ? job.team.channels
-                         : divide_up(job.operands.bytes, handle_.rings ? kQueuedShare : kDirectShare);
-  logged(call, stream, [&] {
-    if (switched && !capturing(stream)) log_.follow(stream, log_.latest());
-    launch(collective_, stream, std::clamp<u64>(wanted, 1, job.team.channels), kCollectiveThreads, handle_,
-           job);
-  });
+                         ? channels
+                         : divide_up(bytes, handle_.rings ? kQueuedShare : kDirectShare);
+  const u64 blocks = std::clamp<u64>(wanted, 1, channels);
+  const u64 threads = job.kind == Collective::Collect
+                          ? kCollectiveThreads
+                          : std::clamp<u64>(std::bit_ceil(bytes / blocks / 4), 32, kCollectiveThreads);
+
+  const Entered entered(*this, call);
+  if (previous != stream && !capturing(stream) && !capturing(previous)) {
+    const OwnedEvent event = new_event();
+    cuda::record_event(event.get(), previous);
+    cuda::wait_event(stream, event.get(), 0);
+  }
+  if (log_.fenced() && !capturing(stream)) log_.respect_fence(stream);
+  launch(collective_, stream, blocks, threads, handle_, job);
 }
 
 void StreamPath::signal(Call& call, Stream stream, const SignalLaunch& signal) {
@@ -234,15 +253,12 @@ void StreamPath::synchronize(Call& call, Stream stream) {
 
 bool StreamPath::idle(Call& call, u64 patience_ns) {
   const Entered entered(*this, call);
-  cuda::Event event;
-  cuda::create_event(&event, cuda::kEventNoTiming);
-  const std::unique_ptr<cuda::EventTag, cuda::Result (*)(cuda::Event)> owner(event,
-                                                                             cuda::destroy_event.unchecked);
-  cuda::record_context(context_.device->context(), event);
+  const OwnedEvent event = new_event();
+  cuda::record_context(context_.device->context(), event.get());
   const u64 start = clock_ns();
   bool idle;
   call.wait(Awaited::Stream, handle_.me, [&] {
-    idle = cuda::query_event.ready(event);
+    idle = cuda::query_event.ready(event.get());
     return idle || (patience_ns && clock_ns() - start > patience_ns);
   });
   return idle;

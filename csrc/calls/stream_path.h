@@ -21,8 +21,8 @@ class StreamPath {
   void transfer(Call& call, Stream stream, const Transfer& transfer, int pe, const Segment* scalar);
   void update(Call& call, Stream stream, char* word, const AtomicCall& atomic, int pe, void* result);
   void add_at(Call& call, Stream stream, const Additions& additions);
-  // With `switched`, the team's last collective went to another stream.
-  void collective(Call& call, Stream stream, const CollectiveLaunch& job, bool switched);
+  // `previous` is the stream that took the team's last collective.
+  void collective(Call& call, Stream stream, const CollectiveLaunch& job, Stream previous);
   void signal(Call& call, Stream stream, const SignalLaunch& signal);
   void enqueue_wait(Call& call, Stream stream, const WaitLaunch& wait);
   void enqueue_quiet(Call& call, Stream stream);

@@ -6,7 +6,6 @@
 #include <type_traits>
 
 #ifdef __x86_64__
-#include <emmintrin.h>
 #define PYSHMEM_CLONED [[gnu::target_clones("avx2", "default")]]
 #else
 #define PYSHMEM_CLONED
@@ -86,26 +85,5 @@ Folder find_folder(Number number, Reduce op) {
                                                     folder<Complex<long double>>};
   return kByNumber[int(number)](op);
 }
-
-#ifdef __x86_64__
-
-void stream_bytes(char* to, const char* from, u64 bytes) {
-  u64 done = smaller(bytes, -reinterpret_cast<u64>(to) % 16);
-  std::memcpy(to, from, done);
-  for (; done + 16 <= bytes; done += 16) {
-    _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
-                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
-  }
-  std::memcpy(to + done, from + done, bytes - done);
-}
-
-void end_streaming() { _mm_sfence(); }
-
-#else
-
-void stream_bytes(char* to, const char* from, u64 bytes) { std::memcpy(to, from, bytes); }
-void end_streaming() {}
-
-#endif
 
 }  // namespace pyshmem::core

@@ -15,8 +15,4 @@ struct Folder {
 // `fold` is null if the operation does not exist for the type.
 Folder find_folder(Number number, Reduce op);
 
-// Copies past the caches, for data that is too large to stay in them. Follow it with `end_streaming`.
-void stream_bytes(char* to, const char* from, u64 bytes);
-void end_streaming();
-
 }  // namespace pyshmem::core

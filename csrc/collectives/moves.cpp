@@ -8,6 +8,26 @@
 namespace pyshmem::core {
 namespace {
 
+// Part of a collective that writes `total` bytes to each target.
+void copy_part(char* to, const char* from, u64 bytes, u64 total) {
+  if (to == from || total < kStreamingBytes) return copy_unless_same(to, from, bytes);
+  stream_bytes(to, from, bytes);
+  end_streaming();
+}
+
+// Each member reads the root's source. A root that has no copy of its own to make writes a share for them.
+void broadcast_in_place(Circle& circle, const Offers& offers, const Operands& operands, int root) {
+  constexpr u64 kWorthSharing = 256 << 10;
+  const u64 bytes = operands.bytes;
+  const bool shares =
+      bytes >= kWorthSharing && offers.all_targets() && offers.source(root) == offers.target(root);
+  const u64 read = shares ? bytes - bytes / circle.size() : bytes;
+  copy_part(operands.target, offers.source(root), read, bytes);
+  for (int to = 0; shares && circle.rank() == root && to < circle.size(); ++to) {
+    copy_part(offers.target(to) + read, operands.source + read, bytes - read, bytes);
+  }
+}
+
 // A binomial tree, a bank at a time: no PE sends more than log n copies.
 void broadcast_by_tree(Circle& circle, Call& call, const Signature& signature, const Operands& operands,
                        int root) {
@@ -49,11 +69,12 @@ void gather_in_rounds(Circle& circle, Call& call, const Signature& signature, co
 // Reads each member's piece, `skip` into its source, where it is.
 bool gather_in_place(Circle& circle, Call& call, const Signature& signature, const Operands& operands,
                      u64 skip) {
-  const Offers offers(circle, call, signature, operands, false);
-  if (!offers) return false;
+  const Offers offers(circle, call, signature, operands);
+  if (!offers.all_sources()) return false;
   for (int i = 0; i < circle.size(); ++i) {
     const int from = (circle.rank() + i) % circle.size();
-    copy_unless_same(operands.target + from * operands.bytes, offers.source(from) + skip, operands.bytes);
+    copy_part(operands.target + from * operands.bytes, offers.source(from) + skip, operands.bytes,
+              operands.bytes * circle.size());
   }
   circle.agree(call, signature);
   return true;
@@ -71,8 +92,8 @@ void broadcast(Circle& circle, Call& call, const Signature& signature, const Ope
 
   Operands offered = operands;
   offered.source_open |= circle.rank() != root;
-  if (const Offers offers(circle, call, signature, offered, false); offers) {
-    copy_unless_same(operands.target, offers.source(root), bytes);
+  if (const Offers offers(circle, call, signature, offered); offers.all_sources()) {
+    broadcast_in_place(circle, offers, operands, root);
     circle.agree(call, signature);
     return;
   }

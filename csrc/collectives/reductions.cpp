@@ -9,7 +9,6 @@ namespace {
 constexpr u64 kOneRoundBytes = 16 << 10;
 // A block is copied to the other targets while it is still in the first-level cache.
 constexpr u64 kCachedBytes = 8 << 10;
-constexpr u64 kStreamingBytes = 8 << 20;
 
 // A member's part of `total` bytes, on cache-line bounds, which every element size divides.
 struct Slice {
@@ -149,9 +148,11 @@ class Reduction {
 void reduce(Circle& circle, Call& call, const Signature& signature, const Operands& operands, Folder folder) {
   Reduction reduction(circle, call, signature, operands, folder);
   if (travels_with_flags(circle, operands.bytes)) return reduction.with_flags();
-  if (operands.bytes * (circle.size() - 1) <= kOneRoundBytes) return reduction.in_rounds(false);
-  if (const Offers offers(circle, call, signature, operands, true); offers) return reduction.in_place(offers);
-  if (circle.size() == 2) return reduction.in_rounds(false);  // Two phases would move just as much.
+  if (const Offers offers(circle, call, signature, operands); offers.all_sources() && offers.all_targets())
+    return reduction.in_place(offers);
+  // Between two PEs, two phases would move just as much.
+  if (circle.size() == 2 || operands.bytes * (circle.size() - 1) <= kOneRoundBytes)
+    return reduction.in_rounds(false);
   if (!circle.direct() && !folder.widens) return reduction.round_the_ring();
   reduction.in_two_phases();
 }
@@ -159,7 +160,7 @@ void reduce(Circle& circle, Call& call, const Signature& signature, const Operan
 void reduce_scatter(Circle& circle, Call& call, const Signature& signature, const Operands& operands,
                     Folder folder) {
   Reduction reduction(circle, call, signature, operands, folder);
-  if (const Offers offers(circle, call, signature, operands, false); offers)
+  if (const Offers offers(circle, call, signature, operands); offers.all_sources())
     return reduction.scatter_in_place(offers);
   reduction.in_rounds(true);
 }

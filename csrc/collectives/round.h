@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "circle.h"
+#include "streaming.h"
 
 namespace pyshmem::core {
 
@@ -60,21 +61,22 @@ inline bool travels_with_flags(const Circle& circle, u64 bytes) {
 // Large operands are read and written where they are, if every member's can be: one copy in place of two.
 class Offers {
  public:
-  Offers(Circle& circle, Call& call, const Signature& signature, const Operands& operands, bool target_too)
-      : circle_(circle) {
+  Offers(Circle& circle, Call& call, const Signature& signature, const Operands& operands) : circle_(circle) {
     if (!circle.direct() || operands.bytes < kWorthAnAgreement || sizeof(Offer) * circle.size() > kNoteBytes)
       return;
     const Offer mine{operands.source - circle.heap_base(), operands.target - circle.heap_base()};
-    open_ = circle.agree(call, signature, operands.source_open && (operands.target_open || !target_too),
+    open_ = circle.agree(call, signature, operands.source_open * kSources | operands.target_open * kTargets,
                          &mine, sizeof mine);
   }
 
-  explicit operator bool() const { return open_; }
+  bool all_sources() const { return open_ & kSources; }
+  bool all_targets() const { return open_ & kTargets; }
   const char* source(int member) const { return circle_.on(member, circle_.heap_base()) + of(member).source; }
   char* target(int member) const { return circle_.on(member, circle_.heap_base()) + of(member).target; }
 
  private:
-  static constexpr u64 kWorthAnAgreement = 8 << 10;
+  static constexpr u64 kWorthAnAgreement = 4 << 10;
+  static constexpr u64 kSources = 1, kTargets = 2;
 
   struct Offer {
     i64 source, target;
@@ -85,7 +87,7 @@ class Offers {
   }
 
   Circle& circle_;
-  bool open_ = false;
+  u64 open_ = 0;
 };
 
 inline void copy_unless_same(char* to, const char* from, u64 bytes) {

@@ -46,7 +46,7 @@ Team::Team(Health& health, HostPath& path, Members members, int slot, const std:
 }
 
 void Team::run(Call& call, const CollectiveCall& collective) {
-  const auto& [kind, signature, operands, root, number, op] = collective;
+  const auto& [kind, signature, operands, root, number, op, folder] = collective;
   if (operands.bytes >= Call::kLongCopyBytes) call.block();
   const bool by_hosts = host_ && !travels_with_flags(all_, operands.bytes);
   switch (kind) {
@@ -62,10 +62,9 @@ void Team::run(Call& call, const CollectiveCall& collective) {
     case Collective::AllToAll:
       return alltoall(all_, call, signature, operands);
     case Collective::ReduceScatter:
-      return reduce_scatter(all_, call, signature, operands, find_folder(number, op));
+      return reduce_scatter(all_, call, signature, operands, folder);
     case Collective::Reduce:
-      const Folder folder = find_folder(number, op);
-      return by_hosts && !folder.widens ? reduce_by_hosts(call, collective, folder)
+      return by_hosts && !folder.widens ? reduce_by_hosts(call, collective)
                                         : reduce(all_, call, signature, operands, folder);
   }
 }
@@ -80,7 +79,8 @@ void Team::broadcast_by_hosts(Call& call, const CollectiveCall& collective) {
   if (!at_home) broadcast(*host_, call, signature, onward(collective.operands), 0);
 }
 
-void Team::reduce_by_hosts(Call& call, const CollectiveCall& collective, Folder folder) {
+void Team::reduce_by_hosts(Call& call, const CollectiveCall& collective) {
+  const Folder folder = collective.folder;
   const Signature& signature = collective.signature;
   agree(call, signature);
   reduce(*host_, call, signature, collective.operands, folder);

@@ -11,12 +11,15 @@ namespace pyshmem::core {
 
 // A collective call whose arguments have been checked.
 struct CollectiveCall {
+  CollectiveCall(Collective kind, const Signature& signature) : kind(kind), signature(signature) {}
+
   Collective kind;
   Signature signature;
-  Operands operands;
-  int root;
-  Number number;
-  Reduce op;
+  Operands operands{};
+  int root = -1;
+  Number number{};
+  Reduce op{};
+  Folder folder{};
 };
 
 class Team {
@@ -40,12 +43,9 @@ class Team {
   // Leaves the slot ready for another team. No member may be using this one.
   void clear();
 
-  // The stream that last took a collective of this team's, which one on another stream must follow.
-  std::optional<cuda::Stream> last_stream;
-
  private:
   void broadcast_by_hosts(Call& call, const CollectiveCall& collective);
-  void reduce_by_hosts(Call& call, const CollectiveCall& collective, Folder folder);
+  void reduce_by_hosts(Call& call, const CollectiveCall& collective);
 
   struct Seat {
     int host, rank;  // among the team's hosts, and among its members there

@@ -10,12 +10,19 @@ namespace pyshmem::core::cuda {
 // Makes a context current for a scope, whatever the thread had before.
 class Using {
  public:
-  explicit Using(Context context) { push_context(context); }
+  explicit Using(Context context) {
+    Context current;
+    current_context(&current);
+    if ((pushed_ = current != context)) push_context(context);
+  }
   Using(const Using&) = delete;
   ~Using() {
     Context popped;
-    pop_context.unchecked(&popped);
+    if (pushed_) pop_context.unchecked(&popped);
   }
+
+ private:
+  bool pushed_;
 };
 
 class Device : public std::enable_shared_from_this<Device> {

@@ -76,6 +76,7 @@ struct StreamOp {
   X(release_primary, cuDevicePrimaryCtxRelease_v2, (int))                                            \
   X(create_context, cuCtxCreate_v2, (Context*, unsigned, int))                                       \
   X(destroy_context, cuCtxDestroy_v2, (Context))                                                     \
+  X(current_context, cuCtxGetCurrent, (Context*))                                                    \
   X(push_context, cuCtxPushCurrent_v2, (Context))                                                    \
   X(pop_context, cuCtxPopCurrent_v2, (Context*))                                                     \
   X(record_context, cuCtxRecordEvent, (Context, Event))                                              \

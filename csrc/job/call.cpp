@@ -28,6 +28,15 @@ void Call::report(Cause cause, int pe, u64 detail) {
   health.fail(ErrorKind::Timeout, health.timeout_text(name, roster->missing(pe)));
 }
 
+// The awaited PE may have sent its flag just before leaving, so it takes two looks to be sure.
+void Call::Spin::check_desertion() {
+  Health& health = call_.health;
+  if (deserted_)
+    health.fail(ErrorKind::Peer,
+                text("PE ", pe_, " left the job while PE ", health.me(), " called ", call_.name));
+  deserted_ = load(&health.control(pe_).leaving) && !load(&health.own().leaving);
+}
+
 bool Call::Spin::again(u64) {
   Health& health = call_.health;
   if (call_.progress) call_.progress->assist(call_);
@@ -51,6 +60,7 @@ bool Call::Spin::again(u64) {
   if (interruptible(what_) && waited_ > next_interrupt_check_ + kInterruptCheckNs) {
     next_interrupt_check_ = waited_;
     call_.check_interrupt();
+    if (what_ == Awaited::Collective) check_desertion();
   }
   if (waited_ > kSleepAfterNs) {
     // A put wakes nobody. Sleeping a fraction of the time so far bounds the delay that sleep adds.

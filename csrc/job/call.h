@@ -54,9 +54,12 @@ class Call {
     bool again(u64 backlog = 0);
 
    private:
+    void check_desertion();
+
     Call& call_;
     Awaited what_;
     int pe_;
+    bool deserted_ = false;
     u32 turns_ = 0;
     u64 start_ = 0, waited_ = 0, next_interrupt_check_ = 0;
   };

@@ -32,7 +32,8 @@ struct Control {
   alignas(64) u32 atomics_lock;  // held by the engine that is updating a word of this PE's GPU heap
 
   // Read by others only to explain a failure.
-  alignas(64) u32 finished;
+  alignas(64) u32 leaving;  // All its calls are complete, and it has entered finalize.
+  u32 finished;
   RecordedCall gpu_calls[64];  // by fingerprint, which is all that a kernel knows of a call
   Failure failure;
 };

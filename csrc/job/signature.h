@@ -24,12 +24,11 @@ struct Signature {
     for (const char c : name) fingerprint = mix(fingerprint, u8(c));
   }
 
-  Signature with(const CallDetails& more) const {
-    Signature full = *this;
-    full.details = more;
-    full.fingerprint = mix(mix(mix(fingerprint, more.count), u64(more.root) << 32 | u32(more.op)),
-                           u64{more.itemsize} << 8 | u8(more.kind));
-    return full;
+  // Takes the details into the fingerprint, once they are set.
+  void seal() {
+    const u64 choices = u64(details.root) << 32 | u32(details.op),
+              type = u64{details.itemsize} << 8 | u8(details.kind);
+    fingerprint = mix(mix(mix(fingerprint, details.count), choices), type);
   }
 
   std::string_view name;

@@ -33,6 +33,15 @@ int commit(int fd, u64 bytes) {
   return 0;
 }
 
+// Asks for huge pages, as NumPy does for its large arrays. Where Linux declines, as it does before 6.1,
+// small ones follow. It builds a huge page only around a small one.
+void prefer_huge_pages(char* address, u64 bytes, int fd) {
+  constexpr int kMadvCollapse = 25;
+  for (u64 offset = 0; offset < bytes; offset += kWindowAlignment) {
+    if (fallocate(fd, 0, offset, 1) || madvise(address + offset, kWindowAlignment, kMadvCollapse)) return;
+  }
+}
+
 class HostWindow : public Window {
  public:
   explicit HostWindow(u64 bytes) : bytes_(bytes + kWindowAlignment) {
@@ -50,8 +59,10 @@ class HostWindow : public Window {
     if (fd < 0) fail("create", bytes, errno);
     try {
       if (ftruncate(fd, bytes)) fail("allocate", bytes, errno);
-      if (const int error = sparse ? 0 : commit(fd, bytes)) fail("allocate", bytes, error);
       attach(address, bytes, fd);
+      if (sparse) return fd;
+      prefer_huge_pages(address, bytes, fd);
+      if (const int error = commit(fd, bytes)) fail("allocate", bytes, error);
     } catch (...) {
       close(fd);
       throw;

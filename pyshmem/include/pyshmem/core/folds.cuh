@@ -29,7 +29,7 @@ template <class T, class Pack, int Depth>
 PYSHMEM_FN u64 fold_packs(const Folding& job, u64 begin) {
   constexpr int kPerPack = sizeof(Pack) / sizeof(T), kCount = Depth * kPerPack;
   const u64 apart = Block::size() * sizeof(Pack), step = Depth == 1 ? sizeof(Pack) : Depth * apart;
-  const u64 end = begin + (job.bytes - begin) / step * step;
+  const u64 end = job.bytes - begin < step ? begin : begin + (job.bytes - begin) / step * step;
 #pragma unroll 1
   for (u64 at = begin + Block::rank() * sizeof(Pack); at < end; at += Depth * apart) {
     typename Arithmetic<T>::Wide sums[kCount];
@@ -75,7 +75,8 @@ template <class T>
 PYSHMEM_COLD void fold(const Folding& job) {
   // Several loads in flight fill the bus, but narrow elements have no registers for that.
   constexpr int kDepth = sizeof(T) >= 4 ? 4 : sizeof(T);
-  const u64 done = job.aligned ? fold_packs<T, uint4, kDepth>(job, 0) : 0;
+  u64 done = job.aligned ? fold_packs<T, uint4, kDepth>(job, 0) : 0;
+  if constexpr (kDepth == 4) done = job.aligned ? fold_packs<T, uint4, 1>(job, done) : 0;
   fold_packs<T, Unit<sizeof(T)>, 1>(job, done);
 }
 

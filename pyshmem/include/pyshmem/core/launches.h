@@ -53,7 +53,7 @@ struct WaitLaunch {
   u64 value;
 };
 
-constexpr u32 kCollectiveThreads = 512;
+constexpr u32 kCollectiveThreads = 1024;
 
 struct CollectiveLaunch {
   GpuTeam team;
