@@ -12,6 +12,7 @@ from . import _core, _job
 from ._operands import Array, on_gpu
 
 HOST = -1  # in place of a GPU's ordinal
+_HOST_OPERAND = "a call that has a host array among its operands"
 
 
 def place_of(array: Array) -> int:
@@ -26,7 +27,7 @@ def dense_copy(array: Array, place: int) -> Array:
 
     with cupy.cuda.Device(place):
         if not on_gpu(array):
-            _refuse_capture()
+            refuse_capture(_HOST_OPERAND)
             return cupy.asarray(
                 numpy.array(array, order="C")
             )  # CuPy would read pinned memory after we return.
@@ -47,7 +48,7 @@ def assign(target: Array, values: Array, count: int | None = None) -> None:
         if count in (None, target.size):
             target[...] = values.reshape(target.shape) if values.ndim else values
         else:
-            target.flat[:count] = values
+            target.flat[:count] = values.reshape(-1)[:count] if values.ndim else values
 
 
 def assign_bits(target: Array, bits: int) -> None:
@@ -69,7 +70,7 @@ def staged_get(target: Array, source: Array, pe: int, count: int, ctx: Any) -> N
 
 
 def _to_host(array: Array) -> numpy.ndarray[Any, Any]:
-    _refuse_capture()
+    refuse_capture(_HOST_OPERAND)
     job = _job.current()
     if "cuda" in job.heaps:
         job.runtime.synchronize("a copy to the host")  # Unlike CuPy's wait, this one answers Ctrl-C.
@@ -84,9 +85,9 @@ def _capturing() -> bool:
     return bool(stream.ptr and stream.is_capturing())
 
 
-def _refuse_capture() -> None:
+def refuse_capture(what: str) -> None:
     if _capturing():
-        raise RuntimeError("a CUDA graph cannot capture a call that has a host array among its operands")
+        raise RuntimeError(f"a CUDA graph cannot capture {what}")
 
 
 def _temporary(array: Array) -> Array:

@@ -10,7 +10,7 @@ from . import _core
 from ._contexts import Ctx
 from ._operands import Array, as_source, require_array
 from ._staging import assign, dense_copy, place_of
-from ._teams import Team
+from ._teams import TEAM_WORLD, Team
 
 
 def iput(
@@ -24,7 +24,14 @@ def iput(
 ) -> None:
     """Puts every `sst`th element of `source` into every `tst`th of `target`: `size` of them, or all."""
     to = _Picks(require_array(target, "target"), tst, "tst")
-    values = _Picks(as_source(source, to.array.dtype), sst, "sst").read()
+    source = as_source(source, to.array.dtype)
+    values = _Picks(source, sst, "sst").read()
+    if source.ndim == 0:
+        for row, _ in to.rows(_count(to, to.size, size)):
+            _core.put(row, source, pe, None, ctx)
+        return
+    if to.array.ndim > 1:
+        values = dense_copy(values, place_of(values))  # An earlier row could overwrite a later one's values.
     for row, span in to.rows(_count(to, values.size, size)):
         _core.put(row, values[span], pe, None, ctx)
 
@@ -44,9 +51,10 @@ def iget(
         _Picks(require_array(source, "source"), sst, "sst"),
     )
     values = to.read()
-    for row, span in remote.rows(_count(to, remote.size, size)):
+    count = _count(to, remote.size, size)
+    for row, span in remote.rows(count):
         _core.get(values[span], row, pe, None, ctx)
-    to.write_back(values)
+    to.write_back(values, count)
 
 
 def alltoalls(
@@ -60,7 +68,7 @@ def alltoalls(
         _core.withdraw("alltoall", team, target, source)
         raise
     _core.alltoall(values, sent, size, team)
-    to.write_back(values)
+    to.write_back(values, to.size if size is None else size * (team or TEAM_WORLD).n_pes())
 
 
 class _Picks:
@@ -79,9 +87,9 @@ class _Picks:
         )
         return flat[:: self._stride]
 
-    def write_back(self, values: Array) -> None:
-        """Of what `read` gave."""
-        for row, span in self.rows(self.size) if self.array.ndim > 1 else ():
+    def write_back(self, values: Array, count: int) -> None:
+        """The first `count` of what `read` gave."""
+        for row, span in self.rows(count) if self.array.ndim > 1 else ():
             assign(row, values[span])
 
     def rows(self, count: int) -> Iterator[tuple[Array, slice]]:

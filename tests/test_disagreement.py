@@ -55,6 +55,9 @@ HOST_MISMATCHES = {
     "shmem.TEAM_WORLD.split_strided(0, 1 + odd)": ["split_strided"],
     "shmem.TEAM_WORLD.split_2d(1 + odd)": ["split_2d"],
     "team.destroy() if odd else team.sync()": ["destroy", "sync"],
+    "shmem.broadcast(*(a[:2].view('M8[s]' if odd else 'M8[ms]') for a in (t, s)), 0)": ["broadcast"],
+    "(outcome(shmem.sum_reduce, t, s, team=0) if odd else 0, shmem.sum_reduce(t, s, 1))": [],
+    "(outcome(shmem.sum_reduce, t, s, count=1) if odd else 0, shmem.sum_reduce(t, s, 1))": [],
     "shmem.Lock() if odd else shmem.sync_all()": ["sync"],
 }
 # Each call, and what the last PE raises.
@@ -103,6 +106,12 @@ def test_disagreement_between_hosts(job, monkeypatch):
     monkeypatch.setenv("PYSHMEM_TEST_HOST_PES", "2")
     for call, said in outcomes(job, 4, list(MISMATCHES)[:4], "cpu", "loopback").items():
         assert all(first.startswith("MismatchError") for first, _ in said), (call, said)
+
+
+def test_one_pe_on_the_cpu_and_one_on_the_gpu(job, gpu):
+    call = "shmem.barrier_all() if odd else shmem.sum_reduce(t, s)"
+    (said,) = outcomes(job, 2, [call], "cuda", "direct").values()
+    assert all(later.startswith("MismatchError") and "GPU" in later for _, later in said), said
 
 
 def test_a_collect_that_overflows_one_target_writes_to_none(job, device):

@@ -75,6 +75,10 @@ PreparedCollective::PreparedCollective(Job& job, const Team& team, const char* n
     details.op = int(call.op);
     choose_arithmetic(name);
   }
+  // Kind and size do not tell byte orders, units of time or records apart.
+  if (!PyTypeNum_ISNUMBER(target.dtype->type_num) || !PyArray_ISNBO(target.dtype->byteorder)) {
+    if (details.kind != 'E') call.signature.fingerprint ^= Signature(target.dtype_text()).fingerprint;
+  }
   call.signature.seal();
   if (!dense(target) || !dense(source) || target.on_gpu || source.on_gpu) make_dense(job, team);
   separate(job, team.members.rank);
@@ -159,7 +163,7 @@ void PreparedCollective::separate(const Job& job, int rank) {
 void PreparedCollective::finish() const {
   if (!original_target_) return;
   static const nb::handle assign = helper("_staging", "assign");
-  assign(original_target_, nb::handle(target.object));
+  assign(original_target_, nb::handle(target.object), target_count_);
 }
 
 }  // namespace pyshmem::core

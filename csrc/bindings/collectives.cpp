@@ -8,9 +8,8 @@
 namespace pyshmem::core {
 namespace {
 
-void launch(Runtime& runtime, const char* name, Team& team, const CollectiveCall& collective) {
-  const nb::object current = runtime.stream_getter(),
-                   last = std::exchange(runtime.team_streams[team.slot], current);
+void launch(Runtime& runtime, const char* name, Team& team, const CollectiveCall& collective, bool logs) {
+  const nb::object current = runtime.stream_getter(), last = runtime.team_streams[team.slot];
   const cuda::Stream stream = Runtime::pointer_of(current);
   const cuda::Stream previous = !last || last.is(current) ? stream : Runtime::pointer_of(last);
   runtime.job.health.remember(collective.signature);
@@ -21,7 +20,12 @@ void launch(Runtime& runtime, const char* name, Team& team, const CollectiveCall
                              collective.root,
                              collective.number,
                              collective.op};
-  runtime.run(name, [&](Call& call) { runtime.job.gpu->path.collective(call, stream, job, previous); });
+  bool captured;
+  runtime.run(name, [&](Call& call) {
+    captured = runtime.job.gpu->path.collective(call, stream, job, previous, logs);
+  });
+  team.count_launch(captured);
+  if (!captured || !last) runtime.team_streams[team.slot] = current;
 }
 
 // Tells the other members, who are in the call or on their way, that this PE will not make it. If none
@@ -32,17 +36,47 @@ void withdraw(Runtime& runtime, const char* name, Team& team, nb::handle target,
   const CollectiveCall nothing(Collective::Nothing, Signature(description));
   try {
     if (runtime.job.gpu && nb::cast<bool>(runs_on_gpu(target, source)))
-      return launch(runtime, name, team, nothing);
+      return launch(runtime, name, team, nothing, false);
     runtime.run(name, [&](Call& call) { team.run(call, nothing); });
   } catch (const Error& error) {
     if (error.kind != ErrorKind::Mismatch) throw;  // The caller has a better explanation.
   }
 }
 
-nb::object collective(const char* name, Collective kind, const Signature& signature,
-                      const CollectiveArguments& given) {
+// For a call too garbled to say which team it is for: any team among its arguments, or else the world.
+[[gnu::cold]] void withdraw_blindly(const char* name, const Passed& passed) {
   const Current runtime = Current::healthy();
-  const auto team = choose_team(runtime->job, given.team);
+  const std::span values(passed.values,
+                         passed.positional + (passed.keywords ? PyTuple_GET_SIZE(passed.keywords) : 0));
+  const nb::object type = nb::module_::import_("pyshmem._teams").attr("Team");
+  const auto team =
+      std::ranges::find_if(values, [&](PyObject* value) { return nb::isinstance(value, type); });
+  const auto operand = [&](size_t i) { return nb::handle(i < values.size() ? values[i] : Py_None); };
+  withdraw(*runtime, name, *choose_team(runtime->job, team == values.end() ? nullptr : *team), operand(0),
+           operand(1));
+}
+
+// Parses a collective's arguments and finds its team. The other PEs hear of a failure.
+template <class Parse>
+std::pair<CollectiveArguments, Chosen<Team>> parse_collective(Job& job, const char* name,
+                                                              const Passed& passed, Parse parse) {
+  try {
+    const CollectiveArguments given = parse();
+    return {std::piecewise_construct, std::tie(given),
+            std::forward_as_tuple(job.world, given.team, find_team)};
+  } catch (const Error& error) {
+    if (error.kind == ErrorKind::Type) withdraw_blindly(name, passed);
+    throw;
+  }
+}
+
+template <class Parse>
+nb::object collective(const char* name, Collective kind, const Signature& signature, const Passed& passed,
+                      Parse parse) {
+  const Current runtime = Current::healthy();
+  const auto parsed = parse_collective(runtime->job, name, passed, parse);
+  const CollectiveArguments& given = parsed.first;
+  const Chosen<Team>& team = parsed.second;
   const PreparedCollective prepared = [&] {
     try {
       return PreparedCollective(runtime->job, *team, name, kind, signature, given);
@@ -52,7 +86,14 @@ nb::object collective(const char* name, Collective kind, const Signature& signat
     }
   }();
   if (prepared.target.on_gpu) {
-    launch(*runtime, name, *team, prepared.call);
+    // Symmetric memory is not used again while the GPU is busy. Other memory must be held.
+    const Heap& heap = *runtime->job.gpu->context.heap;
+    const bool holds =
+        !heap.within_own_part(prepared.target.view.data) || !heap.within_own_part(prepared.source.view.data);
+    launch(*runtime, name, *team, prepared.call, holds);
+    if (holds)
+      runtime->hold_for_streams(
+          nb::make_tuple(nb::handle(prepared.target.object), nb::handle(prepared.source.object)));
   } else {
     runtime->run_on_host(name, runtime->job.context, [&](Call& call) { team->run(call, prepared.call); });
   }
@@ -119,20 +160,21 @@ nb::object collective_call(const Passed& passed) {
   constexpr const Variant& variant = kVariants[I];
   static constexpr Signature kSignature{variant.family};
   const char* const name = variant.name;
-  if constexpr (variant.takes == Takes::Root) {
-    const auto [target, source, root, size, team] =
-        arguments(name, passed, {3, 5}, {"target", "source", "root", "size", "team"});
-    return collective(name, variant.kind, kSignature, {target, source, size, team, root});
-  } else if constexpr (variant.takes == Takes::Op) {
-    const auto [target, source, op, size, team] =
-        arguments(name, passed, {2, 5}, {"target", "source", "op", "size", "team"});
-    return collective(name, variant.kind, kSignature, {target, source, size, team, nullptr, op});
-  } else {
-    const auto [target, source, size, team] =
-        arguments(name, passed, {2, 4}, {"target", "source", "size", "team"});
-    return collective(name, variant.kind, kSignature,
-                      {target, source, size, team, nullptr, nullptr, variant.op});
-  }
+  return collective(name, variant.kind, kSignature, passed, [&]() -> CollectiveArguments {
+    if constexpr (variant.takes == Takes::Root) {
+      const auto [target, source, root, size, team] =
+          arguments(name, passed, {3, 5}, {"target", "source", "root", "size", "team"});
+      return {target, source, size, team, root};
+    } else if constexpr (variant.takes == Takes::Op) {
+      const auto [target, source, op, size, team] =
+          arguments(name, passed, {2, 5}, {"target", "source", "op", "size", "team"});
+      return {target, source, size, team, nullptr, op};
+    } else {
+      const auto [target, source, size, team] =
+          arguments(name, passed, {2, 4}, {"target", "source", "size", "team"});
+      return {target, source, size, team, nullptr, nullptr, variant.op};
+    }
+  });
 }
 
 template <size_t I>
@@ -147,15 +189,24 @@ void define_variant(nb::module_& module) {
            "`size` counts the elements of one PE's block."));
 }
 
-nb::object meet(const char* name, PyObject* object) {
+nb::object meet(Runtime& runtime, const char* name, Team& team) {
   static constexpr Signature kSync{"sync()"};
-  const Current runtime = Current::healthy();
-  const auto team = choose_team(runtime->job, object);
-  runtime->run(name, [&](Call& call) { team->agree(call, kSync); });
+  runtime.run(name, [&](Call& call) { team.agree(call, kSync); });
   return nb::none();
 }
 
-nb::object sync(const Passed& passed) { return meet("sync", arguments("sync", passed, {0, 1}, {"team"})[0]); }
+nb::object sync(const Passed& passed) {
+  const Current runtime = Current::healthy();
+  const auto parse = [&] {
+    return CollectiveArguments{nullptr, nullptr, nullptr, arguments("sync", passed, {0, 1}, {"team"})[0]};
+  };
+  return meet(*runtime, "sync", *parse_collective(runtime->job, "sync", passed, parse).second);
+}
+
+nb::object sync_all() {
+  const Current runtime = Current::healthy();
+  return meet(*runtime, "sync_all", runtime->job.world);
+}
 
 }  // namespace
 
@@ -165,9 +216,7 @@ void bind_collectives(nb::module_& module) {
   }(std::make_index_sequence<std::size(kVariants)>());
   define<sync>(module, "sync", "team=None",
                "Waits for all PEs of the team. Unlike barrier_all, it completes nothing.");
-  module.def(
-      "sync_all", [] { return meet("sync_all", nullptr); },
-      "Waits for all PEs. Unlike barrier_all, it completes nothing.");
+  module.def("sync_all", sync_all, "Waits for all PEs. Unlike barrier_all, it completes nothing.");
   module.def(
       "withdraw",
       [](const char* name, nb::handle team, nb::handle target, nb::handle source) {

@@ -43,5 +43,6 @@ NB_MODULE(_core, module) {
   bind_add_at(module);
   bind_handles(module);
   bind_collectives(module);
+  bind_decode(module);
   bind_queue_pair(module);
 }

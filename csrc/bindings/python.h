@@ -32,6 +32,7 @@ void bind_sync(nb::module_& module);
 void bind_add_at(nb::module_& module);
 void bind_handles(nb::module_& module);
 void bind_collectives(nb::module_& module);
+void bind_decode(nb::module_& module);
 void bind_queue_pair(nb::module_& module);
 
 }  // namespace pyshmem::core

@@ -26,7 +26,10 @@ void add_all(Call& call, HostPath& path, const Additions job) {
   };
   if (job.bins() > std::min(4 * job.count, kMostBins)) {
     for (u64 i = 0; i < job.count; ++i) check_item(job, i);
-    for (u64 i = 0; i < job.count; ++i) add(job.index(i), job.member(i), job.value<T>(i));
+    for (u64 i = 0; i < job.count; ++i) {
+      check_item(job, i);  // again, as another thread may have changed it
+      add(job.index(i), job.member(i), job.value<T>(i));
+    }
     return;
   }
   std::vector<T> sums(job.bins());

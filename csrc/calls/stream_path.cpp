@@ -163,8 +163,8 @@ void StreamPath::add_at(Call& call, Stream stream, const Additions& additions) {
   });
 }
 
-// Not logged: quiet does not wait for collectives, and an event would cost as much as a small one.
-void StreamPath::collective(Call& call, Stream stream, const CollectiveLaunch& job, Stream previous) {
+bool StreamPath::collective(Call& call, Stream stream, const CollectiveLaunch& job, Stream previous,
+                            bool logs) {
   const u64 bytes = job.operands.bytes, channels = job.team.channels;
   // The members of a collect do not know each other's sizes, yet must launch alike.
   const u64 wanted = job.kind == Collective::Collect
@@ -176,13 +176,16 @@ void StreamPath::collective(Call& call, Stream stream, const CollectiveLaunch& j
                           : std::clamp<u64>(std::bit_ceil(bytes / blocks / 4), 32, kCollectiveThreads);
 
   const Entered entered(*this, call);
-  if (previous != stream && !capturing(stream) && !capturing(previous)) {
+  const bool captured = capturing(stream);
+  if (previous != stream && !captured && !capturing(previous)) {
     const OwnedEvent event = new_event();
     cuda::record_event(event.get(), previous);
     cuda::wait_event(stream, event.get(), 0);
   }
-  if (log_.fenced() && !capturing(stream)) log_.respect_fence(stream);
+  if (!captured) log_.respect_fence(stream);
   launch(collective_, stream, blocks, threads, handle_, job);
+  if (logs && !captured) log_.record(stream);
+  return captured;
 }
 
 void StreamPath::signal(Call& call, Stream stream, const SignalLaunch& signal) {

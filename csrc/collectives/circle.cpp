@@ -68,7 +68,7 @@ void Circle::clear() {
   for (auto& bank : memory_.notes) {
     for (int round = 0; 1 << round < size_; ++round) bank[round].epoch = 0;
   }
-  memory_.mail = memory_.epoch = 0;
+  memory_.mail = memory_.epoch = memory_.launches = 0;
 }
 
 std::string Circle::missing(int awaited) const {
@@ -77,6 +77,16 @@ std::string Circle::missing(int awaited) const {
     if (load(on(member, &memory_.epoch)) < epoch_) absent.push_back(pes_[member]);
   }
   return name_pes(absent.empty() ? std::vector{awaited} : absent);
+}
+
+void Circle::check_devices(const char* call) const {
+  for (int member = 0; member < size_; ++member) {
+    const u64 launches = load(on(member, &memory_.launches));
+    if (launches != kUncounted && launches > memory_.launches && load(on(member, &memory_.epoch)) < epoch_) {
+      health_.fail(ErrorKind::Mismatch, text("PE ", health_.me(), " called ", call, " on the CPU while PE ",
+                                             pes_[member], " made a collective call on the GPU"));
+    }
+  }
 }
 
 void Circle::disagree(int one, int other) {

@@ -30,6 +30,7 @@ struct CircleMemory {
 
   // Read by others only to explain a failure.
   alignas(64) u64 epoch;
+  u64 launches;  // of collectives on the GPU; kUncounted once a graph can replay one
   RecordedCall call;
 
   alignas(4096) char banks[2][kBankBytes];
@@ -72,13 +73,21 @@ class Circle : Roster {
   void pass(Call& call, char* target, const char* source, u64 bytes, int member, int step);
   void await_pass(Call& call, int step, int sender);
 
+  // Notes a collective on the GPU, so that a member that waits here instead can tell.
+  void count_launch(bool captured) {
+    store(&memory_.launches, captured || memory_.launches == kUncounted ? kUncounted : memory_.launches + 1);
+  }
+
   // Leaves the memory as another circle expects to find it. No member may be using it.
   void clear();
 
  private:
+  static constexpr u64 kUncounted = ~u64{0};
+
   template <class Condition>
   void await(Call& call, int member, Condition holds);
   std::string missing(int awaited) const override;
+  void check_devices(const char* call) const override;
   [[noreturn]] void disagree(int one, int other);
 
   Health& health_;

@@ -38,6 +38,7 @@ class Team {
   u64 agree(Call& call, const Signature& signature, u64 votes = 0) {
     return all_.agree(call, signature, votes);
   }
+  void count_launch(bool captured) { all_.count_launch(captured); }
   void run(Call& call, const CollectiveCall& collective);
 
   // Leaves the slot ready for another team. No member may be using this one.

@@ -137,26 +137,4 @@ std::span<const u8> unwrap(const Segment* ring, u32 depth, u64 index, WqeBuffer&
   return {spare.data(), length};
 }
 
-const char* name_of(Opcode opcode) {
-  switch (opcode) {
-    case Opcode::Nop:
-      return "nop";
-    case Opcode::Write:
-      return "write";
-    case Opcode::WriteImmediate:
-      return "write_imm";
-    case Opcode::Read:
-      return "read";
-    case Opcode::CompareSwap:
-      return "compare_swap";
-    case Opcode::FetchAdd:
-      return "fetch_add";
-    case Opcode::MaskedSwap:
-      return "masked_compare_swap";
-    case Opcode::MaskedAdd:
-      return "masked_fetch_add";
-  }
-  return "WQE of unknown opcode";
-}
-
 }  // namespace pyshmem::core

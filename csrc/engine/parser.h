@@ -43,6 +43,4 @@ inline u32 claimed_blocks(const u8* control) {
 using WqeBuffer = std::array<u8, 16 * kBlockBytes>;
 std::span<const u8> unwrap(const Segment* ring, u32 depth, u64 index, WqeBuffer& spare);
 
-const char* name_of(Opcode opcode);
-
 }  // namespace pyshmem::core

@@ -31,6 +31,7 @@ void Call::report(Cause cause, int pe, u64 detail) {
 // The awaited PE may have sent its flag just before leaving, so it takes two looks to be sure.
 void Call::Spin::check_desertion() {
   Health& health = call_.health;
+  call_.roster->check_devices(call_.name);
   if (deserted_)
     health.fail(ErrorKind::Peer,
                 text("PE ", pe_, " left the job while PE ", health.me(), " called ", call_.name));

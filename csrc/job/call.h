@@ -19,6 +19,8 @@ struct Progress {
 struct Roster {
   // Names those that have not arrived or, if all have, the PE awaited.
   virtual std::string missing(int awaited) const = 0;
+  // Fails the job if one that has not arrived has gone to the GPU instead.
+  virtual void check_devices(const char* call) const = 0;
 
  protected:
   ~Roster() = default;

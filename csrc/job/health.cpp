@@ -3,42 +3,7 @@
 #include <cstdio>
 #include <utility>
 
-#include "../engine/parser.h"
-
 namespace pyshmem::core {
-
-const char* describe(Syndrome syndrome) {
-  switch (syndrome) {
-    case Syndrome::LocalLength:
-      return "local length error";
-    case Syndrome::LocalOperation:
-      return "local QP operation error";
-    case Syndrome::LocalProtection:
-      return "local protection error";
-    case Syndrome::Flushed:
-      return "work request flushed";
-    case Syndrome::WindowBind:
-      return "memory window bind error";
-    case Syndrome::BadResponse:
-      return "bad response";
-    case Syndrome::LocalAccess:
-      return "local access error";
-    case Syndrome::RemoteInvalidRequest:
-      return "remote invalid request";
-    case Syndrome::RemoteAccess:
-      return "remote access error";
-    case Syndrome::RemoteOperation:
-      return "remote operation error";
-    case Syndrome::RetriesExhausted:
-      return "retries exhausted";
-    case Syndrome::ReceiverNotReady:
-      return "receiver-not-ready retries exhausted";
-    case Syndrome::RemoteAbort:
-      return "aborted by the peer";
-    default:
-      return "general error";
-  }
-}
 
 Health::Health(int me, std::vector<Control*> controls, u64 timeout_ns, bool crowded)
     : me_(me),

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "control.h"
+#include "wire_names.h"
 
 namespace pyshmem::core {
 
@@ -70,7 +71,5 @@ class Health {
 
 // "PE 3", or "PEs 1, 3".
 std::string name_pes(const std::vector<int>& pes);
-
-const char* describe(Syndrome syndrome);
 
 }  // namespace pyshmem::core

@@ -6,7 +6,13 @@ from ctypes import c_bool, c_char_p, c_uint32, c_uint64, c_void_p
 from tests.native.build import compile_objects, gxx
 
 BLOCK = 64
-SOURCES = ["tests/native/shim.cpp", "csrc/job/health.cpp", "csrc/job/call.cpp", "csrc/engine/parser.cpp"]
+SOURCES = [
+    "tests/native/shim.cpp",
+    "csrc/job/health.cpp",
+    "csrc/job/call.cpp",
+    "csrc/job/signature.cpp",
+    "csrc/engine/parser.cpp",
+]
 PARTS = ["wqes", "cqes", "record", "cq_record", "doorbell", "ready", "done", "failure"]
 OPCODES = {
     "nop": 0x00,

@@ -10,7 +10,7 @@ from tests.support import ROOT, missing, run
 
 SANITIZE = ["-fsanitize=thread", "-O1", "-g1"]
 PROGRAMS = ["traffic", "faults"]
-CORE = ["engine/*.cpp", "backends/*.cpp", "cuda/*.cpp", "job/call.cpp", "job/health.cpp"]
+CORE = ["engine/*.cpp", "backends/*.cpp", "cuda/*.cpp", "job/call.cpp", "job/signature.cpp", "job/health.cpp"]
 RC, SHORT_DCI, LONG_DCI = 0, 1, 3  # segments of address vector
 
 # depth, CQ depth, first index, blocks to post, transport, mode

@@ -92,3 +92,14 @@ def test_bad_calls_change_nothing(device, xp, n, right):
             call()
     shmem.barrier_all()
     assert not host(a).any() and not host(small).any()
+
+
+def test_masks_and_operands_that_overlap_the_target(device, me):
+    start = numpy.array([1, 2, 100, 1000] + [0] * 96)
+    a, expected = shmem.array(start, device=device), start.copy()
+    shmem.atomic_add_at(a, a[:2], a[1:3], me)
+    shmem.atomic_add_at(a, start > 50, 7, me)
+    shmem.quiet()
+    numpy.add.at(expected, start[:2], start[1:3])
+    numpy.add.at(expected, start > 50, 7)
+    assert a.tolist() == expected.tolist()

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 
 import ml_dtypes
 import numpy
@@ -371,3 +372,13 @@ def test_a_collective_follows_its_stream_and_does_not_block_the_host(n):
     go.set(numpy.ones(1, "uint64"))
     stream.synchronize()
     assert_array_equal(target.get(), 3 * n)
+
+
+def test_a_put_beside_a_scattered_targets_result_survives(me, n):
+    m = shmem.zeros((n + 1, 2), "int64")
+    if me == n - 1:
+        time.sleep(0.05)  # PE 0 is in the call by now.
+        shmem.put(m[n, :1], 99, 0)
+        shmem.quiet()
+    shmem.fcollect(m[:, 0], [me])
+    assert list(m[:, 0]) == [*range(n), 0 if me else 99]

@@ -239,3 +239,14 @@ def test_two_gibibytes_and_a_bit(device, me, n):
     shmem.barrier_all()
     if me == n - 1:
         assert [int(a[i]) for i in marks] == [i + 1 for i in marks]
+
+
+def test_a_target_from_before_dlpack_had_versions(right):
+    class Old:
+        def __init__(self, array):
+            self.__dlpack__ = lambda stream=None: array.__dlpack__()
+            self.__dlpack_device__ = array.__dlpack_device__
+
+    a, back = shmem.full(3, shmem.my_pe(), "int64"), numpy.full(3, -1)
+    shmem.get(Old(back), a, right)
+    assert_array_equal(back, right)

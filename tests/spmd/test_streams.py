@@ -94,3 +94,32 @@ def test_a_graph_replays(cupy, stream, me, n, right):
             graph.launch()
         assert shmem.signal_fetch(count) == 31
         assert_array_equal(token.get(), (me - 31) % n)
+
+
+def test_a_stream_quiet_holds_up_no_other_stream(cupy, stream, me, left, right):
+    a, go = shmem.zeros(1, "int64", device="cuda"), shmem.new_signal(device="cuda")
+    on_cpu = shmem.zeros(1, "int64")
+    shmem.wait_until(go, ">=", 1, stream=stream)
+    with stream:
+        shmem.put(a, me + 1, right)
+    shmem.quiet(stream=stream)
+    shmem.put(on_cpu, me + 1, right)
+    shmem.atomic_set(go, 1, right)
+    shmem.barrier_all()
+    assert a.get()[0] == on_cpu[0] == left + 1
+
+
+def test_a_graph_keeps_its_temporaries(cupy, stream, me):
+    a = shmem.array(numpy.arange(1000), device="cuda")
+    with stream:
+        shmem.put(a[1:], a[:-1], me)
+        stream.begin_capture()
+        shmem.put(a[1:], a[:-1], me)
+        with pytest.raises(RuntimeError, match="host array"):
+            shmem.put(a, numpy.arange(1000), me)
+        graph = stream.end_capture()
+        others = [cupy.zeros(999, "int64") for _ in range(4)]
+        graph.launch()
+        graph.launch()
+        assert_array_equal(a.get(), numpy.maximum(numpy.arange(1000) - 3, 0))
+        assert not any(other.get().any() for other in others)

@@ -77,3 +77,11 @@ def test_bad_calls_change_nothing(device, xp, n, right):
             call()
     shmem.barrier_all()
     assert not host(a).any() and host(ones).all()
+
+
+def test_a_scalar_fills_and_a_source_may_overlap(device, me):
+    a, m = shmem.zeros(6, "int64", device=device), shmem.array(numpy.arange(12).reshape(3, 4), device=device)
+    shmem.iput(a, 7, me, tst=2)
+    shmem.iput(m[1:, :3], m.ravel()[2:8], me)
+    shmem.quiet()
+    assert a.tolist() == [7, 0] * 3 and m.tolist() == [[0, 1, 2, 3], [2, 3, 4, 7], [5, 6, 7, 11]]

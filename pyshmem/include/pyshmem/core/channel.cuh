@@ -65,14 +65,13 @@ class Channel {
   // Ends a round, in which `bytes` of each outgoing slot were filled. False if the job has failed, as it
   // does when a member is in another call.
   PYSHMEM_COLD bool exchange(u64 bytes, u64 first = 0, u64 second = 0) {
-    const bool healthy = watch()->known_ok();  // Not looked at yet, so its load overlaps the sends.
+    bool ok = watch()->known_ok();  // If not, a letter might pair this call with a peer's earlier one.
     const u64 flag = u64{epoch_ + 1} << 32 | fingerprint_;
     __syncthreads();
-    for (int member = Block::rank(); member < members.size; member += Block::size()) {
+    for (int member = Block::rank(); ok && member < members.size; member += Block::size()) {
       send(member, bytes, {first, second, flag});
     }
     ++epoch_;
-    bool ok = healthy;
     if (Block::rank() == 0) store(reinterpret_cast<u32*>(memory_), epoch_);
     for (int member = Block::rank(); ok && member < members.size; member += Block::size())
       ok = receive(member, flag);

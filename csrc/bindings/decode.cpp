@@ -1,0 +1,48 @@
+// The compiled half of pyshmem.qp.decode_wqe.
+#include "../engine/parser.h"
+#include "python.h"
+
+namespace pyshmem::core {
+namespace {
+
+nb::dict decode_wqe(nb::bytes data, bool dci) {
+  ParsedWqe wqe{};
+  const std::span bytes(static_cast<const u8*>(data.data()), data.size());
+  if (const char* problem = parse(bytes, dci ? Transport::Dci : Transport::Rc, wqe)) {
+    refuse(ErrorKind::Value, "malformed WQE of ", bytes.size(), " bytes: ", problem);
+  }
+  const bool atomic = wqe.opcode >= Opcode::CompareSwap, masked = wqe.opcode >= Opcode::MaskedSwap;
+  const bool addressed = wqe.opcode != Opcode::Nop, pointed = wqe.length && !wqe.inline_data;
+  nb::dict out;
+  const auto set = [&](const char* name, bool present, auto value) {
+    out[name] = present ? nb::cast(value) : nb::none();
+  };
+  set("op", true, name_of(wqe.opcode));
+  set("index", true, wqe.index);
+  set("qpn", true, wqe.qpn);
+  set("blocks", true, wqe.blocks);
+  set("signaled", true, wqe.signaled);
+  set("fence", true, wqe.fence);
+  set("length", true, wqe.length);
+  set("raddr", addressed, wqe.remote.address);
+  set("rkey", addressed, wqe.remote.key);
+  set("laddr", pointed, wqe.local.address);
+  set("lkey", pointed, wqe.local.key);
+  out["inline"] = wqe.inline_data ? nb::object(nb::bytes(wqe.inline_data, wqe.length)) : nb::none();
+  set("immediate", wqe.opcode == Opcode::WriteImmediate, wqe.immediate);
+  set("operand", atomic, wqe.update.operand);
+  set("compare", atomic && !wqe.update.adds, wqe.update.compare);
+  set("mask", masked, wqe.update.mask);
+  set("compare_mask", masked && !wqe.update.adds, wqe.update.compare_mask);
+  set("dc_key", dci && addressed, wqe.dc_target.key);
+  set("dctn", dci && addressed, wqe.dc_target.number);
+  return out;
+}
+
+}  // namespace
+
+void bind_decode(nb::module_& module) {
+  module.def("decode_wqe", decode_wqe, nb::arg("data"), nb::arg("dci"));
+}
+
+}  // namespace pyshmem::core
