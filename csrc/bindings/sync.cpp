@@ -64,7 +64,7 @@ u64 watch(Runtime& runtime, const char* name, const SymmetricWord& ivar, Done do
     });
   } else {
     runtime.run(name, [&](Call& call) {
-      call.wait(Awaited::Value, me, [&] { return done(seen = load_word(ivar.address, width)); });
+      call.wait_for_store(Awaited::Value, me, [&] { return done(seen = load_word(ivar.address, width)); });
     });
   }
   return seen;

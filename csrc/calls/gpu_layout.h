@@ -18,9 +18,11 @@ struct GpuLayout {
   static constexpr u64 bounce_offset() { return team_offset(kMaxTeams); }
   static constexpr u64 bytes(bool direct) { return bounce_offset() + (direct ? 0 : sizeof(Bounce)); }
 
-  // A channel for each SM that a PE can count on. Off the direct path, few large WQEs beat many small.
+  // The world has a channel for each SM that a PE can count on. Other teams have far fewer, so that the
+  // waiting blocks of several fit beside them. Off the direct path, few large WQEs beat many small.
   static GpuTeam team(char* heap, Members members, int slot, bool direct, u32 sm_share) {
-    constexpr u64 kLeastPerMember = 1024;
+    constexpr u64 kLeastPerMember = 1024, kTeamsInAShare = 16;
+    if (slot) sm_share /= kTeamsInAShare;
     const u64 roomy = team_bytes(slot) / (kLeastPerMember * members.size);
     const u32 channels =
         std::bit_floor(std::max<u64>(1, std::min<u64>({direct ? 64u : 4u, sm_share, roomy})));

@@ -10,6 +10,8 @@ constexpr u32 kSlots = 4096;
 constexpr u32 kDirectThreads = 256, kQueuedThreads = 512, kUnitsPerThread = 4, kBlocksPerSm = 16;
 // The least that is worth another block of a collective.
 constexpr u64 kDirectShare = 2 << 10, kQueuedShare = 256 << 10;
+// More blocks than fill the bus only add to the cost of starting them.
+constexpr u32 kBulkShare = 64 << 10, kBulkBlocks = 64, kBulkThreads = 512;
 
 bool capturing(cuda::Stream stream) {
   int status;
@@ -33,6 +35,13 @@ u32 widest_unit(const TransferLaunch& job) {
     for (u32 axis = 0; axis < view->rank; ++axis) bits |= view->stride[axis];
   }
   return bits & -bits;
+}
+
+// Whether a collective on the direct path is too large for one round, and could work in place.
+bool worth_stages(const CollectiveLaunch& job) {
+  const u64 bytes = job.operands.bytes;
+  if (job.kind == Collective::Collect || (job.kind == Collective::ReduceScatter && bytes % 16)) return false;
+  return bytes > job.team.channels * channel_slot_bytes(job.team, true);
 }
 
 u64 divide_up(u64 a, u64 b) { return (a + b - 1) / b; }
@@ -183,7 +192,17 @@ bool StreamPath::collective(Call& call, Stream stream, const CollectiveLaunch& j
     cuda::wait_event(stream, event.get(), 0);
   }
   if (!captured) log_.respect_fence(stream);
-  launch(collective_, stream, blocks, threads, handle_, job);
+  CollectiveLaunch staged = job;
+  if (!handle_.rings && worth_stages(job)) {
+    const u64 parts =
+        std::min<u64>(divide_up(bytes, kBulkShare), std::max(kBulkBlocks, context_.sharing.sm_share));
+    staged.stage = Stage::Offer;
+    launch(collective_, stream, 1, 32, handle_, staged);
+    staged.stage = Stage::Bulk;
+    launch(collective_, stream, std::bit_floor(parts), kBulkThreads, handle_, staged);
+    staged.stage = Stage::Finish;
+  }
+  launch(collective_, stream, blocks, threads, handle_, staged);
   if (logs && !captured) log_.record(stream);
   return captured;
 }

@@ -21,7 +21,7 @@ void Circle::await(Call& call, int member, Condition holds) {
   path_.assist(call);
   call.roster = this;
   try {
-    call.wait(Awaited::Collective, pes_[member], holds);
+    call.wait_for_store(Awaited::Collective, pes_[member], holds);
   } catch (const std::exception&) {
     // The others have counted this PE in, so it cannot come back and try again.
     health_.fail(ErrorKind::Peer, text("PE ", health_.me(), " was interrupted in ", call.name));

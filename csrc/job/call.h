@@ -72,6 +72,17 @@ class Call {
       if (!spin.again()) health.raise();
     }
   }
+
+  // The same, where a look is one load. A peer's store is often under a microsecond away, and even a
+  // pause between looks would add a tenth to that.
+  template <class Condition>
+  void wait_for_store(Awaited what, int pe, Condition holds) {
+    constexpr int kTightLooks = 1024;
+    for (int looks = progress || health.crowded() ? 0 : kTightLooks; looks; --looks) {
+      if (holds()) return;
+    }
+    wait(what, pe, holds);
+  }
 };
 
 // Tells the processor that this is a spin loop.

@@ -70,6 +70,9 @@ def launch(n_pes: int, program: Sequence[str], *, use_mps: bool = True, transpor
                 if not mps.already_running():
                     env |= cleanup.enter_context(mps.private(devices))
                     devices = [str(index) for index in range(len(devices))]  # MPS renumbers its GPUs
+                if n_pes <= 8 * len(devices):
+                    # MPS gives a client two hardware queues, in which a waiting stream would hold up others.
+                    env.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "8")
             except mps.UnavailableError as error:
                 _say(f"{error}\nWithout MPS, PEs that share a GPU take turns on it, which is far slower.")
         env[pe.JOB_VARIABLE] = json.dumps({"argv": [sys.executable, *program], "gpus": devices})

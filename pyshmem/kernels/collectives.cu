@@ -31,20 +31,26 @@ __device__ const Folder kFolders[] = {
 
 extern "C" __global__ void __launch_bounds__(kCollectiveThreads)
     collective(DeviceHandle handle, const __grid_constant__ CollectiveLaunch job) {
-  Channel channel(handle, job.team, blockIdx.x, job.fingerprint);
-  switch (job.kind) {
-    case Collective::Nothing:
-      channel.exchange(0);
-      break;
-    case Collective::Collect:
-      collect_pieces(channel, job.operands, blockIdx.x, gridDim.x);
-      break;
-    case Collective::Reduce:
-    case Collective::ReduceScatter:
-      Reduction(channel, job.operands, kFolders[u32(job.number)], job.op, blockIdx.x, gridDim.x)
-          .run(job.kind == Collective::ReduceScatter);
-      break;
-    default:
-      move_pieces(channel, job.kind, job.operands, job.root, blockIdx.x, gridDim.x);
+  const bool scatter = job.kind == Collective::ReduceScatter,
+             reduces = scatter || job.kind == Collective::Reduce;
+  const bool open = job.stage > Stage::Offer && *Channel(handle, job.team, 0, 0).memo();
+  if (job.stage == Stage::Bulk ? !open : open && blockIdx.x > 0) return;
+
+  Channel channel(handle, job.team, open ? 0 : blockIdx.x, job.fingerprint);
+  const Reduction reduction(channel, job.operands, kFolders[u32(job.number)], job.op, blockIdx.x, gridDim.x);
+  if (job.stage == Stage::Offer) {
+    bool ok;
+    *channel.memo() = all_open(channel, job.operands, job.kind == Collective::Reduce, ok);
+  } else if (job.stage == Stage::Bulk) {
+    reduces ? reduction.in_place(scatter)
+            : read_pieces(channel, job.kind, job.operands, job.root, blockIdx.x, gridDim.x);
+  } else if (open || job.kind == Collective::Nothing) {
+    channel.exchange(0);
+  } else if (job.kind == Collective::Collect) {
+    collect_pieces(channel, job.operands, blockIdx.x, gridDim.x);
+  } else if (reduces) {
+    reduction.run(scatter);
+  } else {
+    move_pieces(channel, job.kind, job.operands, job.root, blockIdx.x, gridDim.x);
   }
 }

@@ -185,3 +185,21 @@ def test_threads_run_collectives_on_different_teams(device, xp, n):
         with ThreadPoolExecutor(2) as pool:
             for future in [pool.submit(work, *job) for job in jobs]:
                 future.result()
+
+
+@pytest.mark.gpu
+def test_large_collectives_of_three_teams_in_any_order(me, n):
+    """Each PE starts them in another order, so their blocks must all fit on the GPU while they wait."""
+    import cupy
+
+    teams = [shmem.TEAM_WORLD, *(shmem.TEAM_WORLD.split_strided() for _ in range(2))]
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in teams]
+    arrays = [shmem.full(3 << 20, me + k, "int32", device="cuda") for k in range(3)]
+    for k in ((me + i) % 3 for i in range(3)):
+        with streams[k]:
+            shmem.sum_reduce(arrays[k], arrays[k], team=teams[k])
+    cupy.cuda.Device().synchronize()
+    shmem.quiet()
+    assert all((a.get() == sum(range(n)) + k * n).all() for k, a in enumerate(arrays))
+    for team in teams[1:]:
+        team.destroy()

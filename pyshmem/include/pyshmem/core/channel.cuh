@@ -62,6 +62,9 @@ class Channel {
   }
   PYSHMEM_FN u64 offset_of(const char* symmetric) const { return symmetric - job_.heap; }
 
+  // A word that outlives the kernel, for the next on this channel.
+  PYSHMEM_FN u32* memo() const { return reinterpret_cast<u32*>(memory_) + 1; }
+
   // Ends a round, in which `bytes` of each outgoing slot were filled. False if the job has failed, as it
   // does when a member is in another call.
   PYSHMEM_COLD bool exchange(u64 bytes, u64 first = 0, u64 second = 0) {

@@ -102,12 +102,25 @@ class Reduction {
       ok = in_rounds(scatter);
     } else if (channel_.direct() && (!scatter || operands_.bytes % 16 == 0) &&
                all_open(channel_, operands_, !scatter, ok)) {
-      ok = in_place(scatter);
+      in_place(scatter);
+      ok = channel_.exchange(0);
     } else if (ok) {
       ok = scatter ? in_rounds(true) : in_two_phases();
     }
     __syncthreads();
     return ok;
+  }
+
+  // Each PE folds its slice straight from all the sources, into all the targets, once `all_open` has said so.
+  PYSHMEM_COLD void in_place(bool scatter) const {
+    const Spread sources = channel_.offered(channel_.letters()->first) + share_.begin;
+    if (scatter) {
+      fold_here(sources + rank() * operands_.bytes, operands_.target + share_.begin, share_.bytes);
+    } else {
+      const Share slice(share_.bytes, rank(), size());
+      const Spread targets = channel_.offered(channel_.letters()->second) + (share_.begin + slice.begin);
+      folder_({op_, sources + slice.begin, targets, size(), size(), slice.bytes, true});
+    }
   }
 
  private:
@@ -142,19 +155,6 @@ class Reduction {
       done += bytes;
     } while (done < share_.bytes);
     return true;
-  }
-
-  // Each PE folds its slice straight from all the sources, into all the targets.
-  PYSHMEM_FN bool in_place(bool scatter) const {
-    const Spread sources = channel_.offered(channel_.letters()->first) + share_.begin;
-    if (scatter) {
-      fold_here(sources + rank() * operands_.bytes, operands_.target + share_.begin, share_.bytes);
-    } else {
-      const Share slice(share_.bytes, rank(), size());
-      const Spread targets = channel_.offered(channel_.letters()->second) + (share_.begin + slice.begin);
-      folder_({op_, sources + slice.begin, targets, size(), size(), slice.bytes, true});
-    }
-    return channel_.exchange(0);
   }
 
   // A reduce-scatter, then an all-gather, of as much at a time as the slots hold.

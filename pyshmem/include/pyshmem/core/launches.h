@@ -55,6 +55,15 @@ struct WaitLaunch {
 
 constexpr u32 kCollectiveThreads = 1024;
 
+// A large collective on the direct path takes three launches. The one that fills the GPU waits for nobody,
+// so it cannot keep out the blocks that another collective is waiting for.
+enum class Stage : u32 {
+  Whole,
+  Offer,   // learns whether all members' operands can be reached where they are
+  Bulk,    // if so, moves the data
+  Finish,  // if so, waits for the others to have done the same; if not, goes through the channels
+};
+
 struct CollectiveLaunch {
   GpuTeam team;
   Operands operands;
@@ -63,6 +72,7 @@ struct CollectiveLaunch {
   int root;
   Number number;
   Reduce op;
+  Stage stage = Stage::Whole;
 };
 
 constexpr u32 kAddThreads = 512;

@@ -5,6 +5,21 @@
 
 namespace pyshmem::core {
 
+// Reads each piece where it is, once `all_open` has said that it can.
+PYSHMEM_COLD void read_pieces(const Channel& channel, Collective kind, const Operands& operands, int root,
+                              u32 part, u32 parts) {
+  const int rank = channel.members.rank, size = channel.members.size;
+  const Share share(operands.bytes, part, parts);
+  const u64 skip = kind == Collective::AllToAll ? rank * operands.bytes : 0;
+  const Spread sources = channel.offered(channel.letters()->first) + (skip + share.begin);
+  char* target = operands.target + share.begin;
+  if (kind == Collective::Broadcast) return block_copy(target, sources[root], share.bytes);
+  for (int i = 0; i < size; ++i) {
+    const int from = (rank + i) % size;  // Not all from the same PE at once.
+    block_copy(target + from * operands.bytes, sources[from], share.bytes);
+  }
+}
+
 // Broadcast, fcollect and alltoall. No target is written before the first exchange has found all agreed.
 PYSHMEM_COLD bool move_pieces(Channel& channel, Collective kind, const Operands& operands, int root, u32 part,
                               u32 parts) {
@@ -19,11 +34,7 @@ PYSHMEM_COLD bool move_pieces(Channel& channel, Collective kind, const Operands&
 
   bool ok = true;
   if (share.bytes > channel.slot_bytes && channel.direct() && all_open(channel, operands, false, ok)) {
-    const Spread sources = channel.offered(channel.letters()->first) + (rank * source_step + share.begin);
-    for (int i = first; i <= last; ++i) {
-      const int from = broadcast ? root : (rank + i) % size;  // Not all from the same PE at once.
-      block_copy(target + from * target_step, sources[from], share.bytes);
-    }
+    read_pieces(channel, kind, operands, root, part, parts);
     return channel.exchange(0);
   }
 
