@@ -47,7 +47,8 @@ def _as_exact(obj: Any, dtype: numpy.dtype[Any]) -> numpy.ndarray[Any, Any]:
         plain = numpy.array(obj).dtype.kind in "iu"  # counts of the dtype's own unit
         changed = not plain and bool(((numpy.array(obj, dtype.char) != values) & ~numpy.isnat(values)).any())
     if changed:
-        raise ValueError(f"{_brief(obj)} is too long or too fine for dtype {dtype}")
+        excess = "fine" if dtype.kind in "Mm" else "long"
+        raise ValueError(f"{_brief(obj)} is too {excess} for dtype {dtype}")
     return values
 
 

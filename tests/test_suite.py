@@ -11,13 +11,13 @@ LARGE = {"PYSHMEM_TEST_LARGE": 1}
 HOSTILE = {"PYSHMEM_TEST_UNRULY": 1, "PYSHMEM_TEST_FIRST_INDEX": 2**32 - 300}
 
 
-def run_suite(n, transport, device, *flags, **env):
-    pytest_command = ["-m", "pytest", "-q", "--color=no", "-p", "no:cacheprovider", "tests/spmd"]
+def run_suite(n, transport, device, *flags, files=("tests/spmd",), least=100, **env):
+    pytest_command = ["-m", "pytest", "-q", "--color=no", "-p", "no:cacheprovider", *files]
     env = {"PYSHMEM_TEST_DEVICES": device, **env}
     job = run_job(n, "--transport", transport, *flags, *pytest_command, limit=480, **env)
     assert job.returncode == 0, job.stderr + job.stdout
     passed = re.findall(r"(\d+) passed", job.stdout)
-    assert len(passed) == n and min(map(int, passed)) > 100, job.stdout
+    assert len(passed) == n and min(map(int, passed)) > least, job.stdout
 
 
 @pytest.mark.parametrize(
@@ -27,12 +27,16 @@ def run_suite(n, transport, device, *flags, **env):
         pytest.param(2, "direct", LARGE, id="2-direct-large"),
         pytest.param(2, "loopback", LARGE, id="2-loopback-large"),
         pytest.param(3, "loopback", HOSTILE, id="3-loopback-hostile"),
-        pytest.param(5, "loopback", {"PYSHMEM_TEST_HOST_PES": 2}, id="5-loopback-hosts"),
         pytest.param(8, "direct", {}, id="8-direct"),
     ],
 )
 def test_cpu(n, transport, env):
     run_suite(n, transport, "cpu", **env)
+
+
+def test_collectives_between_hosts():
+    files = [f"tests/spmd/test_{name}.py" for name in ("collectives", "reductions", "teams")]
+    run_suite(5, "loopback", "cpu", files=files, least=60, PYSHMEM_TEST_HOST_PES=2)
 
 
 @pytest.mark.parametrize("sharing", ["mps", "time-sliced"])

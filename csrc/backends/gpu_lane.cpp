@@ -11,7 +11,7 @@ constexpr u32 kCopyEngineBytes = 32 << 10;
 // A copy costs as much as this many stream writes.
 constexpr u32 kWordsPerCopy = 4;
 // Few enough that the GPU writes one lot while the driver encodes the next.
-constexpr size_t kMaxWordsPerCall = 32;
+constexpr size_t kMaxWordsPerCall = 64;
 constexpr u32 kTurnsPerQuery = 4096;
 
 }  // namespace

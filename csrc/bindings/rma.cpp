@@ -43,6 +43,8 @@ inline bool needs_staging(const Heap& heap, int pe, const Operand& remote, const
   if (local.on_gpu) runtime.hold_for_streams(local.object);
 }
 
+PyObject *signal_set, *signal_add;  // Comparing identities is quicker than a cast.
+
 struct SignalArguments {
   PyObject *signal, *value, *op;
 };
@@ -57,10 +59,10 @@ SignalLaunch check_signal(const Job& job, const char* name, const SignalArgument
            " device and the target on the ", target.on_gpu ? "cuda" : "cpu",
            " device; they must be on the same");
   }
-  Signal op;
-  if (!nb::try_cast(nb::handle(given.op), op, false)) {
+  if (given.op != signal_set && given.op != signal_add) {
     refuse(ErrorKind::Type, "sigop must be SIGNAL_SET or SIGNAL_ADD, not ", nb::repr(given.op).c_str());
   }
+  const Signal op = given.op == signal_set ? Signal::Set : Signal::Add;
   return {reinterpret_cast<u64*>(signal.address), signal.bits(given.value), op, pe};
 }
 
@@ -146,6 +148,8 @@ void bind_rma(nb::module_& module) {
   nb::enum_<Signal>(module, "SignalOp", "How a put updates its signal.")
       .value("SET", Signal::Set)
       .value("ADD", Signal::Add);
+  signal_set = module.attr("SignalOp").attr("SET").ptr();
+  signal_add = module.attr("SignalOp").attr("ADD").ptr();
 
   constexpr const char* kTransfer = "target, source, pe, size=None, ctx=None";
   constexpr const char* kSignalled = "target, source, pe, signal, value, sigop, size=None, ctx=None";
