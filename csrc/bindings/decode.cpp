@@ -11,8 +11,9 @@ nb::dict decode_wqe(nb::bytes data, bool dci) {
   if (const char* problem = parse(bytes, dci ? Transport::Dci : Transport::Rc, wqe)) {
     refuse(ErrorKind::Value, "malformed WQE of ", bytes.size(), " bytes: ", problem);
   }
-  const bool atomic = wqe.opcode >= Opcode::CompareSwap, masked = wqe.opcode >= Opcode::MaskedSwap;
-  const bool addressed = wqe.opcode != Opcode::Nop, pointed = wqe.length && !wqe.inline_data;
+  const bool addressed = wqe.opcode != Opcode::Nop && wqe.opcode != Opcode::Dump;
+  const bool atomic = addressed && wqe.opcode >= Opcode::CompareSwap;
+  const bool masked = atomic && wqe.opcode >= Opcode::MaskedSwap, pointed = wqe.length && !wqe.inline_data;
   nb::dict out;
   const auto set = [&](const char* name, bool present, auto value) {
     out[name] = present ? nb::cast(value) : nb::none();

@@ -16,7 +16,6 @@ using Function = struct FunctionTag*;
 using Allocation = u64;
 
 constexpr Result kOutOfMemory = 2;
-constexpr Result kDeinitialized = 4;
 constexpr Result kNotReady = 600;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventNoTiming = 2;
@@ -24,7 +23,9 @@ constexpr unsigned kHostPortableMapped = 3;
 constexpr unsigned kWaitEqual = 1;
 constexpr int kPosixDescriptor = 1;
 constexpr int kMultiprocessorCount = 16;
+constexpr int kRdmaWritesOrdering = 118, kOrderedForOwner = 100;
 constexpr int kMpsEnabled = 133;
+constexpr int kPeerAccess = 2, kPeerAtomics = 3;
 
 struct Location {
   int type = 1;  // a device
@@ -71,6 +72,9 @@ struct StreamOp {
 #define PYSHMEM_CUDA_CALLS(X)                                                                        \
   X(error_name, cuGetErrorName, (Result, const char**))                                              \
   X(attribute, cuDeviceGetAttribute, (int*, int, int))                                               \
+  X(device_at, cuDeviceGetByPCIBusId, (int*, const char*))                                           \
+  X(peer_attribute, cuDeviceGetP2PAttribute, (int*, int, int, int))                                  \
+  X(flush_rdma, cuFlushGPUDirectRDMAWrites, (int, int))                                              \
   X(total_memory, cuDeviceTotalMem_v2, (size_t*, int))                                               \
   X(retain_primary, cuDevicePrimaryCtxRetain, (Context*, int))                                       \
   X(release_primary, cuDevicePrimaryCtxRelease_v2, (int))                                            \

@@ -72,10 +72,11 @@ Syndrome Executor::decode(u64 index, u64 limit, Request& request, Pending& pendi
   request.fence = wqe.fence;
   if (!wqe.length) return Syndrome::None;
   request.bytes = wqe.length;
-  request.remote.address = wqe.remote.address;
-  request.remote.key = wqe.remote.key;
   request.local = find_local(wqe);
   if (!request.local.address) return Syndrome::LocalProtection;
+  if (wqe.opcode == Opcode::Dump) return Syndrome::None;
+  request.remote.address = wqe.remote.address;
+  request.remote.key = wqe.remote.key;
   if (wqe.opcode == Opcode::Write || wqe.opcode == Opcode::Read) {
     request.kind = wqe.opcode == Opcode::Write ? Request::Kind::Write : Request::Kind::Read;
     return Syndrome::None;

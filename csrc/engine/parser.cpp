@@ -107,6 +107,8 @@ const char* parse(std::span<const u8> bytes, Transport transport, ParsedWqe& wqe
   if (!segments) return "the segment count is 0";
   if (segments * kSegment > bytes.size()) return "the segment count runs past the end";
   if (wqe.opcode == Opcode::Nop) return nullptr;
+  Segments rest(control + kSegment, segments - 1);
+  if (wqe.opcode == Opcode::Dump) return opmod ? "the opcode takes no modifier" : parse_data(rest, wqe);
 
   const bool transfers =
       wqe.opcode == Opcode::Write || wqe.opcode == Opcode::WriteImmediate || wqe.opcode == Opcode::Read;
@@ -116,7 +118,6 @@ const char* parse(std::span<const u8> bytes, Transport transport, ParsedWqe& wqe
   if (opmod && !masked) return "the opcode takes no modifier";
   if (wqe.opcode == Opcode::WriteImmediate) wqe.immediate = be32(control + 12);
 
-  Segments rest(control + kSegment, segments - 1);
   if (transport == Transport::Dci) {
     if (const char* problem = parse_address_vector(rest, wqe)) return problem;
   }

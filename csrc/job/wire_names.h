@@ -24,6 +24,8 @@ inline const char* name_of(Opcode opcode) {
       return "masked_compare_swap";
     case Opcode::MaskedAdd:
       return "masked_fetch_add";
+    case Opcode::Dump:
+      return "dump";
   }
   return "WQE of unknown opcode";
 }

@@ -33,8 +33,8 @@ PYSHMEM_FN constexpr T smaller(T a, T b) {
   return a < b ? a : b;
 }
 
-// Who must be able to observe the stores before a fence.
-enum class Reach : u32 { Gpu, System };
+// Who must be able to observe the stores before a fence. A NIC's register may be write-combining memory.
+enum class Reach : u32 { Gpu, System, Nic };
 
 #ifdef __CUDACC__
 
@@ -95,10 +95,10 @@ PYSHMEM_FN bool try_lock(u32* p) {
 }
 
 PYSHMEM_FN void fence(Reach reach) {
-  if (reach == Reach::System) {
-    __threadfence_system();
-  } else {
+  if (reach == Reach::Gpu) {
     __threadfence();
+  } else {
+    __threadfence_system();
   }
 }
 
@@ -194,7 +194,16 @@ inline void raise_to(u64* p, u64 v) {
 inline u32 fetch_add_acq_rel(u32* p, u32 v) { return __atomic_fetch_add(p, v, __ATOMIC_SEQ_CST); }
 inline u32 fetch_add_acquire(u32* p, u32 v) { return fetch_add_acq_rel(p, v); }
 inline bool try_lock(u32* p) { return !load(p) && !__atomic_exchange_n(p, 1, __ATOMIC_ACQUIRE); }
-inline void fence(Reach) {}
+inline void fence(Reach reach) {
+  if (likely(reach != Reach::Nic)) return;
+#if defined(__x86_64__)
+  asm volatile("sfence" : : : "memory");
+#elif defined(__aarch64__)
+  asm volatile("dsb sy" : : : "memory");
+#else
+  __sync_synchronize();
+#endif
+}
 
 inline u64 clock_ns() {
   timespec now;

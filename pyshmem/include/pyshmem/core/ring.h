@@ -43,7 +43,7 @@ struct RingMemory {
   const AddressVector* address;  // null on an RC queue pair
   u32 depth, cq_depth, qpn, result_key;
   int pe;
-  Reach reach;  // System, unless all that the NIC reads is in GPU memory
+  Reach reach;  // System for the engine, unless all that it reads is in GPU memory
 };
 
 struct Counters {
@@ -174,6 +174,7 @@ struct alignas(256) Ring {
           store(memory.record, doorbell_record(doorbell));
           fence(memory.reach);  // The NIC may read the record as soon as it sees the register.
           store(memory.doorbell, doorbell);
+          if (!kInKernel) fence(memory.reach);  // or it would linger in a write-combining buffer
           store(&rung, doorbell);
           tally(&counters.doorbells, 1);
         }

@@ -25,6 +25,7 @@ enum class Opcode : u8 {
   FetchAdd = 0x12,
   MaskedSwap = 0x14,
   MaskedAdd = 0x15,
+  Dump = 0x23,
 };
 
 // The opcode modifier gives a masked atomic's width.
@@ -101,6 +102,13 @@ class Wqe {
     return wqe;
   }
 
+  // Has the NIC read a byte here and send it nowhere. That pushes its earlier writes into that memory.
+  PYSHMEM_FN static Wqe dump(Keyed local) {
+    Wqe wqe(Opcode::Dump);
+    wqe.set(0, data_segment(local, 1));
+    return wqe;
+  }
+
   // The atomics end in a data segment for the old value, which `deliver_to` fills in.
 
   PYSHMEM_FN static Wqe fetch_add(Keyed remote, u64 addend) {
@@ -130,7 +138,7 @@ class Wqe {
     return wqe;
   }
 
-  PYSHMEM_FN bool is_atomic() const { return opcode_ >= Opcode::CompareSwap; }
+  PYSHMEM_FN bool is_atomic() const { return opcode_ >= Opcode::CompareSwap && opcode_ <= Opcode::MaskedAdd; }
 
   // Says where an atomic's old value, or a read's data, is to go.
   PYSHMEM_FN void deliver_to(Keyed local) {

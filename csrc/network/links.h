@@ -1,0 +1,44 @@
+// The links there are. Each loads its library when it is first asked for, and throws a Transport error that
+// says what to do if it cannot: also when the core was built without that library's headers.
+#pragma once
+
+#include "link.h"
+
+namespace pyshmem::core {
+
+struct FabricChoice {
+  std::string provider;   // empty: the best there is
+  std::string interface;  // the provider's domain; for TCP, a network interface
+};
+
+std::unique_ptr<Link> open_fabric(const Party& party, const FabricChoice& choice);
+
+struct VerbsChoice {
+  std::string nic;
+  int port, gid_index;
+  int mtu;  // bytes, at most; a connection takes the smaller of its two ends'
+};
+
+struct VerbsPort {
+  struct Gid {
+    int index;
+    std::string bytes;  // 16
+    bool routable;      // RoCE version 2
+  };
+
+  std::string nic, sysfs_path;
+  int port;
+  bool active, ethernet, mlx5;
+  int mtu;
+  std::vector<Gid> gids;
+};
+
+std::vector<VerbsPort> list_verbs_ports();
+std::unique_ptr<Link> open_verbs(const Party& party, const VerbsChoice& choice);
+
+// Who writes the doorbell register for a kernel. Auto: the GPU, unless its driver will not map the register.
+enum class Ringer { Auto, Gpu, Cpu };
+
+std::unique_ptr<Link> open_mlx5(const Party& party, const VerbsChoice& choice, Ringer ringer);
+
+}  // namespace pyshmem::core
