@@ -1,0 +1,1 @@
+"""Test beds: what stands in for a cluster on one machine."""
