@@ -7,6 +7,8 @@ import argparse
 import ctypes
 import hashlib
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -84,11 +86,24 @@ def install_requirements(venv: Path, extras: list[str]) -> None:
         stamp.write_text("\n".join(installed | wanted))
 
 
+def optional_headers(sources: bytes) -> bytes:
+    """Which of the headers that the sources can do without are installed, as the compiler sees it."""
+    tests = sorted(set(re.findall(rb"__has_include\(<.+?>\)", sources)))
+    probe = b"".join(b"#if %b\n%d\n#endif\n" % (test, number) for number, test in enumerate(tests))
+    flags = " ".join(os.environ.get(name, "") for name in ("CFLAGS", "CXXFLAGS"))
+    command = shlex.split(f"{os.environ.get('CXX', 'g++')} {flags} -E -P -x c++ -")
+    try:
+        return subprocess.run(command, input=probe, capture_output=True).stdout
+    except OSError:
+        return b""  # no compiler, which the build reports
+
+
 def build(python: Path) -> None:
-    """Compile the core and install the checkout in place, unless the same sources already are."""
+    """Compile the core and install the checkout in place, unless nothing that goes into it has changed."""
+    paths = sorted(path for pattern in BUILD_INPUTS for path in ROOT.glob(pattern) if path.is_file())
+    sources = b"".join(path.read_bytes() for path in paths)
     inputs = hashlib.sha256(repr([os.environ.get(name) for name in BUILD_VARIABLES]).encode())
-    for path in sorted(path for pattern in BUILD_INPUTS for path in ROOT.glob(pattern) if path.is_file()):
-        inputs.update(path.read_bytes())
+    inputs.update(sources + optional_headers(sources))
     # Environments of one Python version share the compiled file, so they share the stamp.
     stamp = ROOT / "build" / f"inputs-{sys.implementation.cache_tag}"
     installed_here = "import pyshmem, sys; sys.exit(not pyshmem.__file__.startswith(sys.argv[1]))"

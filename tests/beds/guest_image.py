@@ -87,3 +87,7 @@ def prepare():
         if not IMAGE.exists():
             with tempfile.TemporaryDirectory(dir=CACHE) as work:
                 _build(Path(work)).rename(IMAGE)
+
+
+if __name__ == "__main__":  # for a Python that has none of the tests' packages yet
+    prepare()
