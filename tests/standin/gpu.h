@@ -1,0 +1,18 @@
+// What a NIC does with a GPU over PCIe, done through the CUDA driver.
+#pragma once
+
+#include "report.h"
+
+namespace standin::gpu {
+
+// Whether this is GPU memory, which the copies below can then reach. It never loads the driver.
+bool adopt(const void* address);
+
+// Each is complete on return, though kernels may fill the GPU.
+void read(char* host, char* device, u32 bytes);
+void write(char* device, const char* host, u32 bytes);
+
+// Registers a page with CUDA for good, once some GPU memory has been adopted. Returns whether it has.
+bool map_page(void* page, u64 bytes);
+
+}  // namespace standin::gpu
