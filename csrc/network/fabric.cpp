@@ -1,18 +1,16 @@
 // A link on libfabric: one reliable endpoint for all peers, which the provider connects as it needs.
 #include "../job/error.h"
-#include "fabric_library.h"
+#include "fabric_memory.h"
 #include "links.h"
 
 #ifdef PYSHMEM_HAS_FABRIC
 
 #include <rdma/fi_cm.h>
-#include <rdma/fi_domain.h>
-#include <rdma/fi_endpoint.h>
 #include <rdma/fi_rma.h>
-#include <sys/random.h>
 
 #include <algorithm>
-#include <list>
+#include <optional>
+#include <utility>
 
 namespace pyshmem::core {
 namespace fabric {
@@ -21,24 +19,11 @@ namespace {
 // The longest sleep where we have not seen that everything which needs progress also ends a sleep.
 constexpr u64 kNapNs = 200'000;
 
-struct Region : Registration {
-  Owned<fid_mr> handle;
-  void* descriptor = nullptr;
-};
-
 template <class Object>
 Owned<Object> make(const char* call, auto open) {
   Object* object = nullptr;
   check(open(&object), call);
   return Owned<Object>(object);
-}
-
-u64 random_key(u64 key_bytes) {
-  u64 key;
-  if (getrandom(&key, sizeof key, 0) != sizeof key) {
-    refuse(ErrorKind::Transport, "the kernel gave no random bytes for a memory key");
-  }
-  return key_bytes < sizeof key ? key & ((u64{1} << 8 * key_bytes) - 1) : key;
 }
 
 Syndrome syndrome_of(int error) {
@@ -93,17 +78,20 @@ class FabricLink final : public Link {
     open_queue();
     endpoint_ = make<fid_ep>("fi_endpoint",
                              [&](auto out) { return fi_endpoint(domain_.get(), &chosen, out, nullptr); });
-    reaches_gpu_ = require_peer_to_peer();
+    memory_.emplace(chosen, domain_.get(), endpoint_.get());
     check(fi_ep_bind(endpoint_.get(), &table_->fid, 0), "fi_ep_bind");
     check(fi_ep_bind(endpoint_.get(), &queue_->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
     check(fi_enable(endpoint_.get()), "fi_enable");
     read_traits();
   }
 
-  // Work in hand may use a region until the endpoint closes, but a region bound to the endpoint holds it
-  // open.
+  // Work in hand may use a region until the endpoint closes, so that goes first unless regions hold it open.
   ~FabricLink() override {
-    if (needs(FI_MR_ENDPOINT)) regions_.clear();
+    if (fi_close(&endpoint_->fid) == -FI_EBUSY) {
+      memory_.reset();
+    } else {
+      endpoint_.release();
+    }
   }
 
   std::string describe() const override {
@@ -136,32 +124,17 @@ class FabricLink final : public Link {
   }
 
   const Registration* enroll(char* address, u64 bytes, bool open, const cuda::Device* gpu) override {
-    if (gpu && !reaches_gpu_) return nullptr;
-    Region region{};
-    if (open || gpu || traits_.registers_local) {
-      const int result = register_memory(region, {address, bytes}, open, gpu);
-      if (result && gpu) return nullptr;
-      if (result) {
-        refuse(ErrorKind::Transport, describe(), " cannot register ", bytes,
-               " bytes: ", library().strerror(-result),
-               traits_.pins ? "; `ulimit -l` must cover the heap" : "");
-      }
-      region.descriptor = fi_mr_desc(region.handle.get());
-    }
-    if (open) {
-      region.remote = {fi_mr_key(region.handle.get()),
-                       needs(FI_MR_VIRT_ADDR) ? reinterpret_cast<u64>(address) : 0};
-    }
-    return &regions_.emplace_back(std::move(region));
+    return memory_->enroll(address, bytes, open, gpu);
   }
 
-  void withdraw(const Registration* registration) override {
-    regions_.remove_if([&](const Region& region) { return &region == registration; });
-  }
+  void withdraw(const Registration* registration) override { memory_->withdraw(registration); }
 
   bool start(const Work& work) override {
     const long result = post(work);
-    if (result == -FI_EAGAIN) return false;
+    if (result == -FI_EAGAIN) {
+      declined_ = true;
+      return false;
+    }
     if (result) refused_.push_back({work.ticket, 0, syndrome_of(-result)});
     receives_[work.ticket] = work.kind == Work::Kind::Receive;
     return true;
@@ -191,12 +164,13 @@ class FabricLink final : public Link {
     const int result = fi_trywait(fabric_.get(), &waited, 1);
     if (result == -FI_EAGAIN) return {-1, 0};
     if (result) return {-1, kNapNs};
-    return {wait_fd_, is_tcp(*info_) ? kForever : kNapNs};
+    // A poll may have made the connection that declined work waits for, and that leaves no event.
+    const bool declined = std::exchange(declined_, false);
+    return {wait_fd_, is_tcp(*info_) && !declined ? kForever : kNapNs};
   }
 
  private:
   const char* provider() const { return info_->fabric_attr->prov_name; }
-  bool needs(int mr_mode) const { return info_->domain_attr->mr_mode & mr_mode; }
 
   // What two ends must have in common.
   std::string dialect() const {
@@ -218,56 +192,26 @@ class FabricLink final : public Link {
     if (shape.wait_obj != FI_WAIT_FD || fi_control(&queue_->fid, FI_GETWAIT, &wait_fd_)) wait_fd_ = -1;
   }
 
-  // Whether the NIC itself will reach GPU memory. FI_HMEM alone allows copies by the CUDA runtime.
-  bool require_peer_to_peer() {
-    const int required = FI_HMEM_P2P_REQUIRED;
-    return info_->caps & FI_HMEM && !is_tcp(*info_) &&
-           fi_setopt(&endpoint_->fid, FI_OPT_ENDPOINT, FI_OPT_FI_HMEM_P2P, &required, sizeof required) == 0;
-  }
-
   void read_traits() {
     const fi_ep_attr& limits = *info_->ep_attr;
     const u64 order = info_->tx_attr->msg_order & info_->rx_attr->msg_order;
-    traits_.pins = needs(FI_MR_ALLOCATED);
-    traits_.registers_local = needs(FI_MR_LOCAL);
+    traits_.pins = memory_->needs(FI_MR_ALLOCATED);
+    traits_.registers_local = memory_->needs(FI_MR_LOCAL);
     traits_.most_bytes = std::min<u64>(traits_.most_bytes, limits.max_msg_size);
     // `msg_order` is that of headers. Data keeps it only up to these sizes, and none is given for sends.
     traits_.orders_after_writes =
         order & FI_ORDER_RAW && order & FI_ORDER_WAW &&
         std::min(limits.max_order_raw_size, limits.max_order_waw_size) >= traits_.most_bytes;
     traits_.sends_follow_writes = is_tcp(*info_) && order & FI_ORDER_SAW;
-    traits_.in_software = is_tcp(*info_);
+    traits_.in_software = in_software(*info_);
     if (limits.max_msg_size < kMessageBytes) {
       refuse(ErrorKind::Transport, describe(), " carries only ", limits.max_msg_size,
              " bytes at once; set PYSHMEM_PROVIDER to another");
     }
   }
 
-  int register_memory(Region& region, iovec span, bool open, const cuda::Device* gpu) {
-    fi_mr_attr request{};
-    request.mr_iov = &span;
-    request.iov_count = 1;
-    request.access = FI_SEND | FI_RECV | FI_READ | FI_WRITE | (open ? FI_REMOTE_READ | FI_REMOTE_WRITE : 0);
-    if (gpu) {
-      request.iface = FI_HMEM_CUDA;
-      request.device.cuda = gpu->ordinal();
-    }
-    fid_mr* handle = nullptr;
-    int result = -FI_ENOKEY;  // the key is taken, which a narrow one may be
-    for (int tries = 0; result == -FI_ENOKEY && tries < 16; ++tries) {
-      if (!needs(FI_MR_PROV_KEY)) request.requested_key = random_key(info_->domain_attr->mr_key_size);
-      result = fi_mr_regattr(domain_.get(), &request, 0, &handle);
-    }
-    if (result) return result;
-    region.handle.reset(handle);
-    if (!needs(FI_MR_ENDPOINT)) return 0;
-    result = fi_mr_bind(handle, &endpoint_->fid, 0);
-    return result ? result : fi_mr_enable(handle);
-  }
-
   long post(const Work& work) {
-    void* descriptor =
-        work.registration ? static_cast<const Region*>(work.registration)->descriptor : nullptr;
+    void* descriptor = Memory::descriptor(work.registration);
     void* context = &contexts_[work.ticket];
     const iovec local{work.local, work.bytes};
     if (work.kind == Work::Kind::Receive) {
@@ -296,7 +240,7 @@ class FabricLink final : public Link {
   std::vector<Event> refused_;  // by a posting call, since the last poll
   std::vector<fi_addr_t> peers_;
   int wait_fd_ = -1;
-  bool reaches_gpu_ = false;
+  bool declined_ = false;  // since the last rest
 
   // Closed from the last to the first.
   Owned<fi_info> info_;
@@ -304,7 +248,7 @@ class FabricLink final : public Link {
   Owned<fid_domain> domain_;
   Owned<fid_av> table_;
   Owned<fid_cq> queue_;
-  std::list<Region> regions_;
+  std::optional<Memory> memory_;
   Owned<fid_ep> endpoint_;
 };
 

@@ -16,7 +16,7 @@ namespace pyshmem::core::fabric {
 namespace {
 
 // In order of preference. Any other must be named.
-constexpr const char* kProviders[] = {"efa", "cxi", "opx", "verbs", "tcp"};
+constexpr const char* kProviders[] = {"efa", "cxi", "verbs;ofi_rxm", "tcp"};
 
 // Libraries that providers depend on take over SIGINT, SIGSEGV and others as they load.
 class KeepHandlers {
@@ -32,6 +32,27 @@ class KeepHandlers {
   static constexpr int kSignals[] = {SIGHUP, SIGINT, SIGILL, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGTERM};
   static constexpr int kCount = std::size(kSignals);
   struct sigaction saved_[kCount];
+};
+
+// Sets variables that the user has not, for a scope. Providers read them at the process's first query.
+class Defaults {
+ public:
+  Defaults() {
+    for (const auto& [name, value] : kValues) {
+      if (!std::getenv(name) && setenv(name, value, 0) == 0) ours_.push_back(name);
+    }
+  }
+  ~Defaults() {
+    for (const char* name : ours_) unsetenv(name);
+  }
+
+ private:
+  // Neither changes what goes over the wire, so PEs whose MPI made the first query may differ.
+  static constexpr std::pair<const char*, const char*> kValues[] = {
+      {"FI_OFI_RXM_MSG_RX_SIZE", "128"},           // spare receive buffers: 4,096 of 16 KiB on TCP
+      {"FI_OFI_RXM_CM_PROGRESS_INTERVAL", "500"},  // microseconds that a connection request may wait: 10,000
+  };
+  std::vector<const char*> ours_;
 };
 
 Library load() {
@@ -101,28 +122,36 @@ Reach reach(const fi_info& info) {
 // A provider's own reliable endpoint takes less memory and time than one layered on it.
 auto rank(const fi_info& info) {
   const std::string_view name = info.fabric_attr->prov_name;
-  return std::tuple(reach(info), name.ends_with(";ofi_rxd"), name.find(';') != name.npos);
+  return std::pair(reach(info), name.find(';') != name.npos);
 }
 
 // Adds the domains that it passes over to `others`.
-Owned<fi_info> best_of(const std::string& provider, const std::string& interface,
-                       std::set<std::string>& others) {
-  constexpr u64 kOrdered = FI_ORDER_RAW | FI_ORDER_WAW | FI_ORDER_SAW;
-  // What TCP calls FI_HMEM is a copy by the CUDA runtime, which could wait for a kernel that waits for us.
-  const u64 gpu = provider.starts_with("tcp") ? 0 : FI_HMEM;
-  for (const Extras extras : {Extras{gpu, kOrdered}, {gpu, 0}, {0, kOrdered}, {0, 0}}) {
-    const Owned<fi_info> list = offers(provider, extras);
-    const fi_info* best = nullptr;
-    for (const fi_info* info = list.get(); info; info = info->next) {
-      if (!interface.empty() && interface != info->domain_attr->name) {
-        others.insert(info->domain_attr->name);
-      } else if (!best || rank(*info) < rank(*best)) {
-        best = info;
-      }
+Owned<fi_info> best_offer(const FabricChoice& choice, Extras extras, std::set<std::string>& others) {
+  const Owned<fi_info> list = offers(choice.provider, extras);
+  const fi_info* best = nullptr;
+  for (const fi_info* info = list.get(); info; info = info->next) {
+    if (!choice.interface.empty() && choice.interface != info->domain_attr->name) {
+      others.insert(info->domain_attr->name);
+    } else if (!best || rank(*info) < rank(*best)) {
+      best = info;
     }
-    if (best) return Owned<fi_info>(library().dupinfo(best));
   }
-  return nullptr;
+  return Owned<fi_info>(best ? library().dupinfo(best) : nullptr);
+}
+
+// A provider grants only what it is asked for, and answers nothing if it lacks any of that.
+Owned<fi_info> richest_offer(const FabricChoice& choice, std::set<std::string>& others) {
+  Extras granted{};
+  Owned<fi_info> best = best_offer(choice, granted, others);
+  if (!best) return nullptr;
+  const auto ask = [&](Extras more) {
+    more = {granted.caps | more.caps, granted.order | more.order};
+    if (Owned<fi_info> richer = best_offer(choice, more, others)) best = std::move(richer), granted = more;
+  };
+  if (PYSHMEM_FABRIC_REACHES_GPU && !in_software(*best)) ask({FI_HMEM, 0});
+  ask({0, FI_ORDER_RAW | FI_ORDER_WAW});
+  if (is_tcp(*best)) ask({0, FI_ORDER_SAW});
+  return best;
 }
 
 }  // namespace
@@ -140,11 +169,12 @@ void check(long result, const char* call) {
 
 Owned<fi_info> choose(const FabricChoice& choice) {
   const KeepHandlers keep;  // the first query loads the providers that are plug-ins
+  const Defaults defaults;
   std::vector<std::string> providers(std::begin(kProviders), std::end(kProviders));
   if (!choice.provider.empty()) providers = {choice.provider};
   std::set<std::string> others;
   for (const std::string& provider : providers) {
-    if (Owned<fi_info> info = best_of(provider, choice.interface, others)) return info;
+    if (Owned<fi_info> info = richest_offer({provider, choice.interface}, others)) return info;
   }
   const std::string named = choice.provider.empty() ? "" : text(" '", choice.provider, "'");
   if (others.empty()) {
@@ -161,6 +191,11 @@ Owned<fi_info> choose(const FabricChoice& choice) {
 bool is_tcp(const fi_info& info) {
   const std::string_view name = info.fabric_attr->prov_name;
   return name == "tcp" || name == "tcp;ofi_rxm";
+}
+
+bool in_software(const fi_info& info) {
+  const std::string_view name = info.fabric_attr->prov_name, core = name.substr(0, name.find(';'));
+  return core == "tcp" || core == "net" || core == "sockets" || core == "udp" || core == "shm";
 }
 
 }  // namespace pyshmem::core::fabric

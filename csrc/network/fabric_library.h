@@ -11,6 +11,9 @@
 
 #include "links.h"
 
+// Before 1.18, a provider cannot be told to keep away from the CUDA runtime.
+#define PYSHMEM_FABRIC_REACHES_GPU (FI_MAJOR_VERSION > 1 || FI_MINOR_VERSION >= 18)
+
 namespace pyshmem::core::fabric {
 
 // The functions that libfabric exports. The rest are inline, and go through its objects.
@@ -41,6 +44,8 @@ Owned<fi_info> choose(const FabricChoice& choice);
 
 // Whether a PE's traffic to another is one TCP stream, which the target's processor takes in order.
 bool is_tcp(const fi_info& info);
+// Whether processors do all of the provider's work, with no RDMA NIC.
+bool in_software(const fi_info& info);
 
 }  // namespace pyshmem::core::fabric
 

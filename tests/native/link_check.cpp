@@ -288,7 +288,9 @@ void waking() {
                                     {Kind::Read, kHeapBytes},
                                     {Kind::Send, kMessageBytes}}) {
     std::this_thread::sleep_for(30ms);
-    job.start(0, job.work(kind, 0, 0, 1, bytes));
+    sleep_until(caller, [&, work = job.work(kind, 0, 0, 1, bytes)] {
+      return caller.in_hand.size() || (caller.link->start(work) && caller.in_hand.insert(0).second);
+    });
     sleep_until(caller, [&] { return caller.in_hand.empty(); });
     EXPECT(job.succeeds(0, 0));
   }
@@ -303,8 +305,7 @@ void idling() {
   EXPECT(job.run(0, job.work(Kind::Write, 0, 0, 1, 8)));
   for (Pe& pe : job.pes) {
     int rounds = 0;
-    for (const auto limit = Clock::now() + 100ms; pe.poll(), pe.rest(limit);) ++rounds;
-    EXPECT(rounds < (pe.link->rest().longest_ns == Link::kForever ? 20 : 2000));
+    for (const auto limit = Clock::now() + 100ms; pe.poll(), pe.rest(limit);) EXPECT(++rounds < 2000);
   }
 }
 

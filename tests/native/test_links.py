@@ -1,0 +1,51 @@
+"""The fabric link keeps the contract in link.h, on the system's libfabric and on the MPI wheel's."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.native.build import attempt, compile_objects, gxx
+from tests.support import ROOT, missing, run
+
+SOURCES = [str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("csrc/network/fabric*.cpp"))]
+BUNDLED = sorted(Path(sys.prefix).glob("lib/*/libfabric.so.1"))
+LIBRARIES = {"system": {}} | {path.parent.name: {"LD_LIBRARY_PATH": path.parent} for path in BUNDLED}
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    if attempt("-E", "-include", "rdma/fabric.h", "-xc++", "/dev/null").returncode:
+        missing("libfabric-dev is not installed")
+    folder, names = tmp_path_factory.mktemp("links"), ["link_check", "fabric_manners"]
+    objects = compile_objects(folder, [f"tests/native/{name}.cpp" for name in names] + SOURCES)
+    for name, main in zip(names, objects, strict=False):
+        gxx(main, *objects[len(names) :], "-ldl", "-o", folder / name)
+    return folder
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_contract(programs, library):
+    result = run([programs / "link_check", "fabric", "", "lo"], **LIBRARIES[library])
+    assert result.returncode == 0, result.stdout + result.stderr
+    description, *passed = result.stdout.splitlines()
+    assert "provider tcp" in description and description.endswith(" on lo")
+    assert {"writes_and_reads", "waking", "wrong_key"} < set(passed)
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_manners(programs, library):
+    result = run([programs / "fabric_manners"], **LIBRARIES[library])
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("provider", "interface", "advice"),
+    [
+        ("pigeon", "lo", "no provider 'pigeon' with reliable messages and RMA here; `fi_info"),
+        ("tcp", "wire9", "no provider 'tcp' on the interface 'wire9'; set PYSHMEM_INTERFACE to one of: "),
+    ],
+)
+def test_a_wrong_choice_is_explained(programs, provider, interface, advice):
+    result = run([programs / "link_check", "fabric", provider, interface])
+    assert result.returncode == 2 and advice in result.stderr
