@@ -45,4 +45,5 @@ NB_MODULE(_core, module) {
   bind_collectives(module);
   bind_decode(module);
   bind_queue_pair(module);
+  bind_ports(module);
 }

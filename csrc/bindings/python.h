@@ -34,5 +34,6 @@ void bind_handles(nb::module_& module);
 void bind_collectives(nb::module_& module);
 void bind_decode(nb::module_& module);
 void bind_queue_pair(nb::module_& module);
+void bind_ports(nb::module_& module);
 
 }  // namespace pyshmem::core

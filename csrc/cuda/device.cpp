@@ -47,13 +47,20 @@ std::shared_ptr<char> Device::allocate_pinned(u64 bytes) {
           [self = shared_from_this()](char* p) { self->clean_up([&] { free_pinned.unchecked(p); }); }};
 }
 
-std::shared_ptr<char> Device::pin(void* host, u64 bytes) {
+std::shared_ptr<char> Device::pin(void* host, u64 bytes, unsigned flags) {
   const Using current(context_);
-  cuda::pin(host, bytes, kHostPortableMapped);
+  cuda::pin(host, bytes, kHostPortableMapped | flags);
   char* mapped;
   device_address(&mapped, host, 0);
   return {mapped,
           [self = shared_from_this(), host](char*) { self->clean_up([&] { unpin.unchecked(host); }); }};
+}
+
+int Device::dma_buf(char* address, u64 bytes) const {
+  const Using current(context_);
+  int fd;
+  export_range(&fd, address, bytes, kDmaBuf, 0);
+  return fd;
 }
 
 void Device::zero(void* device, u64 bytes) const {

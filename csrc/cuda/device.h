@@ -40,8 +40,11 @@ class Device : public std::enable_shared_from_this<Device> {
   std::shared_ptr<char> allocate(u64 bytes);
   std::shared_ptr<char> allocate_pinned(u64 bytes);
 
-  // Lets kernels reach host memory, at the address returned.
-  std::shared_ptr<char> pin(void* host, u64 bytes);
+  // Lets kernels reach host memory, at the address returned; with kHostIoMemory, another device's registers.
+  std::shared_ptr<char> pin(void* host, u64 bytes, unsigned flags = 0);
+
+  // A descriptor, the caller's to close, by which another device can reach whole pages of GPU memory.
+  int dma_buf(char* address, u64 bytes) const;
 
   // Blocking copies that wait for none of the user's streams.
   void zero(void* device, u64 bytes) const;

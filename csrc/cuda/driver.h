@@ -19,10 +19,11 @@ constexpr Result kOutOfMemory = 2;
 constexpr Result kNotReady = 600;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventNoTiming = 2;
-constexpr unsigned kHostPortableMapped = 3;
+constexpr unsigned kHostPortableMapped = 3, kHostIoMemory = 4;
 constexpr unsigned kWaitEqual = 1;
-constexpr int kPosixDescriptor = 1;
+constexpr int kPosixDescriptor = 1, kDmaBuf = 1;
 constexpr int kMultiprocessorCount = 16;
+constexpr int kRdmaWithVirtualMemory = 110;
 constexpr int kRdmaWritesOrdering = 118, kOrderedForOwner = 100;
 constexpr int kMpsEnabled = 133;
 constexpr int kPeerAccess = 2, kPeerAtomics = 3;
@@ -37,7 +38,9 @@ struct AllocationProperties {
   int handle_types = kPosixDescriptor;
   Location location;
   void* windows_only = nullptr;
-  u8 flags[8] = {};
+  u8 compression = 0;
+  u8 rdma_capable = 0;
+  u8 other_flags[6] = {};
 };
 
 struct Access {
@@ -91,6 +94,7 @@ struct StreamOp {
   X(release_memory, cuMemRelease, (Allocation))                                                      \
   X(export_memory, cuMemExportToShareableHandle, (void*, Allocation, int, u64))                      \
   X(import_memory, cuMemImportFromShareableHandle, (Allocation*, void*, int))                        \
+  X(export_range, cuMemGetHandleForAddressRange, (void*, char*, size_t, int, u64))                   \
   X(map, cuMemMap, (char*, size_t, size_t, Allocation, u64))                                         \
   X(unmap, cuMemUnmap, (char*, size_t))                                                              \
   X(set_access, cuMemSetAccess, (char*, size_t, const Access*, size_t))                              \

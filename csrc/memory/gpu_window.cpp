@@ -34,7 +34,10 @@ class GpuWindow : public Window {
 
   int create(char* address, u64 bytes, bool) override {
     const cuda::Using current(device_->context());
-    const cuda::AllocationProperties properties{.location = {.id = device_->ordinal()}};
+    // A NIC can register virtual memory only if it was made for that. SYNC_MEMOPS does not apply to it.
+    const cuda::AllocationProperties properties{
+        .location = {.id = device_->ordinal()},
+        .rdma_capable = device_->get(cuda::kRdmaWithVirtualMemory) != 0};
     Handle handle;
     cuda::create_memory(&handle.id, bytes, &properties, 0);
     map(address, bytes, handle);

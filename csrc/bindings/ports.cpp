@@ -1,0 +1,33 @@
+// The host's RDMA ports, among which pyshmem._nics chooses.
+#include "../network/links.h"
+#include "python.h"
+
+namespace pyshmem::core {
+namespace {
+
+nb::list verbs_ports() {
+  nb::list ports;
+  for (const VerbsPort& port : list_verbs_ports()) {
+    nb::list gids;
+    for (const auto& gid : port.gids) {
+      gids.append(nb::make_tuple(gid.index, nb::bytes(gid.bytes.data(), gid.bytes.size()), gid.routable));
+    }
+    nb::dict out;
+    out["nic"] = port.nic.c_str();
+    out["sysfs_path"] = port.sysfs_path.c_str();
+    out["port"] = port.port;
+    out["active"] = port.active;
+    out["ethernet"] = port.ethernet;
+    out["mlx5"] = port.mlx5;
+    out["mtu"] = port.mtu;
+    out["gids"] = gids;
+    ports.append(out);
+  }
+  return ports;
+}
+
+}  // namespace
+
+void bind_ports(nb::module_& module) { module.def("verbs_ports", verbs_ports); }
+
+}  // namespace pyshmem::core

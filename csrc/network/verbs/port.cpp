@@ -1,0 +1,154 @@
+#include "library.h"
+
+#ifdef PYSHMEM_HAS_VERBS
+#include <arpa/inet.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "devices.h"
+#include "port.h"
+
+namespace pyshmem::core::verbs {
+namespace {
+
+constexpr u8 kAckTimeout = 20;  // 4.096 us << 20 is 4.3 s, which outlasts a congested fabric
+constexpr u8 kRetries = 7;
+constexpr u8 kRnrTimer = 12;   // 0.64 ms
+constexpr u8 kRnrForever = 7;  // A receiver that is merely slow is no failure.
+constexpr u8 kHopLimit = 255;
+constexpr u32 kPsnMask = 0xffffff;
+constexpr u32 kQkeyMask = 0x7fffffff;  // The other keys are for privileged users.
+
+Owned<ibv_context> open_named(const std::string& name, bool direct) {
+  for (ibv_device* device : Devices()) {
+    if (name != device->name) continue;
+    if (direct && (load_mlx5(), !dv_is_supported(device))) {
+      refuse(ErrorKind::Transport, name,
+             " is not an mlx5 NIC (ConnectX-4 or later); use the verbs transport");
+    }
+    return open(device);
+  }
+  refuse(ErrorKind::Transport, "this host has no RDMA device named ", name, "; `pyshmem doctor` lists them");
+}
+
+}  // namespace
+
+u32 unpredictable() {
+  u32 value;
+  check(getentropy(&value, sizeof value), "draw a random number");
+  return value;
+}
+
+Port::Port(const VerbsChoice& choice, bool direct)
+    : choice_(choice),
+      name_(text(choice.nic, ":", choice.port)),
+      remote_access_(IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
+                     (direct ? IBV_ACCESS_REMOTE_ATOMIC : 0)),
+      context_(open_named(choice.nic, direct)),
+      device_(attributes_of(context())),
+      attributes_(attributes_of(context(), choice.port)),
+      mtu_(smaller(bytes_of(attributes_.active_mtu), std::bit_floor<u32>(std::max(choice.mtu, 256)))) {
+  if (attributes_.state != IBV_PORT_ACTIVE) {
+    refuse(ErrorKind::Transport, name_, " is not active; check its cable, and its ",
+           ethernet() ? "network interface" : "subnet manager");
+  }
+  // Only then are the results of 8-byte atomics in the host's byte order.
+  if (direct && device_.atomic_cap == IBV_ATOMIC_NONE) {
+    refuse(ErrorKind::Transport, choice.nic, " does not offer atomics in the host's byte order ",
+           "(IBV_ATOMIC_HCA); update its firmware, or use the verbs transport");
+  }
+  const auto entry = gid_at(context(), choice.port, choice.gid_index);
+  if (!entry) {
+    refuse(ErrorKind::Transport, name_, " has no GID at index ", choice.gid_index,
+           "; `pyshmem doctor` lists those for PYSHMEM_GID_INDEX");
+  }
+  gid_ = entry->gid;
+  pd_ = own(alloc_pd(context()), "make a protection domain on ", name_);
+}
+
+std::string Port::describe() const {
+  if (!ethernet()) return text(name_, ", InfiniBand, LID ", attributes_.lid, ", MTU ", mtu_);
+  char gid[INET6_ADDRSTRLEN];
+  inet_ntop(AF_INET6, gid_.raw, gid, sizeof gid);
+  return text(name_, ", RoCE, GID ", choice_.gid_index, " (", gid, "), MTU ", mtu_);
+}
+
+Card Port::listen(ibv_qp* qp) const {
+  Card card{{}, qp->qp_num, unpredictable() & kQkeyMask, attributes_.lid, ethernet(), global()};
+  std::memcpy(card.gid, gid_.raw, sizeof card.gid);
+  ibv_qp_attr attributes{};
+  attributes.port_num = choice_.port;
+  attributes.qkey = card.qkey;
+  advance(qp, IBV_QPS_INIT, attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY);
+  advance(qp, IBV_QPS_RTR, attributes, 0);
+  advance(qp, IBV_QPS_RTS, attributes, IBV_QP_SQ_PSN);
+  return card;
+}
+
+Owned<ibv_ah> Port::address(const Card& peer, int pe) const {
+  ibv_ah_attr path = path_to(peer);
+  Owned<ibv_ah> handle(create_ah(pd(), &path));
+  if (!handle) fail_to_reach(errno, pe);
+  return handle;
+}
+
+End Port::prepare(ibv_qp* qp) const {
+  ibv_qp_attr attributes{};
+  attributes.port_num = choice_.port;
+  attributes.qp_access_flags = remote_access_;
+  advance(qp, IBV_QPS_INIT, attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+  const int reads = std::min({device_.max_qp_rd_atom, device_.max_qp_init_rd_atom, 128});  // a byte holds it
+  return {qp->qp_num, unpredictable() & kPsnMask, mtu_, u32(reads)};
+}
+
+void Port::connect(ibv_qp* qp, const End& mine, const End& theirs, const Card& peer, int pe) const {
+  ibv_qp_attr attributes{};
+  attributes.qp_state = IBV_QPS_RTR;
+  attributes.ah_attr = path_to(peer);
+  attributes.path_mtu = ibv_mtu(std::bit_width(smaller(mine.mtu, theirs.mtu) >> 8));
+  attributes.dest_qp_num = theirs.qpn;
+  attributes.rq_psn = theirs.psn;
+  attributes.max_dest_rd_atomic = attributes.max_rd_atomic = smaller(mine.reads, theirs.reads);
+  attributes.min_rnr_timer = kRnrTimer;
+  const int error = modify_qp(qp, &attributes,
+                              IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                                  IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+  if (error) fail_to_reach(error, pe);
+
+  attributes.sq_psn = mine.psn;
+  attributes.timeout = kAckTimeout;
+  attributes.retry_cnt = kRetries;
+  attributes.rnr_retry = kRnrForever;
+  advance(qp, IBV_QPS_RTS, attributes,
+          IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
+}
+
+ibv_ah_attr Port::path_to(const Card& peer) const {
+  ibv_ah_attr path{};
+  path.port_num = choice_.port;
+  path.dlid = peer.lid;
+  if ((path.is_global = global() || peer.global)) {
+    std::memcpy(path.grh.dgid.raw, peer.gid, sizeof peer.gid);
+    path.grh.sgid_index = choice_.gid_index;
+    path.grh.hop_limit = kHopLimit;
+  }
+  return path;
+}
+
+void Port::advance(ibv_qp* qp, ibv_qp_state state, ibv_qp_attr attributes, int mask) const {
+  attributes.qp_state = state;
+  check(modify_qp(qp, &attributes, IBV_QP_STATE | mask), "set up a queue pair on ", name_);
+}
+
+// On Ethernet, this is where the kernel looks for a route and a MAC address.
+void Port::fail_to_reach(int error, int pe) const {
+  if (error == ENOMEM) fail(error, text("connect to PE ", pe));
+  refuse(ErrorKind::Transport, "there is no path to PE ", pe, " from ", describe(), ": ",
+         std::strerror(error),
+         ". Choose ports and GIDs on one network with PYSHMEM_NIC and PYSHMEM_GID_INDEX");
+}
+
+}  // namespace pyshmem::core::verbs
+#endif

@@ -1,0 +1,40 @@
+// Registers host and GPU memory with a NIC. Never with relaxed ordering, which lets writes pass each other.
+#pragma once
+
+#include <unordered_map>
+
+#include "port.h"
+
+namespace pyshmem::core::verbs {
+
+// Host memory, which WQEs name by `known_as`.
+Owned<ibv_mr> register_host(const Port& port, void* address, u64 bytes, const void* known_as,
+                            unsigned remote_access = 0);
+
+struct Region : Registration {
+  Owned<ibv_mr> mr;
+  bool on_gpu;
+};
+
+class Registrar {
+ public:
+  explicit Registrar(const Port& port) : port_(port) {}
+
+  // Null for GPU memory that the NIC cannot reach; `obstacle` then says why.
+  const Region* enroll(char* address, u64 bytes, bool open, const cuda::Device* gpu);
+  void withdraw(const Registration* registration) { regions_.erase(registration); }
+
+  // Of the latest GPU memory: how the NIC reaches it (null before there is any), and what stood in the way.
+  const char* gpu_route() const { return gpu_route_; }
+  const std::string& obstacle() const { return obstacle_; }
+
+ private:
+  Owned<ibv_mr> register_gpu(char* address, u64 bytes, unsigned access, const cuda::Device& gpu);
+
+  const Port& port_;
+  std::unordered_map<const Registration*, std::unique_ptr<Region>> regions_;
+  const char* gpu_route_ = nullptr;
+  std::string obstacle_;
+};
+
+}  // namespace pyshmem::core::verbs

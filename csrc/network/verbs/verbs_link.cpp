@@ -1,0 +1,108 @@
+// The link for any InfiniBand or RoCE NIC: an RC queue pair to each PE that this one has work for.
+#include "library.h"
+
+#ifdef PYSHMEM_HAS_VERBS
+#include "rdma_link.h"
+
+namespace pyshmem::core::verbs {
+namespace {
+
+constexpr u32 kSendDepth = 128;
+constexpr u32 kMostInline = 128;
+
+class VerbsLink final : public RdmaLink {
+ public:
+  VerbsLink(const Party& party, const VerbsChoice& choice)
+      : RdmaLink(party, choice, false), peers_(party.pes) {}
+
+  bool start(const Work& work) override {
+    const auto* region = static_cast<const Region*>(work.registration);
+    ibv_sge piece{reinterpret_cast<u64>(work.local), u32(work.bytes), region->local_key};
+    return work.kind == Work::Kind::Receive ? receive(work, piece) : send(work, piece, region->on_gpu);
+  }
+
+  bool poll(std::vector<Event>& events) override {
+    return progress([&](const ibv_wc& completion) {
+      // Only `wr_id` and `status` can be trusted after an error.
+      const u32 ticket = u32(completion.wr_id), pe = completion.wr_id >> 32;
+      const bool received = pe == kAnyPe, ok = completion.status == IBV_WC_SUCCESS;
+      --(received ? receiving_ : peers_[pe]->sending);
+      events.push_back({ticket, received && ok ? completion.byte_len : 0, syndrome_of(completion.status)});
+    });
+  }
+
+ private:
+  // A `wr_id` is a PE and a ticket. All work asks for a completion, and tickets bound those in the CQ.
+  static constexpr u32 kAnyPe = 0x7fffffff;
+  static u64 id_of(u32 pe, u32 ticket) { return u64{pe} << 32 | ticket; }
+
+  struct Peer {
+    Owned<ibv_qp> qp;
+    const Connector::Call* call;
+    u32 sending = 0;
+  };
+
+  bool receive(const Work& work, ibv_sge& piece) {
+    if (receiving_ == kReceives) return false;
+    ibv_recv_wr request{id_of(kAnyPe, work.ticket), nullptr, &piece, 1}, *refused;
+    check(ibv_post_srq_recv(receives_.get(), &request, &refused), "post a receive on ", port_.name());
+    ++receiving_;
+    return true;
+  }
+
+  bool send(const Work& work, ibv_sge& piece, bool on_gpu) {
+    if (!peers_[work.pe]) peers_[work.pe] = dial(work.pe);
+    Peer& peer = *peers_[work.pe];
+    if (!peer.call->connected || peer.sending == kSendDepth) return false;
+
+    const bool reads = work.kind == Work::Kind::Read, writes = work.kind == Work::Kind::Write;
+    const bool inlined = !reads && !on_gpu && work.bytes <= most_inline_;  // The processor copies it.
+    ibv_send_wr request{}, *refused;
+    request.wr_id = id_of(work.pe, work.ticket);
+    request.sg_list = &piece;
+    request.num_sge = 1;
+    request.opcode = reads ? IBV_WR_RDMA_READ : writes ? IBV_WR_RDMA_WRITE : IBV_WR_SEND;
+    request.send_flags = IBV_SEND_SIGNALED | (inlined ? IBV_SEND_INLINE : 0);
+    request.wr.rdma = {work.address, u32(work.key)};
+    check(ibv_post_send(peer.qp.get(), &request, &refused), "post work for PE ", work.pe);
+    ++peer.sending;
+    return true;
+  }
+
+  std::unique_ptr<Peer> dial(int pe) {
+    auto peer = std::make_unique<Peer>();
+    // A NIC tells how much it can take inline only by refusing more.
+    ibv_qp* qp;
+    while (!(qp = try_queue_pair()) && errno == EINVAL && most_inline_) most_inline_ /= 2;
+    peer->qp = own(qp, "make a queue pair for PE ", pe, " on ", port_.name());
+    peer->call = &connector_.dial(qp, pe);
+    return peer;
+  }
+
+  ibv_qp* try_queue_pair() const {
+    ibv_qp_init_attr shape{};
+    shape.qp_type = IBV_QPT_RC;
+    shape.send_cq = shape.recv_cq = completions_.cq();
+    shape.srq = receives_.get();  // in place of a receive queue that would never be used
+    shape.cap.max_send_wr = kSendDepth;
+    shape.cap.max_send_sge = 1;
+    shape.cap.max_inline_data = most_inline_;
+    return create_qp(port_.pd(), &shape);
+  }
+
+  std::vector<std::unique_ptr<Peer>> peers_;
+  u32 most_inline_ = kMostInline;
+  u32 receiving_ = 0;
+};
+
+}  // namespace
+}  // namespace pyshmem::core::verbs
+
+namespace pyshmem::core {
+
+std::unique_ptr<Link> open_verbs(const Party& party, const VerbsChoice& choice) {
+  return std::make_unique<verbs::VerbsLink>(party, choice);
+}
+
+}  // namespace pyshmem::core
+#endif
