@@ -42,7 +42,6 @@ void copy(core::Request::Kind kind, char* host, char* device, u32 bytes) {
     request.bytes = bytes;
     request.local.address = host;
     core::Call call("the stand-in NIC", bus.load()->pe.health);
-    call.longest_sleep_ns = 100'000;
     core::GpuMover::Batch batch(bus.load()->mover, call, 0);
     batch.add(request, {device, &region});
     batch.finish();

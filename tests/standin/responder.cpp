@@ -125,8 +125,8 @@ void respond(const Packet& request, const char* payload) {
     answer.pause_ns = not_ready_pause_ns(qp->attributes.min_rnr_timer);
     if (!answer.status) {
       ++qp->expected_psn;
-    } else if (answer.status != IBV_WC_RNR_RETRY_EXC_ERR) {
-      break_down(*qp);
+    } else if (answer.status != IBV_WC_RNR_RETRY_EXC_ERR && request.from_qp != request.to_qp) {
+      break_down(*qp);  // One that is its own peer does so when it takes the answer.
     }
   }
   nic().wire.send(request.from_lid, answer, result);
