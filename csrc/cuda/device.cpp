@@ -49,9 +49,13 @@ std::shared_ptr<char> Device::allocate_pinned(u64 bytes) {
 
 std::shared_ptr<char> Device::pin(void* host, u64 bytes, unsigned flags) {
   const Using current(context_);
-  cuda::pin(host, bytes, kHostPortableMapped | flags);
+  const Result result = cuda::pin.unchecked(host, bytes, kHostPortableMapped | flags);
+  // A page of registers may have other users, and the first to map it is the one to unmap it.
+  const bool borrowed = result == kAlreadyPinned && flags & kHostIoMemory;
+  if (result && !borrowed) raise(cuda::pin.symbol, result);
   char* mapped;
   device_address(&mapped, host, 0);
+  if (borrowed) return {mapped, [](char*) {}};
   return {mapped,
           [self = shared_from_this(), host](char*) { self->clean_up([&] { unpin.unchecked(host); }); }};
 }

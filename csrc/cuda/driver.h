@@ -17,6 +17,7 @@ using Allocation = u64;
 
 constexpr Result kOutOfMemory = 2;
 constexpr Result kNotReady = 600;
+constexpr Result kAlreadyPinned = 712;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventNoTiming = 2;
 constexpr unsigned kHostPortableMapped = 3, kHostIoMemory = 4;
