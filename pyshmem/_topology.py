@@ -1,0 +1,75 @@
+"""Where a PE sits in its host: its GPU and cores, found without starting CUDA."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path("/")
+
+
+@dataclass(frozen=True)
+class Place:
+    branch: tuple[str, ...]  # the way down the PCI tree, from a root complex
+    cores: frozenset[int]  # those of its NUMA node
+
+    def distance(self, other: "Place") -> tuple[int, bool]:
+        """For sorting: the lower the bridge that joins them the better, and then on one NUMA node."""
+        pairs = list(zip(self.branch, other.branch, strict=False))
+        shared = next((depth for depth, (a, b) in enumerate(pairs) if a != b), len(pairs))
+        return -shared, self.cores.isdisjoint(other.cores)
+
+
+def of_device(link: Path) -> Place:
+    """The place of what a link in sysfs leads to. A device made in software is nowhere."""
+    device = link.resolve()
+    roots = [depth for depth, part in enumerate(device.parts) if part.startswith("pci") and ":" in part]
+    cores: set[int] = set()
+    for span in filter(None, _read(device / "local_cpulist").strip().split(",")):
+        first, _, last = span.partition("-")
+        cores.update(range(int(first), int(last or first) + 1))
+    return Place(device.parts[roots[0] :] if roots else (), frozenset(cores))
+
+
+def of_pe(local_rank: int, launcher_chose: bool | None = None) -> Place:
+    """The place of the GPU that this PE will take, or with none, of its cores.
+
+    A launcher that chooses GPUs puts each PE's first; otherwise PEs take them by rank. Where the caller
+    cannot tell which, a list that is out of order is taken for a launcher's.
+    """
+    gpus = _visible_gpus()
+    if not gpus:
+        return Place((), frozenset(os.sched_getaffinity(0)))
+    if launcher_chose is None:
+        launcher_chose = gpus != sorted(gpus)
+    return of_device(ROOT / "sys/bus/pci/devices" / gpus[0 if launcher_chose else local_rank % len(gpus)])
+
+
+def _visible_gpus() -> list[str]:
+    """PCI addresses in CUDA's order, which among GPUs of one model is that of the addresses."""
+    uuids = {}
+    for folder in sorted(ROOT.glob("proc/driver/nvidia/gpus/*")):
+        lines = (line.partition(":") for line in _read(folder / "information").splitlines())
+        facts = {name: value.strip() for name, _, value in lines}
+        # A container or a batch job may be told of GPUs that it may not open, which CUDA does not count.
+        if os.access(ROOT / f"dev/nvidia{facts.get('Device Minor')}", os.R_OK | os.W_OK):
+            uuids[folder.name.lower()] = facts.get("GPU UUID", "")
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return list(uuids)
+    visible = []
+    for name in map(str.strip, listed.split(",")):
+        matches = [
+            address
+            for index, (address, uuid) in enumerate(uuids.items())
+            if name == str(index) or (name.startswith("GPU-") and uuid.startswith(name))
+        ]
+        if len(matches) != 1:
+            break  # as CUDA does
+        visible += matches
+    return visible
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
