@@ -79,6 +79,14 @@ def choose(local_rank: int, *, mlx5: bool, launcher_chose: bool | None = None) -
     return Choice(port.nic, port.port, gid.number, mtu or port.mtu)
 
 
+def available() -> bool:
+    """Whether `auto` should take verbs: there is an active port, or PYSHMEM_NIC insists on one."""
+    try:
+        return bool(_name(0) or _usable(None, mlx5=False))
+    except TransportError:
+        return False
+
+
 def _usable(name: str | None, mlx5: bool) -> list[_Port]:
     ports = sorted((_Port(**port) for port in _core.verbs_ports()), key=lambda port: (port.nic, port.port))
     if not ports:

@@ -370,12 +370,13 @@ int main(int count, char** arguments) try {
     return words.pop_front(), word;
   };
   const std::string kind = take();
+#ifndef CHECK_VERBS
   if (kind == "fabric") {
     open_link = [choice = FabricChoice{take(), take()}](const Party& party) {
       return open_fabric(party, choice);
     };
   }
-#ifdef CHECK_VERBS
+#else
   if (kind == "verbs") {
     const VerbsChoice choice{take(), std::stoi(take()), std::stoi(take()), std::stoi(take())};
     open_link = [choice](const Party& party) { return open_verbs(party, choice); };

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from pyshmem import TransportError, _core, _topology
-from pyshmem._nics import Choice, choose
+from pyshmem._nics import Choice, available, choose
 
 CORES = ["0-3,8", "4-7"]  # of each socket, which has a root complex or more
 
@@ -182,3 +182,13 @@ def test_a_bad_override_is_explained(host, monkeypatch, variable, value, error, 
 def test_a_host_without_nics(host):
     with pytest.raises(TransportError, match=r"no InfiniBand or RoCE device.*use the fabric transport"):
         choose(0, mlx5=False)
+
+
+def test_available(host, monkeypatch):
+    host.nic("a", active=False)
+    assert not available()
+    with monkeypatch.context() as insisting:
+        insisting.setenv("PYSHMEM_NIC", "a")
+        assert available()  # so that `choose` says what is wrong with it
+    host.nic("b", mlx5=False)
+    assert available()

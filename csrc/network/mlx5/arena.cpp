@@ -22,7 +22,7 @@ Arena::Arena(u64 capacity) : capacity_(round_up(capacity, getpagesize())) {
   base_ = static_cast<char*>(base);
   // After a fork, copy-on-write would leave the NIC with the child's pages.
   madvise(base_, capacity_, MADV_DONTFORK);
-  madvise(base_, capacity_, MADV_NOHUGEPAGE);
+  madvise(base_, capacity_, MADV_NOHUGEPAGE);  // or a small ring could cost 2 MiB
 }
 
 Arena::~Arena() {

@@ -1,0 +1,67 @@
+"""The verbs and mlx5 links on the stand-in NIC, apart from the rest of the core."""
+
+import pytest
+
+from tests.native.build import compile_objects, gxx
+from tests.standin.build import library
+from tests.support import ROOT, run
+
+LINKS = sorted(path for name in ("verbs", "mlx5") for path in ROOT.glob(f"csrc/network/{name}/*.cpp"))
+
+
+@pytest.fixture(scope="module")
+def on_stand_in(tmp_path_factory):
+    stand_in, folder = library(), tmp_path_factory.mktemp("rdma")
+    # The headers take most of the time, so the links are compiled as one.
+    (folder / "links.cpp").write_text(
+        "".join(f'#include "{path}"\n' for path in [*LINKS, "csrc/cuda/device.cpp"])
+    )
+    sources = [str(folder / "links.cpp"), "tests/native/rdma_check.cpp", "tests/native/link_check.cpp"]
+    links, rdma_check, link_check = compile_objects(folder, sources, "-DCHECK_VERBS")
+    gxx(links, rdma_check, "-ldl", "-o", folder / "rdma_check")
+    gxx(links, link_check, "csrc/cuda/driver.cpp", "-ldl", "-o", folder / "link_check")
+
+    def start(switches, program, *arguments, before=()):
+        command = [*before, folder / program, *arguments]
+        return run(command, PYSHMEM_TEST_RDMA_LIBRARY=stand_in, PYSHMEM_TEST_RDMA=switches)
+
+    return start
+
+
+def test_contract(on_stand_in):
+    result = on_stand_in("", "link_check", "verbs", "mlx5_0", 1, 0, 4096)
+    assert result.returncode == 0, result.stdout + result.stderr
+    description, *passed = result.stdout.splitlines()
+    assert description.startswith("mlx5_0:1, InfiniBand, LID ")
+    assert {"writes_and_reads", "waking", "wrong_key"} < set(passed)
+
+
+def test_rings_and_gpus(on_stand_in):
+    result = on_stand_in("", "rdma_check")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert {"hanging_up", "relayed_rings", "gpu_memory"} < set(result.stdout.split())
+
+
+def test_connecting_over_ethernet_that_loses_datagrams(on_stand_in):
+    result = on_stand_in("roce,lossy", "rdma_check", "many_rings")
+    assert (result.returncode, result.stdout) == (0, "many_rings\n"), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("switch", "advice"),
+    [
+        ("port-down", "is not active; check its cable, and its subnet manager"),
+        ("not-mlx5", "is not an mlx5 NIC (ConnectX-4 or later); use the verbs transport"),
+        ("no-atomics", "(IBV_ATOMIC_HCA); update its firmware"),
+    ],
+)
+def test_an_unfit_nic_is_explained(on_stand_in, switch, advice):
+    result = on_stand_in(switch, "rdma_check", "host_rings")
+    assert result.returncode == 2 and advice in result.stderr, result.stderr
+
+
+def test_a_low_memory_lock_limit_is_explained(on_stand_in):
+    limited = ["sh", "-c", 'ulimit -l 16; exec "$@"', "sh"]
+    result = on_stand_in("memlock=16384", "rdma_check", "host_rings", before=limited)
+    assert result.returncode == 2 and result.stderr.startswith("Memory: cannot register 23 KiB with ")
+    assert "only 16 KiB in all" in result.stderr and "`ulimit -l unlimited`" in result.stderr
