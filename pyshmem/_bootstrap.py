@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
+from ._errors import TransportError
+
 T = TypeVar("T")
 
 # Where launchers give the job's size. Slurm's counts only within a step, not in the batch script itself.
@@ -25,12 +27,15 @@ class World:
         try:
             mine = compute()
         except Exception as error:
-            self.comm.allgather((False, f"{type(error).__name__}: {error}"))
+            self.comm.allgather((False, (type(error).__name__, str(error))))
             raise
         outcomes = self.comm.allgather((True, mine))
         for pe, (succeeded, outcome) in enumerate(outcomes):
             if not succeeded:
-                raise RuntimeError(f"PE {pe} could not start: {outcome}")
+                name, text = outcome
+                if shared := {"TransportError": TransportError, "MemoryError": MemoryError}.get(name):
+                    raise shared(f"on PE {pe}: {text}")
+                raise RuntimeError(f"PE {pe} could not start: {name}: {text}")
         return [outcome for _, outcome in outcomes]
 
 

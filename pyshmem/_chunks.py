@@ -2,54 +2,85 @@
 
 import os
 import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from . import _core, _host
-from ._errors import SharedFailure
+from ._errors import SharedFailure, TransportError
 from ._mesh import Mesh
 
+T = TypeVar("T")
+Gather = Callable[[Any], list[Any]]
 
-def add_chunk(heap: _core.Heap, mesh: Mesh, size: int, *, commits_ram: bool) -> None:
-    """Collective. If any PE fails, all raise SharedFailure, and the heap is as it was."""
-    key = heap.make_key(secrets.randbits(32))
-    fd = None
-    try:
-        # All ask before any takes, so that one PE's share is not counted against another's.
-        _raise_first(mesh.gather(_host_shortage(size, len(mesh.descriptors())) if commits_ram else None))
+_REFUSALS = (MemoryError, TransportError, RuntimeError)
+
+
+@dataclass(frozen=True)
+class Growth:
+    """Each step is collective. If any PE fails, all raise SharedFailure, and the heap is as it was."""
+
+    heap: _core.Heap
+    device: _core.Device | None
+    mesh: Mesh
+    gather: Gather  # every PE's JSON value
+
+    def add(self, runtime: _core.Runtime, size: int, *, sparse: bool = False) -> None:
+        """Host memory that is `sparse` is taken only as it is touched."""
+        self.map(size, sparse=sparse)
+        self.publish(runtime, size, sparse=sparse)
+
+    def map(self, size: int, *, sparse: bool) -> None:
+        """Creates this PE's chunk, and attaches its neighbours'."""
+        created: list[int] = []
         try:
-            fd, problem = heap.create(size), None
-        except (MemoryError, RuntimeError) as error:
-            problem = _describe(error)
-        _raise_first(mesh.gather(problem))
+            if not sparse and self.device is None:
+                # All ask before any takes, so that one PE's share is not counted against another's.
+                self._all(lambda: _require_ram(size, len(self.mesh.pes)))
+            self._all(lambda: created.append(self.heap.create(size, sparse)))
+            self._all(lambda: self._attach(size, created[0]))
+        except SharedFailure:
+            self.heap.discard(size)
+            raise
+        finally:
+            for fd in created:
+                os.close(fd)
 
-        for pe, _, theirs in mesh.exchange(None, fd):
+    def publish(self, runtime: _core.Runtime, size: int, *, sparse: bool) -> None:
+        """Registers the chunk with the network, and tells every PE its keys."""
+        try:
+            cards = self._all(
+                lambda: runtime.enroll(self.heap, size, sparse, secrets.randbits(32), self.device)
+            )
+        except SharedFailure:
+            runtime.withdraw()
+            self.heap.discard(size)
+            raise
+        runtime.commit(self.heap, size, [tuple(card) for card in cards])
+
+    def _attach(self, size: int, own: int) -> None:
+        refusal = None
+        for pe, fd in self.mesh.exchange(own):
             try:
-                heap.attach(pe, size, theirs)
-            except (MemoryError, RuntimeError) as error:
-                problem = _describe(error)
-        problems, bases, keys = zip(*mesh.gather([problem, heap.base, key]), strict=True)
-        _raise_first(list(problems))
-    except SharedFailure:
-        heap.discard(size)
-        raise
-    finally:
-        if fd is not None:
-            os.close(fd)
-    heap.commit(size, bases, keys)
+                if self.heap.maps(pe):
+                    self.heap.attach(pe, size, fd)
+            except _REFUSALS as error:
+                refusal = error  # The exchange must go on.
+        if refusal:
+            raise refusal
+
+    def _all(self, step: Callable[[], T]) -> list[T]:
+        try:
+            mine: list[Any] = [None, step()]
+        except _REFUSALS as error:
+            mine = [[isinstance(error, kind) for kind in _REFUSALS].index(True), str(error)]
+        outcomes = self.gather(mine)
+        for pe, (kind, outcome) in enumerate(outcomes):
+            if kind is not None:
+                raise SharedFailure(_REFUSALS[kind](f"on PE {pe}: {outcome}"))
+        return [outcome for _, outcome in outcomes]
 
 
-def _describe(error: Exception) -> tuple[bool, str]:
-    return isinstance(error, MemoryError), str(error)
-
-
-def _host_shortage(size: int, pes: int) -> tuple[bool, str] | None:
-    available = _host.available_memory()
-    if size * pes <= available:
-        return None
-    return True, f"{pes} PEs need {size} more bytes each, and the host has {available} available"
-
-
-def _raise_first(problems: list[tuple[bool, str] | None]) -> None:
-    for pe, problem in enumerate(problems):
-        if problem:
-            out_of_memory, text = problem
-            raise SharedFailure((MemoryError if out_of_memory else RuntimeError)(f"on PE {pe}: {text}"))
+def _require_ram(size: int, pes: int) -> None:
+    if size * pes > (available := _host.available_memory()):
+        raise MemoryError(f"{pes} PEs need {size} more bytes each, and the host has {available} available")

@@ -1,27 +1,29 @@
 """A PE's GPU. Nothing touches it before the job's first use of it, which is collective."""
 
+import collections
 import ctypes
 import functools
-import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy
 
-from . import _core, _job, _kernels
+from . import _core, _gpu_routes, _job, _kernels
 from ._allocator import round_up
-from ._chunks import add_chunk
+from ._chunks import Growth
+from ._gather import gather
 from ._heap import GRANULE, SymmetricHeap
 
 _FIRST_USE = "for the GPU for the first time"
-_KERNELS = {
+_KERNELS: dict[str, tuple[str, ...]] = {
     "collectives.cu": ("collective",),
     "add_at.cu": ("add_at_check", "add_at"),
     "transfer.cu": ("transfer_contiguous", "transfer_strided", "transfer_queued"),
     "words.cu": ("word_atomic", "word_signal", "word_wait"),
-    "sync.cu": ("sync_quiet", "sync_queue", "sync_barrier", "sync_arrive"),
+    "sync.cu": ("sync_quiet", "sync_queue", "sync_settle", "sync_barrier", "sync_arrive"),
 }
+_SELF_TEST = {"self_test.cu": ("self_test",)}
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ def obstacles() -> list[str]:
     if obstacles not in job.cache:
         mine = obstacle()
         _job.agree(_FIRST_USE)
-        job.cache[obstacles] = [f"on PE {pe}, {why}" for pe, why in enumerate(job.mesh.gather(mine)) if why]
+        job.cache[obstacles] = [f"on PE {pe}, {why}" for pe, why in enumerate(gather(mine)) if why]
     found: list[str] = job.cache[obstacles]
     return found
 
@@ -90,45 +92,47 @@ def by_value(data: bytes) -> numpy.void:
 def _start(job: _job.Job) -> Gpu:
     import cupy
 
-    _job.agree(_FIRST_USE)
     ordinal = _choose(cupy, job)
     device = _core.Device(ordinal)
-    kernels = _load_kernels(cupy, ordinal)
+    kernels = _load_kernels(cupy, ordinal, _KERNELS | (_SELF_TEST if job.network == "mlx5" else {}))
     sms = cupy.cuda.Device(ordinal).attributes["MultiProcessorCount"]
     address = cupy.cuda.runtime.deviceGetPCIBusId(ordinal)
 
     _job.agree(_FIRST_USE)
     mine = [address, device.under_mps, device.memory_bytes, sms]
-    addresses, under_mps, sizes, all_sms = zip(*job.mesh.gather(mine), strict=True)
-    sm_share = max(1, min(count // addresses.count(a) for a, count in zip(addresses, all_sms, strict=True)))
-    time_sliced = any(addresses.count(a) > 1 and not mps for a, mps in zip(addresses, under_mps, strict=True))
-    reserved = _core.gpu_reserved_bytes(job.settings.transport == "direct")
-    memory = _core.Heap(job.me, job.n, round_up(max(sizes), GRANULE), device)
-    add_chunk(memory, job.mesh, round_up(reserved, GRANULE), commits_ram=False)
+    addresses, under_mps, sizes, all_sms = zip(*gather(mine), strict=True)
+    gpus = list(zip(job.cast.machines, addresses, strict=True))
+    sharers = collections.Counter(gpus)
+    sm_share = max(1, min(count // sharers[gpu] for gpu, count in zip(gpus, all_sms, strict=True)))
+    time_sliced = any(sharers[gpu] > 1 and not mps for gpu, mps in zip(gpus, under_mps, strict=True))
+    route, mapped = _gpu_routes.plan(job, device, list(addresses))
+    reserved = _core.gpu_reserved_bytes(route == _core.GpuRoute.DIRECT)
+    memory = _core.Heap(job.me, job.n, mapped, round_up(max(sizes), GRANULE), device)
+    growth = Growth(memory, device, job.mesh, gather)
+    growth.add(job.runtime, round_up(reserved, GRANULE))
 
     stream_getter = functools.partial(cupy.cuda.get_current_stream, ordinal)
     job.runtime.start_gpu(
-        device, memory, len(set(addresses)) == 1, time_sliced, sm_share, kernels, stream_getter
+        device, memory, route, len(sharers) == 1, time_sliced, sm_share, kernels, stream_getter
     )
-    job.heaps["cuda"] = SymmetricHeap(memory, job.runtime, job.mesh, reserved, on_gpu=True)
+    job.heaps["cuda"] = SymmetricHeap(growth, job.runtime, reserved)
     _job.agree(_FIRST_USE)  # Every PE has cleared its flags.
     return Gpu(ordinal, sm_share, time_sliced)
 
 
-def _load_kernels(cupy: Any, ordinal: int) -> dict[str, int]:
+def _load_kernels(cupy: Any, ordinal: int, files: dict[str, tuple[str, ...]]) -> dict[str, int]:
     """All of them now, since a later module load could wait for a kernel that waits for its caller."""
 
     def load(file: str) -> dict[str, int]:
         cupy.cuda.runtime.setDevice(ordinal)
-        return {name: _kernels.load(file, name).kernel.ptr for name in _KERNELS[file]}
+        return {name: _kernels.load(file, name).kernel.ptr for name in files[file]}
 
-    with ThreadPoolExecutor(len(_KERNELS)) as pool:  # The first time, each takes seconds to compile.
-        return {name: kernel for loaded in pool.map(load, _KERNELS) for name, kernel in loaded.items()}
+    with ThreadPoolExecutor(len(files)) as pool:  # The first time, each takes seconds to compile.
+        return {name: kernel for loaded in pool.map(load, files) for name, kernel in loaded.items()}
 
 
 def _choose(cupy: Any, job: _job.Job) -> int:
     """The device that the program or the launcher has chosen; failing that, one by rank."""
-    launcher_chose = len(set(job.mesh.gather(os.environ.get("CUDA_VISIBLE_DEVICES")))) > 1
-    if not launcher_chose and not cupy.cuda.driver.ctxGetCurrent():
-        cupy.cuda.runtime.setDevice(job.me % cupy.cuda.runtime.getDeviceCount())
+    if not job.cast.launcher_chose and not cupy.cuda.driver.ctxGetCurrent():
+        cupy.cuda.runtime.setDevice(job.cast.neighbours.index(job.me) % cupy.cuda.runtime.getDeviceCount())
     return int(cupy.cuda.runtime.getDevice())

@@ -6,9 +6,8 @@ from typing import Any
 
 from . import _core
 from ._allocator import Allocator, round_up
-from ._chunks import add_chunk
+from ._chunks import Growth
 from ._errors import SharedFailure
-from ._mesh import Mesh
 
 GRANULE = _core.WINDOW_ALIGNMENT
 _VOTE_BITS = 64
@@ -34,11 +33,9 @@ class _Entry:
 
 
 class SymmetricHeap:
-    def __init__(
-        self, memory: _core.Heap, runtime: _core.Runtime, mesh: Mesh, start: int, on_gpu: bool
-    ) -> None:
-        self.memory = memory
-        self._runtime, self._mesh, self._on_gpu = runtime, mesh, on_gpu
+    def __init__(self, growth: Growth, runtime: _core.Runtime, start: int) -> None:
+        self.memory = growth.heap
+        self._growth, self._runtime, self._on_gpu = growth, runtime, growth.device is not None
         self._allocator = Allocator(start)
         self._entries: dict[int, _Entry] = {}  # by offset, in the same order on every PE
         self._dropped: set[int] = set()  # offsets of which this PE has no view left
@@ -86,9 +83,8 @@ class SymmetricHeap:
         # Growing by a sixteenth or more keeps the chunks, each with a key, few.
         goal = min(round_up(max(end, have + have // 16), GRANULE), limit)
         try:
-            add_chunk(self.memory, self._mesh, goal - have, commits_ram=not self._on_gpu)
+            self._growth.add(self._runtime, goal - have)
         except SharedFailure as failure:
             raise SharedFailure(
                 type(failure.error)(f"cannot allocate {asked} bytes: {failure.error}")
             ) from None
-        self._runtime.publish_chunk(self.memory)

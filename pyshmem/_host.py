@@ -8,18 +8,21 @@ from pathlib import Path
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-def identity() -> str:
-    """Equal on PEs that can reach each other's abstract sockets."""
+def identity() -> tuple[str, str]:
+    """The machine and the network namespace. PEs that share both can reach each other's abstract sockets."""
     boot = _read(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
-    return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+    return boot, str(os.stat("/proc/self/ns/net").st_ino)
 
 
-def address_budget(pes: int) -> int:
-    """The addresses to reserve for each PE's CPU heap. Memory can be added to a running machine."""
+def address_budget() -> tuple[int, int]:
+    """The addresses worth reserving for one PE's CPU heap, and those that there are for all.
+
+    Memory can be added to a running machine.
+    """
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]
     total = 2**45 if limit == resource.RLIM_INFINITY else limit // 2
-    return min(max(physical, 2**38), total // pes)
+    return max(physical, 2**38), total
 
 
 def available_memory() -> int:

@@ -10,7 +10,9 @@ from typing import Any
 from . import _core
 from ._errors import Error, MismatchError, SharedFailure
 from ._heap import SymmetricHeap
+from ._hello import Cast
 from ._mesh import Mesh
+from ._relay import Relay
 from ._settings import Settings
 
 
@@ -18,14 +20,26 @@ from ._settings import Settings
 class Job:
     me: int
     n: int
-    settings: Settings
+    cast: Cast
+    network: str | None  # the transport that crosses one
     mesh: Mesh
+    relay: Relay
     runtime: _core.Runtime
     heaps: dict[str, SymmetricHeap]  # by device
     pid: int = field(default_factory=os.getpid)
     lock: threading.Lock = field(default_factory=threading.Lock)  # for taking a team's slot
     cache: dict[Any, Any] = field(default_factory=dict)  # the higher layers' state, dropped at finalize
     queue_pairs: set[_core.QueuePair] = field(default_factory=set)  # the user's open ones
+
+    @property
+    def settings(self) -> Settings:
+        return self.cast.settings
+
+    def transport(self, pe: int, device: str = "cpu") -> str:
+        if self.network and not (self.cast.direct and self.cast.hosts[pe] == self.cast.hosts[self.me]):
+            return self.network
+        heap = self.heaps.get(device, self.heaps["cpu"])
+        return "direct" if self.cast.direct and heap.memory.maps(pe) else "loopback"
 
     def quiet_all(self) -> None:
         """Completes the work of every context and queue pair."""

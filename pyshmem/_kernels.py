@@ -16,14 +16,19 @@ def kernel_options() -> tuple[str, ...]:
     They carry a hash of the headers, because CuPy's cache does not notice a changed include. They also keep
     a kernel within the registers that a block of 1,024 threads can have, unless it has `__launch_bounds__`.
     """
+    return (
+        f"-I{_INCLUDE}",
+        f"-DPYSHMEM_HEADERS=0x{headers_digest()[:16]}",
+        "--ptxas-options=--maxntid=1024",
+    )
+
+
+@functools.cache
+def headers_digest() -> str:
     digest = hashlib.sha256()
     for header in sorted([*_INCLUDE.rglob("*.h"), *_INCLUDE.rglob("*.cuh"), *_SOURCES.glob("*.cuh")]):
         digest.update(header.read_bytes())
-    return (
-        f"-I{_INCLUDE}",
-        f"-DPYSHMEM_HEADERS=0x{digest.hexdigest()[:16]}",
-        "--ptxas-options=--maxntid=1024",
-    )
+    return digest.hexdigest()
 
 
 def load(file: str, name: str, defines: tuple[str, ...] = ()) -> Any:

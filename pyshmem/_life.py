@@ -1,29 +1,25 @@
 """Starting and ending a job."""
 
 import atexit
+import contextlib
+import dataclasses
 import os
 import sys
 import time
 import traceback
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from . import _bootstrap, _core, _host, _job, _settings, _teams
-from ._chunks import add_chunk
-from ._errors import MismatchError, SharedFailure, TransportError
+from . import _bootstrap, _core, _hello, _job, _network, _settings, _teams
+from ._allocator import round_up
+from ._chunks import Growth
+from ._errors import SharedFailure
+from ._gather import gather
 from ._heap import GRANULE, SymmetricHeap
 from ._mesh import Mesh
+from ._relay import Relay
 
 # How long a failing PE lets the others report before it has the launcher kill them.
 _GRACE_SECONDS = 1.0
-
-
-@dataclass(frozen=True)
-class _Hello:
-    settings: _settings.Settings
-    host: str
-    cores: set[int]
-    address_budget: int
 
 
 def init(comm: Any = None, *, transport: str | None = None, timeout: float | None = None) -> None:
@@ -36,7 +32,7 @@ def init(comm: Any = None, *, transport: str | None = None, timeout: float | Non
         asked = _settings.read(
             transport or job.settings.transport, job.settings.timeout if timeout is None else timeout
         )
-        if comm is not None or asked != job.settings:
+        if comm is not None or job.settings not in (asked, _settings.on_one_host(asked)):
             raise RuntimeError(
                 "pyshmem is already running; call finalize() before init() with other settings"
             )
@@ -45,55 +41,48 @@ def init(comm: Any = None, *, transport: str | None = None, timeout: float | Non
     world = _bootstrap.join(comm)
     if world.n > _core.MAX_PES:
         raise ValueError(f"a job may have at most {_core.MAX_PES} PEs, not {world.n}")
-    hellos = world.gather(
-        lambda: _Hello(
-            _settings.read(transport, timeout),
-            _host.identity(),
-            os.sched_getaffinity(0),
-            _host.address_budget(world.n),
-        )
-    )
-    _check_compatible(hellos)
-    _job.activate(_start(world, hellos))
+    try:
+        _job.activate(_start(world, _hello.introduce(world, transport, timeout)))
+    except SharedFailure as failure:
+        raise failure.error from None
     _teams.start()
     atexit.unregister(_finalize_at_exit)
     atexit.register(_finalize_at_exit)
 
 
-def _check_compatible(hellos: list[_Hello]) -> None:
-    transport = hellos[0].settings.transport
-    for pe, hello in enumerate(hellos):
-        if (theirs := hello.settings.transport) != transport:
-            raise MismatchError(f"PE 0 asked for transport {transport!r} and PE {pe} for {theirs!r}")
-        if hello.host != hellos[0].host:
-            raise TransportError(f"PE 0 and PE {pe} are on different hosts, which {transport!r} cannot join")
-
-
-def _start(world: _bootstrap.World, hellos: list[_Hello]) -> _job.Job:
-    settings = hellos[world.me].settings
-    direct = settings.transport == "direct"
-    busy_threads = world.n * (1 if direct else 2)
-    stride = min(hello.address_budget for hello in hellos) // GRANULE * GRANULE
-
-    mesh = Mesh(world, settings.timeout and max(settings.timeout, 60))
-    memory = _core.Heap(world.me, world.n, stride, None)
-    try:
-        add_chunk(memory, mesh, _core.CPU_RESERVED_BYTES, commits_ram=False)
-    except SharedFailure as failure:
-        raise failure.error from None
-    runtime = _core.Runtime(
-        memory,
-        me=world.me,
-        direct=direct,
-        timeout_ns=settings.timeout_ns,
-        crowded=busy_threads > len(set.union(*(hello.cores for hello in hellos))),
-        sockets=mesh.descriptors(),
-        hosts=[pe // (settings.host_pes or world.n) for pe in range(world.n)],
-        first_index=settings.first_index,
-        seed=settings.unruly_seed,
-    )
-    heap = SymmetricHeap(memory, runtime, mesh, _core.CPU_RESERVED_BYTES, on_gpu=False)
-    return _job.Job(world.me, world.n, settings, mesh, runtime, {"cpu": heap})
+def _start(world: _bootstrap.World, cast: _hello.Cast) -> _job.Job:
+    settings = cast.settings
+    # The first chunk holds what every job uses, and the second the other teams' memory, which few touch.
+    first, reserved = (round_up(_core.team_offset(slot), GRANULE) for slot in (1, _core.MAX_TEAMS))
+    with contextlib.ExitStack() as undo:
+        mesh = Mesh(world, cast.neighbours, settings.timeout and max(settings.timeout, 60))
+        undo.callback(mesh.close)
+        relay = Relay(world, sorted(set(cast.hosts)), cast.interface)
+        undo.callback(relay.close)
+        memory = _core.Heap(world.me, world.n, cast.neighbours, cast.stride, None)
+        growth = Growth(memory, None, mesh, lambda value: world.gather(lambda: value))
+        growth.map(first, sparse=True)
+        runtime = _core.Runtime(
+            memory,
+            me=world.me,
+            direct=cast.direct,
+            timeout_ns=settings.timeout_ns,
+            crowded=cast.crowded,
+            neighbours=mesh.descriptors(),
+            relays=relay.descriptors(),
+            hosts=cast.hosts,
+            first_index=settings.first_index,
+            seed=settings.unruly_seed,
+        )
+        undo.callback(runtime.close)
+        network = _network.start(world, cast, runtime, relay)
+        growth.publish(runtime, first, sparse=False)
+        growth.add(runtime, reserved - first, sparse=True)
+        # Also keeps every PE from addressing another that has not yet committed the chunks.
+        world.gather(runtime.self_test if network == "mlx5" else lambda: None)
+        undo.pop_all()
+    heap = SymmetricHeap(dataclasses.replace(growth, gather=gather), runtime, reserved)
+    return _job.Job(world.me, world.n, cast, network, mesh, relay, runtime, {"cpu": heap})
 
 
 def finalize() -> None:
@@ -120,6 +109,7 @@ def _close(job: _job.Job) -> None:
     _job.activate(None)
     job.cache.clear()
     job.mesh.close()
+    job.relay.close()
 
 
 def _finalize_at_exit() -> None:
@@ -150,7 +140,8 @@ def _uncaught() -> BaseException | None:
 
 def _await_peers(job: _job.Job) -> None:
     deadline = time.monotonic() + _GRACE_SECONDS
-    while not job.runtime.all_closed and time.monotonic() < deadline:
+    # Whether other hosts' PEs have reported is not known here.
+    while (any(job.cast.hosts) or not job.runtime.all_closed) and time.monotonic() < deadline:
         time.sleep(0.01)
 
 

@@ -5,13 +5,11 @@ listener's secret, which travels over MPI. Nothing listens once the job has star
 """
 
 import hmac
-import json
 import os
 import secrets
 import socket
 import struct
 from collections.abc import Iterator
-from typing import Any
 
 from ._bootstrap import World
 from ._errors import PeerError
@@ -21,35 +19,35 @@ _START_SECONDS = 60.0
 
 
 class Mesh:
-    def __init__(self, world: World, timeout: float) -> None:
-        self._me, self._n = world.me, world.n
+    def __init__(self, world: World, pes: list[int], timeout: float) -> None:
+        """Collective over all hosts. `pes` are this one's."""
+        self._me, self.pes = world.me, pes
         self._sockets: dict[int, socket.socket] = {}
         if world.n == 1:
             return
         name, secret = f"\0pyshmem-{secrets.token_hex(16)}", secrets.token_bytes(32)
         with _new_socket() as listener:
             listener.bind(name)
-            listener.listen(2 * world.n)
+            listener.listen(2 * len(pes))
             addresses = world.gather(lambda: (name, secret))
-            world.gather(lambda: self._connect(addresses[: world.me]))
+            world.gather(lambda: self._connect({pe: addresses[pe] for pe in pes if pe < world.me}))
             world.gather(lambda: self._accept(listener, secret))
         for link in self._sockets.values():
             link.settimeout(min(timeout, 1e9) or None)
 
-    def descriptors(self) -> list[int]:
-        """Each PE's socket; -1 for this one."""
-        return [self._sockets[pe].fileno() if pe != self._me else -1 for pe in range(self._n)]
+    def descriptors(self) -> dict[int, int]:
+        return {pe: link.fileno() for pe, link in self._sockets.items()}
 
-    def exchange(self, value: Any, fd: int | None = None) -> Iterator[tuple[int, Any, int]]:
-        """Sends a JSON value, and a descriptor, to every other PE. Yields theirs, open until the next.
+    def exchange(self, fd: int) -> Iterator[tuple[int, int]]:
+        """Sends a descriptor to every neighbour. Yields theirs, open until the next.
 
         One peer at a time, because Linux limits the descriptors that a user has in flight.
         """
-        message = json.dumps(value).encode()
-        for hop in range(1, self._n):
-            ahead, behind = (self._me + hop) % self._n, (self._me - hop) % self._n
+        place = self.pes.index(self._me)
+        for hop in range(1, len(self.pes)):
+            ahead, behind = self.pes[(place + hop) % len(self.pes)], self.pes[place - hop]
             try:
-                socket.send_fds(self._sockets[ahead], [message], [] if fd is None else [fd])
+                socket.send_fds(self._sockets[ahead], [b"fd"], [fd])
                 data, fds, _, _ = socket.recv_fds(self._sockets[behind], _MESSAGE_BYTES, 1)
             except OSError as error:
                 raise PeerError(
@@ -58,22 +56,17 @@ class Mesh:
             if not data:
                 raise PeerError(f"PE {behind} died")
             try:
-                yield behind, json.loads(data), fds[0] if fds else -1
+                yield behind, fds[0] if fds else -1
             finally:
                 for received in fds:
                     os.close(received)
-
-    def gather(self, value: Any) -> list[Any]:
-        """Every PE's JSON value."""
-        values = {pe: theirs for pe, theirs, _ in self.exchange(value)}
-        return [values.get(pe, value) for pe in range(self._n)]
 
     def close(self) -> None:
         for link in self._sockets.values():
             link.close()
 
-    def _connect(self, addresses: list[tuple[str, bytes]]) -> None:
-        for pe, (name, secret) in enumerate(addresses):
+    def _connect(self, addresses: dict[int, tuple[str, bytes]]) -> None:
+        for pe, (name, secret) in addresses.items():
             self._sockets[pe] = link = _new_socket()
             link.connect(name)
             if _user(link) != os.geteuid():
@@ -82,7 +75,7 @@ class Mesh:
 
     def _accept(self, listener: socket.socket, secret: bytes) -> None:
         # Every PE has connected and spoken by now, so a silent caller is a stranger.
-        while len(self._sockets) < self._n - 1:
+        while len(self._sockets) < len(self.pes) - 1:
             link, _ = listener.accept()
             link.setblocking(False)
             try:

@@ -20,11 +20,15 @@ def n_pes() -> int:
     return _job.current().n
 
 
-def transport(pe: int) -> str:
-    """The name of the transport that carries calls to `pe`."""
+def transport(pe: int, *, device: str = "cpu") -> str:
+    """The name of the transport that carries calls to `pe`.
+
+    With `device="cuda"`, it allows for GPUs that lack peer access, once the job has used them.
+    """
     job = _job.current()
-    job.runtime.check_pe(pe)
-    return job.settings.transport
+    if device not in ("cpu", "cuda"):
+        raise ValueError(f"device is {device!r}; it must be 'cpu' or 'cuda'")
+    return job.transport(job.runtime.check_pe(pe), device)
 
 
 def pe_accessible(pe: int) -> bool:
@@ -46,16 +50,16 @@ def ptr(target: Array, pe: int) -> Array | None:
     job = _job.current()
     pe, target = job.runtime.check_pe(pe), require_array(target, "target")
     offset = job.runtime.locate(target)
-    if pe != job.me and job.settings.transport != "direct":
+    device = "cuda" if on_gpu(target) else "cpu"
+    if pe != job.me and job.transport(pe, device) != "direct":
         return None
     if pe == job.me or not target.size:
         return target[...]
 
-    memory = job.heaps["cuda" if on_gpu(target) else "cpu"].memory
     reaches = [(extent - 1) * stride for extent, stride in zip(target.shape, target.strides, strict=True)]
     before, span = -sum(r for r in reaches if r < 0), sum(map(abs, reaches)) + target.itemsize
     # Owned by our own view, so that the address is not used again while either lives.
-    block = Block(target, memory.base + (pe - job.me) * memory.stride + offset - before, span)
+    block = Block(target, job.heaps[device].memory.base_on(pe) + offset - before, span)
     if not on_gpu(target):
         return numpy.ndarray(target.shape, target.dtype, numpy.asarray(block), before, target.strides)
     import cupy

@@ -2,12 +2,10 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ._errors import TransportError
-
-_TRANSPORTS = ("auto", "direct", "loopback")
-_NETWORK_TRANSPORTS = ("fabric", "verbs", "mlx5")
+_TRANSPORTS = ("auto", "direct", "loopback", "fabric", "verbs", "mlx5")
+_DOORBELLS = ("auto", "gpu", "cpu")
 _DEFAULT_TIMEOUT = 600.0
 _FOREVER_NS = 2**62
 
@@ -16,10 +14,14 @@ _FOREVER_NS = 2**62
 class Settings:
     transport: str
     timeout: float
+    interface: str
+    provider: str
+    doorbell: str
     # For tests:
     first_index: int  # where rings and epochs start counting
     unruly_seed: int | None  # makes the engine delay and reorder
-    host_pes: int  # if not 0, collectives take each run of this many PEs for a host
+    host_pes: int  # if not 0, each run of this many PEs is taken for a host
+    peer_pes: int  # if not 0, only within such runs are GPUs taken to have peer access
 
     @property
     def timeout_ns(self) -> int:
@@ -29,22 +31,28 @@ class Settings:
 def read(transport: str | None, timeout: float | None) -> Settings:
     seed = os.environ.get("PYSHMEM_TEST_UNRULY")
     return Settings(
-        transport=_transport(transport),
+        transport=_choice("PYSHMEM_TRANSPORT", _TRANSPORTS, transport),
         timeout=_timeout(timeout),
+        interface=os.environ.get("PYSHMEM_INTERFACE", "").strip(),
+        provider=os.environ.get("PYSHMEM_PROVIDER", "").strip(),
+        doorbell=_choice("PYSHMEM_DOORBELL", _DOORBELLS),
         first_index=int(os.environ.get("PYSHMEM_TEST_FIRST_INDEX") or 0),
         unruly_seed=int(seed) if seed else None,
         host_pes=int(os.environ.get("PYSHMEM_TEST_HOST_PES") or 0),
+        peer_pes=int(os.environ.get("PYSHMEM_TEST_PEER_PES") or 0),
     )
 
 
-def _transport(given: str | None) -> str:
-    name = given if given is not None else os.environ.get("PYSHMEM_TRANSPORT", "").strip() or "auto"
-    if name in _NETWORK_TRANSPORTS:
-        raise TransportError(f"this release has no {name!r} transport; it has {', '.join(_TRANSPORTS)}")
-    if name not in _TRANSPORTS:
-        origin = "transport" if given is not None else "PYSHMEM_TRANSPORT"
-        raise ValueError(f"{origin} is {name!r}; it must be one of {', '.join(_TRANSPORTS)}")
-    return "direct" if name == "auto" else name
+def on_one_host(settings: Settings) -> Settings:
+    return replace(settings, transport="direct") if settings.transport == "auto" else settings
+
+
+def _choice(variable: str, names: tuple[str, ...], given: str | None = None) -> str:
+    name = given if given is not None else os.environ.get(variable, "").strip() or "auto"
+    if name not in names:
+        origin = variable if given is None else variable.removeprefix("PYSHMEM_").lower()
+        raise ValueError(f"{origin} is {name!r}; it must be one of {', '.join(names)}")
+    return name
 
 
 def _timeout(given: float | None) -> float:

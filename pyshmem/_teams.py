@@ -157,4 +157,14 @@ def start() -> None:
     """Binds the predefined teams to the job that has just started."""
     job = _job.current()
     TEAM_WORLD._join(range(job.n), 0)
-    TEAM_SHARED._join(range(job.n) if job.settings.transport == "direct" else range(job.me, job.me + 1), 1)
+    TEAM_SHARED._join(_progression(job.cast.neighbours if job.cast.direct else [job.me], job.me), 1)
+
+
+def _progression(pes: list[int], me: int) -> range:
+    """Teams are evenly spaced. This cuts `pes` into runs that are, and returns the one that holds `me`."""
+    while True:
+        step = pes[1] - pes[0] if len(pes) > 1 else 1
+        size = next((i for i, pe in enumerate(pes) if pe != pes[0] + i * step), len(pes))
+        if me in pes[:size]:
+            return range(pes[0], pes[size - 1] + 1, step)
+        pes = pes[size:]

@@ -104,7 +104,7 @@ def test_disagreements(job, device, transport):
 def test_disagreement_between_hosts(job, monkeypatch):
     """The odd PE is not its host's leader, and the other host must hear of it too."""
     monkeypatch.setenv("PYSHMEM_TEST_HOST_PES", "2")
-    for call, said in outcomes(job, 4, list(MISMATCHES)[:4], "cpu", "loopback").items():
+    for call, said in outcomes(job, 4, list(MISMATCHES)[:4], "cpu", "auto").items():
         assert all(first.startswith("MismatchError") for first, _ in said), (call, said)
 
 

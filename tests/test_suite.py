@@ -36,7 +36,7 @@ def test_cpu(n, transport, env):
 
 def test_collectives_between_hosts():
     files = [f"tests/spmd/test_{name}.py" for name in ("collectives", "reductions", "teams")]
-    run_suite(5, "loopback", "cpu", files=files, least=60, PYSHMEM_TEST_HOST_PES=2)
+    run_suite(5, "auto", "cpu", files=files, least=60, PYSHMEM_TEST_HOST_PES=2)
 
 
 @pytest.mark.parametrize("sharing", ["mps", "time-sliced"])

@@ -21,6 +21,11 @@ class GpuMover {
   GpuMover(const GpuMover&) = delete;
   ~GpuMover();
 
+  void flush() const {
+    const cuda::Using current(context_);
+    cuda::flush_rdma(0, cuda::kOrderedForOwner);
+  }
+
   // Sole use of the mover, for requests to one PE.
   class Batch {
    public:

@@ -1,4 +1,4 @@
-// The back end for PEs on this host, whose heaps are all mapped into this process.
+// The back end for PEs whose heaps are mapped into this process, this one among them.
 #pragma once
 
 #include <atomic>
@@ -15,6 +15,9 @@ class Loopback : public Backend {
 
   // Must precede any request that touches GPU memory. The first call makes a CUDA context.
   void serve_gpu(int ordinal);
+
+  // Makes what a NIC has written to this PE's GPU visible to running kernels.
+  void flush_gpu() { mover_->flush(); }
 
   Outcome execute(Call& call, int pe, std::span<Request> requests) override;
 

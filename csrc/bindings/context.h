@@ -34,7 +34,7 @@ class Held {
 };
 
 struct Context {
-  Context(const Heap& heap, SoftNic& nic, bool direct, Members members)
+  Context(const Heap& heap, Nic& nic, bool direct, Members members)
       : members(members), path(heap, nic, direct) {}
 
   const Members members;

@@ -10,42 +10,39 @@ namespace pyshmem::core {
 
 struct Settings {
   int me;
-  bool direct;
+  bool direct;  // on a host
   u64 timeout_ns;
   bool crowded;
-  std::vector<int> sockets;  // to each PE; -1 for this one
-  std::vector<int> hosts;    // a number for each PE's
+  Sockets sockets;
+  std::vector<int> hosts;  // a number for each PE's
   Stress stress;
 };
 
 struct Gpu {
-  Gpu(std::shared_ptr<cuda::Device> device, std::shared_ptr<Heap> heap, const Heap& cpu_heap, Health& health,
-      SoftNic& nic, bool direct, GpuSharing sharing, const std::map<std::string, u64>& kernels)
-      : context(std::move(device), std::move(heap), cpu_heap, health, nic, direct, sharing),
-        path(context, nic, kernels) {}
+  Gpu(Call& call, std::shared_ptr<cuda::Device> device, std::shared_ptr<Heap> heap, Nic& nic,
+      GpuSharing sharing, const std::map<std::string, u64>& kernels)
+      : context(call, std::move(device), std::move(heap), nic, sharing), path(context, nic, kernels) {}
 
   DeviceContext context;
   StreamPath path;
 };
 
 struct Job {
-  // The heap has one chunk, of Team::kReservedBytes.
+  // The heap's first chunk is mapped, but not yet committed.
   Job(std::shared_ptr<Heap> cpu_heap, const Settings& settings)
       : settings(settings),
         heap(std::move(cpu_heap)),
         health(settings.me, controls(*heap), settings.timeout_ns, settings.crowded),
         watchdog(health, settings.sockets),
-        nic(health, settings.stress),
+        nic(health, heap, settings.stress),
         context(*heap, nic, settings.direct, {0, 1, health.pes(), settings.me}),
-        world(health, context.path, context.members, 0, settings.hosts, settings.stress.first_index) {
-    nic.register_chunk(*heap);
-  }
+        world(health, context.path, context.members, 0, settings.hosts, settings.stress.first_index) {}
 
   const Settings settings;
   const std::shared_ptr<Heap> heap;
   Health health;
   Watchdog watchdog;
-  SoftNic nic;
+  Nic nic;
   Context context;  // the default one
   Team world;
   // The user's. Python's objects refer to them weakly, so that they end with the job.
@@ -57,7 +54,7 @@ struct Job {
   static std::vector<Control*> controls(const Heap& heap) {
     std::vector<Control*> all;
     for (size_t pe = 0; pe < heap.peers().size(); ++pe) {
-      all.push_back(heap.on(pe, reinterpret_cast<Control*>(heap.base())));
+      all.push_back(heap.maps(pe) ? heap.on(pe, &HostLayout::of(heap.base()).control) : nullptr);
     }
     return all;
   }

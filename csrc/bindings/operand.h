@@ -104,7 +104,7 @@ inline int peer(const Context& context, PyObject* object) {
 // Whether `local` shares bytes with the peer's copy of `remote`, as in a put to oneself.
 inline bool overlap(const Heap& heap, int pe, const Operand& remote, const Operand& local) {
   const auto there = remote.view.extent(), here = local.view.extent();
-  return here.low < heap.on(pe, there.high) && heap.on(pe, there.low) < here.high;
+  return heap.maps(pe) && here.low < heap.on(pe, there.high) && heap.on(pe, there.low) < here.high;
 }
 
 inline std::optional<i64> optional_size(PyObject* size) {

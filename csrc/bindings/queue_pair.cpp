@@ -17,10 +17,16 @@ class QueuePair {
     owner_ = nb::borrow(runtime.object());
     runtime->run("QueuePair", [&](Call& call) {
       call.block();
-      if (!for_kernels) return void(queue_ = Queue::for_host(job.nic, pe, depth));
-      const auto& device = job.gpu->context.device;
-      queue_ = Queue::for_kernels(job.nic, pe, depth, device,
-                                  std::reinterpret_pointer_cast<Ring>(device->allocate(sizeof(Ring))));
+      std::shared_ptr<Queue> queue;
+      if (for_kernels) {
+        const auto& device = job.gpu->context.device;
+        queue = Queue::for_kernels(job.nic, pe, depth, device,
+                                   std::reinterpret_pointer_cast<Ring>(device->allocate(sizeof(Ring))));
+      } else {
+        queue = Queue::for_host(job.nic, pe, depth);
+      }
+      queue->await_connection(call);
+      queue_ = std::move(queue);
     });
   }
 

@@ -25,12 +25,12 @@ inline bool needs_staging(const Heap& heap, int pe, const Operand& remote, const
     if (transfer.bytes) host.transfer(call, transfer, pe, signal ? kDefer : flags);
     if (signal) host.signal(call, signal->signal, signal->op, signal->value, pe, flags);
   });
-  if (!host.direct() && flags != kAwait && !inlined) runtime.hold_for_rings(name, context, local.object);
+  if (!host.direct(pe) && flags != kAwait && !inlined) runtime.hold_for_rings(name, context, local.object);
 }
 
 [[gnu::noinline]] void move_on_gpu(Runtime& runtime, const char* name, const Transfer& transfer, int pe,
                                    const Operand& local, const SignalLaunch* signal) {
-  if (runtime.job.settings.direct) {
+  if (runtime.job.gpu->context.direct(pe)) {
     (transfer.direction == Direction::Put ? runtime.counted.bytes_put : runtime.counted.bytes_got) +=
         transfer.bytes;
   }

@@ -2,19 +2,37 @@
 
 namespace pyshmem::core {
 
-DeviceContext::DeviceContext(std::shared_ptr<cuda::Device> gpu, std::shared_ptr<Heap> gpu_heap,
-                             const Heap& cpu_heap, Health& health, SoftNic& nic, bool direct,
-                             GpuSharing sharing)
-    : device(std::move(gpu)), heap(std::move(gpu_heap)), sharing(sharing), health_(health), direct_(direct) {
+DeviceContext::DeviceContext(Call& call, std::shared_ptr<cuda::Device> gpu, std::shared_ptr<Heap> gpu_heap,
+                             Nic& nic, GpuSharing sharing)
+    : device(std::move(gpu)),
+      heap(std::move(gpu_heap)),
+      sharing(sharing),
+      health_(call.health),
+      direct_(sharing.route == GpuRoute::Direct) {
+  Health& health = health_;
   const int me = health.me(), pes = health.pes();
-  for (int pe = 0; pe < pes; ++pe) controls_.push_back(device->pin(&health.control(pe), kControlBytes));
-  device->zero(heap->base(), GpuLayout::bytes(direct));
+  int first = pes;
+  for (int pe = 0; pe < pes; ++pe) {
+    if (health.on_this_host(pe)) first = std::min(first, pe);
+    const bool needed = direct_ || pe == me || pe == first;
+    controls_.push_back(needed ? device->pin(&health.control(pe), kControlBytes) : nullptr);
+  }
+  device->zero(heap->base(), GpuLayout::bytes(direct_));
 
   peers_ = allocate<PeerKeys>(pes);
-  handle_ = {allocate<DeviceState>(), nullptr, heap->base(), heap->stride(),
-             heap->bytes(),           me,      pes,          sharing.one_gpu ? Reach::Gpu : Reach::System};
+  handle_ = {.state = allocate<DeviceState>(),
+             .rings = nullptr,
+             .shifts = sharing.route == GpuRoute::Mixed ? upload(heap->shifts()) : nullptr,
+             .heap = heap->base(),
+             .stride = heap->stride(),
+             .mapped = heap->bytes(),
+             .me = me,
+             .pes = pes,
+             .reach = sharing.one_gpu ? Reach::Gpu : Reach::System,
+             .lagging = nic.has_rings() && nic.lagging(*device)};
   DeviceState state{};
-  state.watch.abort = seen_by_kernels(0, &health.control(0).abort);
+  state.lagging = handle_.lagging;
+  state.watch.abort = seen_by_kernels(first, &health.first().abort);
   state.watch.trouble = seen_by_kernels(me, &health.own().trouble);
   state.watch.timeout_ns = health.timeout_ns();
   state.epoch = nic.stress.first_index;
@@ -25,11 +43,11 @@ DeviceContext::DeviceContext(std::shared_ptr<cuda::Device> gpu, std::shared_ptr<
   device->write(handle_.state, &state, sizeof state);
   publish_chunk();
 
-  if (direct) {
+  if (direct_) {
     plan_stream_barrier();
   } else {
-    open_queues(nic);
-    route_gates(cpu_heap);
+    open_queues(call, nic);
+    route_gates(nic.cpu_heap());
   }
   health.on_failure([this] {
     store(&health_.own().gate, u64{0});
@@ -51,17 +69,25 @@ T* DeviceContext::allocate(u64 count) {
 }
 
 template <class T>
+T* DeviceContext::upload(const std::vector<T>& values) {
+  T* copy = allocate<T>(values.size());
+  device->write(copy, values.data(), values.size() * sizeof(T));
+  return copy;
+}
+
+template <class T>
 T* DeviceContext::seen_by_kernels(int pe, T* in_control) const {
   const auto offset = reinterpret_cast<char*>(in_control) - reinterpret_cast<char*>(&health_.control(pe));
   return reinterpret_cast<T*>(controls_[pe].get() + offset);
 }
 
-void DeviceContext::open_queues(SoftNic& nic) {
+void DeviceContext::open_queues(Call& call, Nic& nic) {
   handle_.rings = allocate<Ring>(handle_.pes);
   for (int pe = 0; pe < handle_.pes; ++pe) {
     queues_.push_back(
-        Queue::for_kernels(nic, pe, kDefaultDepth, device, {memory_.back(), handle_.rings + pe}));
+        Queue::for_kernels(nic, pe, depth_for(handle_.pes), device, {memory_.back(), handle_.rings + pe}));
   }
+  for (const auto& queue : queues_) queue->await_connection(call);
 }
 
 // A dissemination barrier of stream operations alone, which the GPU does without switching its SMs to
@@ -89,9 +115,7 @@ void DeviceContext::route_gates(const Heap& cpu_heap) {
   std::vector<Keyed> routes;
   for (int pe = 0; pe < handle_.pes; ++pe)
     routes.push_back(cpu_heap.table().remote(&health_.own().gate, pe).start);
-  Keyed* on_device = allocate<Keyed>(routes.size());
-  device->write(on_device, routes.data(), routes.size() * sizeof(Keyed));
-  gates_ = {seen_by_kernels(handle_.me, &health_.own().gate), on_device};
+  gates_ = {seen_by_kernels(handle_.me, &health_.own().gate), upload(routes)};
 }
 
 // What kernels may be reading is rewritten with the bytes that it has. The count goes last.

@@ -6,7 +6,15 @@
 
 namespace pyshmem::core {
 
+// How kernels reach the PEs whose GPU heaps are mapped.
+enum class GpuRoute {
+  Direct,  // All are, and the GPUs' own atomics serve.
+  Mixed,   // by loads and stores, but atomics take the rings
+  Queued,
+};
+
 struct GpuSharing {
+  GpuRoute route;
   bool one_gpu;      // for all PEs
   bool time_sliced;  // some PEs share a GPU without MPS
   u32 sm_share;      // the SMs that every PE can count on
@@ -15,13 +23,16 @@ struct GpuSharing {
 class DeviceContext {
  public:
   // The heap's first chunk must hold GpuLayout::bytes, and be new.
-  DeviceContext(std::shared_ptr<cuda::Device> device, std::shared_ptr<Heap> heap, const Heap& cpu_heap,
-                Health& health, SoftNic& nic, bool direct, GpuSharing sharing);
+  DeviceContext(Call& call, std::shared_ptr<cuda::Device> device, std::shared_ptr<Heap> heap, Nic& nic,
+                GpuSharing sharing);
   ~DeviceContext();
 
   const std::shared_ptr<cuda::Device> device;
   const std::shared_ptr<Heap> heap;
   const GpuSharing sharing;
+
+  // Whether transfers with that PE are loads and stores.
+  bool direct(int pe) const { return sharing.route != GpuRoute::Queued && heap->maps(pe); }
 
   const DeviceHandle& handle() const { return handle_; }
   // The same, with the heap's present size, which spares kernels a load when they check an operand.
@@ -52,13 +63,15 @@ class DeviceContext {
   template <class T>
   T* allocate(u64 count = 1);
   template <class T>
+  T* upload(const std::vector<T>& values);
+  template <class T>
   T* seen_by_kernels(int pe, T* in_control) const;
-  void open_queues(SoftNic& nic);
+  void open_queues(Call& call, Nic& nic);
   void plan_stream_barrier();
   void route_gates(const Heap& cpu_heap);
 
   Health& health_;
-  const bool direct_;
+  const bool direct_;  // for all
   std::vector<std::shared_ptr<char>> controls_, memory_;
   std::vector<std::shared_ptr<Queue>> queues_;
   PeerKeys* peers_;

@@ -1,4 +1,7 @@
-// Host calls on the CPU heap: loads and stores on the direct path, WQEs off it.
+// Host calls on the CPU heap: loads and stores to PEs on the direct path, WQEs to others.
+//
+// Atomics take the same two ways and still exclude each other: where some PEs are direct, whatever comes over
+// the network is applied by its target's engine, with the same processor instructions.
 #pragma once
 
 #include "../memory/host_access.h"
@@ -8,24 +11,23 @@ namespace pyshmem::core {
 
 class HostPath : public Progress {
  public:
-  HostPath(const Heap& heap, SoftNic& nic, bool direct) : heap_(heap) {
-    for (size_t pe = 0; !direct && pe < heap.peers().size(); ++pe) {
-      queues_.push_back(Queue::for_host(nic, pe, kDefaultDepth));
-    }
-  }
+  // With `direct`, loads and stores reach the PEs that the heap maps.
+  HostPath(const Heap& heap, Nic& nic, bool direct);
 
-  bool direct() const { return queues_.empty(); }
+  bool direct(int pe) const { return direct_ && heap_.maps(pe); }
   const Heap& heap() const { return heap_; }
-  Progress* progress() { return direct() ? nullptr : this; }
+  Progress* progress() { return queues_.empty() ? nullptr : this; }
 
-  void assist(Call& call) override {
-    for (const auto& queue : queues_) queue->assist(call);
-  }
+  void assist(Call& call) override;
+
+  // A queue pair is made when it is first needed, and may not have connected yet.
+  Queue& open_queue(int pe);
+  std::mutex inquiring;  // see inquiry.h
 
   // `flags` are PostFlags; the direct path is complete on return whatever they say.
   void transfer(Call& call, Transfer& transfer, int pe, u32 flags) {
     if (transfer.bytes >= Call::kLongCopyBytes) call.block();
-    if (!direct()) return post_transfer(call, *queues_[pe], transfer, heap_, nullptr, flags);
+    if (!direct(pe)) return post_transfer(call, queue(call, pe), transfer, heap_, nullptr, flags);
     transfer.remote.data = heap_.on(pe, transfer.remote.data);
     const bool put = transfer.direction == Direction::Put;
     const Strided &to = put ? transfer.remote : transfer.local,
@@ -36,13 +38,8 @@ class HostPath : public Progress {
 
   // Contiguous bytes, for the library's own use.
   void put(Call& call, void* target, const void* source, u64 bytes, int pe, u32 flags) {
-    if (direct()) return void(std::memcpy(heap_.on(pe, target), source, bytes));
-    Queue& queue = *queues_[pe];
-    const Located there{&heap_.table(), static_cast<char*>(target)},
-        here{nullptr, static_cast<const char*>(source)};
-    if (!post_transfer(queue.ring(), &call, Direction::Put, there, here, bytes, flags))
-      queue.posted(call, false);
-    if (!(flags & kDefer)) queue.posted(call, true);
+    if (direct(pe)) return void(std::memcpy(heap_.on(pe, target), source, bytes));
+    if (bytes) post_transfer(call, queue(call, pe), Transfer(target, source, bytes), heap_, nullptr, flags);
   }
 
   // The source is free for other use on return.
@@ -52,30 +49,46 @@ class HostPath : public Progress {
   }
 
   u64 atomic(Call& call, char* word, const AtomicCall& atomic, int pe, bool fetching) {
-    if (direct()) return processor_atomic(heap_.on(pe, word), atomic);
-    return post_atomic(call, *queues_[pe], heap_, word, atomic, fetching ? kFetch : 0u);
+    if (direct(pe)) return processor_atomic(heap_.on(pe, word), atomic);
+    return post_atomic(call, queue(call, pe), heap_, word, atomic, fetching ? kFetch : kEager);
   }
 
   // Seen only after this thread's earlier puts to `pe`.
   void signal(Call& call, u64* signal, Signal op, u64 value, int pe, u32 flags) {
-    if (!direct()) return post_signal(call, *queues_[pe], heap_, signal, op, value, flags);
+    if (!direct(pe)) return post_signal(call, queue(call, pe), heap_, signal, op, value, flags);
     if (op == Signal::Set) return store(heap_.on(pe, signal), value);
     std::atomic_ref(*heap_.on(pe, signal)).fetch_add(value);
   }
 
   void fence() {
     release_fence();
-    for (const auto& queue : queues_) queue->ring()->order();
+    for (const auto& queue : opened()) queue->ring()->order();
   }
 
   void quiet(Call& call) {
-    for (const auto& queue : queues_) core::quiet(call, *queue);
+    for (const auto& queue : opened()) core::quiet(call, *queue);
     full_fence();
   }
 
  private:
+  std::span<const std::shared_ptr<Queue>> opened() const {
+    return {opened_.data(), open_count_.load(std::memory_order_acquire)};
+  }
+
+  Queue& queue(Call& call, int pe) {
+    Queue* ready = queues_[pe].load(std::memory_order_acquire);
+    return ready ? *ready : connect(call, pe);
+  }
+  Queue& connect(Call& call, int pe);
+
   const Heap& heap_;
-  std::vector<std::shared_ptr<Queue>> queues_;
+  Nic& nic_;
+  const bool direct_;
+  // Both have a place for every PE, unless all are direct.
+  std::vector<std::atomic<Queue*>> queues_;     // by PE, once connected
+  std::vector<std::shared_ptr<Queue>> opened_;  // in the order of opening
+  std::atomic<size_t> open_count_ = 0;
+  std::mutex opening_;
 };
 
 }  // namespace pyshmem::core

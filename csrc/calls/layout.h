@@ -43,6 +43,14 @@ struct Transfer {
     }
   }
 
+  // A put of contiguous bytes.
+  Transfer(void* target, const void* source, u64 bytes) : direction(Direction::Put), bytes(bytes) {
+    remote.data = static_cast<char*>(target);
+    local.data = static_cast<char*>(const_cast<void*>(source));
+    remote.run = local.run = bytes;
+    remote.rank = local.rank = 0;
+  }
+
   Direction direction;
   u64 bytes;
   Strided remote, local;

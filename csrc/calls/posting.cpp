@@ -2,10 +2,39 @@
 
 #include <memory>
 
+#include "host_layout.h"
+
 namespace pyshmem::core {
 namespace {
 
-constexpr u64 kPackBytes = 256 << 10;
+// Contiguous memory that the ring's reader can reach. For a NIC, that is a slot of the heap's.
+class Buffer {
+ public:
+  Buffer(Call& call, const Queue& queue, u64 bytes) : size(std::min(bytes, HostLayout::kBounceBytes)) {
+    if (!queue.nic().has_rings()) {
+      own_ = std::make_unique_for_overwrite<char[]>(size);
+      data = own_.get();
+      return;
+    }
+    table = &queue.nic().cpu_heap().table();
+    HostLayout& layout = HostLayout::of(table->base);
+    u32 slot = 0;
+    call.wait(Awaited::Buffer, queue.memory().pe, [&] {
+      slot = (slot + 1) % HostLayout::kBounceSlots;
+      return try_lock(layout.bounce_locks + slot);
+    });
+    lock_.reset(layout.bounce_locks + slot);
+    data = layout.bounce[slot];
+  }
+
+  const u64 size;
+  const ChunkTable* table = nullptr;
+  char* data;
+
+ private:
+  std::unique_ptr<char[]> own_;
+  std::unique_ptr<u32, void (*)(u32*)> lock_{nullptr, unlock};
+};
 
 // A WQE for each run of the remote view within [begin, end), and one doorbell. `packed` holds that
 // range contiguously.
@@ -32,18 +61,23 @@ void post_runs(Call& call, Queue& queue, const Transfer& transfer, const Heap& h
 void post_transfer(Call& call, Queue& queue, const Transfer& transfer, const Heap& heap,
                    const Heap* local_heap, u32 flags) {
   const Strided& local = transfer.local;
-  if (!local.rank) {
+  const Heap& cpu_heap = queue.nic().cpu_heap();
+  if (!local_heap && !local.rank && cpu_heap.table().covers(local.data, transfer.bytes))
+    local_heap = &cpu_heap;
+  const bool inlined = transfer.direction == Direction::Put && transfer.bytes <= kInlineLimit;
+  if (!local.rank && (local_heap || inlined || !queue.nic().has_rings())) {
     const Located whole{local_heap ? &local_heap->table() : nullptr, local.data};
     return post_runs(call, queue, transfer, heap, 0, transfer.bytes, whole, flags);
   }
-  // A scattered local view passes through a buffer, so that its gaps cost no WQEs.
-  const u64 size = std::min(transfer.bytes, kPackBytes);
-  const auto buffer = std::make_unique_for_overwrite<char[]>(size);
-  const Strided packed = contiguous(buffer.get(), size);
+  // A scattered local view passes through a buffer, so that its gaps cost no WQEs. So does memory that a NIC
+  // has not registered.
+  const Buffer buffer(call, queue, transfer.bytes);
+  const u64 size = buffer.size;
+  const Strided packed = contiguous(buffer.data, size);
   for (u64 begin = 0; begin < transfer.bytes; begin += size) {
     const u64 bytes = std::min(size, transfer.bytes - begin);
     if (transfer.direction == Direction::Put) copy_strided(packed, 0, local, begin, bytes);
-    post_runs(call, queue, transfer, heap, begin, begin + bytes, {nullptr, buffer.get()}, flags | kAwait);
+    post_runs(call, queue, transfer, heap, begin, begin + bytes, {buffer.table, buffer.data}, flags | kAwait);
     if (transfer.direction == Direction::Get) copy_strided(local, begin, packed, 0, bytes);
   }
 }

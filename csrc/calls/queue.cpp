@@ -5,59 +5,61 @@
 #include "../engine/ring_layout.h"
 
 namespace pyshmem::core {
-namespace {
 
-std::shared_ptr<char> zeroed(u64 bytes) {
-  constexpr std::align_val_t kAlignment{64};
-  char* memory = static_cast<char*>(std::memset(operator new(bytes, kAlignment), 0, bytes));
-  return {memory, [](char* p) { operator delete(p, kAlignment); }};
+std::shared_ptr<Queue> Queue::for_host(Nic& nic, int pe, u32 depth) {
+  return open(nic, pe, depth, nullptr, std::make_shared<Ring>());
 }
 
-}  // namespace
-
-std::shared_ptr<Queue> Queue::for_host(SoftNic& nic, int pe, u32 depth) {
-  return open(nic, pe, depth,
-              {zeroed(shared_ring_bytes(depth, depth)),
-               zeroed(depth * sizeof(BlockNote)),
-               std::make_shared<Ring>(),
-               {}});
-}
-
-std::shared_ptr<Queue> Queue::for_kernels(SoftNic& nic, int pe, u32 depth,
-                                          std::shared_ptr<cuda::Device> device, std::shared_ptr<Ring> ring) {
+std::shared_ptr<Queue> Queue::for_kernels(Nic& nic, int pe, u32 depth, std::shared_ptr<cuda::Device> device,
+                                          std::shared_ptr<Ring> ring) {
   nic.serve_gpu(device->ordinal());
-  return open(nic, pe, depth,
-              {device->allocate_pinned(shared_ring_bytes(depth, depth)),
-               device->allocate(depth * sizeof(BlockNote)), std::move(ring), device});
+  return open(nic, pe, depth, std::move(device), std::move(ring));
 }
 
-std::shared_ptr<Queue> Queue::open(SoftNic& nic, int pe, u32 depth, Parts parts) {
-  const Ring fresh = lay_out_ring(parts.shared.get(), reinterpret_cast<BlockNote*>(parts.notes.get()), depth,
-                                  depth, nic.next_qpn_++ & 0xffffff, pe, nic.stress.first_index);
-  if (parts.device) {
-    parts.device->write(parts.ring.get(), &fresh, sizeof fresh);
-  } else {
-    *parts.ring = fresh;
-  }
-  const std::shared_ptr<Queue> queue(new Queue(nic, fresh.memory, std::move(parts)));
+std::shared_ptr<Queue> Queue::open(Nic& nic, int pe, u32 depth, std::shared_ptr<cuda::Device> device,
+                                   std::shared_ptr<Ring> ring) {
+  const std::shared_ptr<Queue> queue(new Queue(nic, pe, depth, std::move(device), std::move(ring)));
   const std::lock_guard lock(nic.mutex_);
   nic.queues_.push_back(queue);
   return queue;
 }
 
-Queue::Queue(SoftNic& nic, const RingMemory& memory, Parts parts)
-    : nic_(nic),
-      shared_(std::move(parts.shared)),
-      notes_(std::move(parts.notes)),
-      ring_(std::move(parts.ring)),
-      device_(std::move(parts.device)),
-      memory_(memory),
-      executor_(memory, nic.stress.first_index, nic.health_.me(), nic.regions_, nic.backend()) {
-  nic.engine_.add(executor_, for_kernels());
+Queue::Queue(Nic& nic, int pe, u32 depth, std::shared_ptr<cuda::Device> device, std::shared_ptr<Ring> ring)
+    : nic_(nic), device_(std::move(device)), ring_(std::move(ring)) {
+  Ring fresh{};
+  if (nic.has_rings()) {
+    nic_ring_ = nic.network_->open_ring(pe, depth, device_);
+    fresh.memory = nic_ring_->memory;
+    memory_ = nic_ring_->on_host;
+    nic.expect_kernel();  // The engine makes the connection.
+  } else {
+    first_index_ = nic.stress.first_index;
+    shared_ = allocate(shared_ring_bytes(depth, depth), true);
+    fresh = lay_out_ring(shared_.get(), nullptr, depth, depth, nic.next_qpn_++ & 0xffffff, pe, first_index_);
+    memory_ = fresh.memory;
+  }
+  notes_ = allocate(memory_.depth * sizeof(BlockNote), false);
+  fresh.memory.notes = reinterpret_cast<BlockNote*>(notes_.get());
+  if (device_) {
+    device_->write(ring_.get(), &fresh, sizeof fresh);
+  } else {
+    *ring_ = fresh;
+  }
+  if (nic_ring_) return;
+  executor_.emplace(memory_, first_index_, nic.health_.me(), nic.regions_, static_cast<Backend&>(nic));
+  nic.engine_.add(*executor_, for_kernels());
+}
+
+// Zeroed memory for the posters, and if `shared`, for the engine too.
+std::shared_ptr<char> Queue::allocate(u64 bytes, bool shared) const {
+  if (device_) return shared ? device_->allocate_pinned(bytes) : device_->allocate(bytes);
+  constexpr std::align_val_t kAlignment{64};
+  char* memory = static_cast<char*>(std::memset(operator new(bytes, kAlignment), 0, bytes));
+  return {memory, [](char* p) { operator delete(p, kAlignment); }};
 }
 
 Queue::~Queue() {
-  nic_.engine_.remove(executor_);
+  if (executor_) nic_.engine_.remove(*executor_);
   try {
     const Counters last = snapshot().counters;
     const std::lock_guard lock(nic_.mutex_);
@@ -80,19 +82,32 @@ Ring Queue::snapshot() const {
   return copy;
 }
 
+bool Queue::connected() const {
+  return !nic_ring_ || nic_.network_->with_link([&](Link&) { return nic_ring_->connected(); });
+}
+
+void Queue::await_connection(Call& call) const {
+  call.wait(Awaited::Connection, memory_.pe, [&] { return connected(); });
+}
+
 void Queue::settle(Call& call) {
-  const u64 rung = executor_.rung();
-  if (executor_.completed() < rung) nic_.wake();
-  call.wait(Awaited::Completion, memory_.pe, [&] { return executor_.completed() >= rung; });
+  const u64 rung = executor_->rung();
+  if (executor_->completed() < rung) nic_.expect_kernel();
+  call.wait(Awaited::Completion, memory_.pe, [&] { return executor_->completed() >= rung; });
   // The kernel that posted may have ended without looking at its CQ.
-  if (const u32 error = executor_.error()) call.report(Cause::Completion, memory_.pe, error);
+  if (const u32 error = executor_->error()) call.report(Cause::Completion, memory_.pe, error);
   call.health.check();
 }
 
 void Queue::posted(Call& call, bool ok) {
-  if (ok) return nic_.wake();
-  executor_.settle();  // The caller's buffers are about to be released.
-  call.health.raise();
+  if (!ok) {
+    if (executor_) executor_->settle();  // The caller's buffers are about to be released.
+    call.health.raise();
+  }
+  if (!executor_) return;
+  // Starting a flight takes no longer than waking the engine to do it.
+  if (nic_.carriers_[memory_.pe].load(std::memory_order_relaxed)) executor_->serve(call);
+  nic_.wake();
 }
 
 // Nothing marks where the oldest whole WQE starts, so this finds the earliest block from which WQEs with
@@ -101,7 +116,7 @@ std::vector<std::string> Queue::contents() const {
   const u64 end = snapshot().ready;
   WqeBuffer spare;
   ParsedWqe wqe;
-  for (u64 start = end - std::min<u64>(memory_.depth, end - nic_.stress.first_index); start < end; ++start) {
+  for (u64 start = end - std::min<u64>(memory_.depth, end - first_index_); start < end; ++start) {
     std::vector<std::string> found;
     for (u64 index = start; index < end; index += wqe.blocks) {
       const auto bytes = unwrap(memory_.wqes, memory_.depth, index, spare);

@@ -1,58 +1,74 @@
-// A queue pair that the engine serves: its memory, for host threads or for kernels to post to.
+// A queue pair, for host threads or for kernels to post to. The engine serves it, or a NIC does.
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <memory>
 
-#include "soft_nic.h"
+#include "nic.h"
 
 namespace pyshmem::core {
 
-constexpr u32 kDefaultDepth = 1024;
+// Of the library's own rings, one to each PE: the more there are, the shallower.
+constexpr u32 depth_for(u64 pes) { return std::clamp<u32>(std::bit_floor((64 << 10) / pes), 128, 1024); }
 
 class Queue : public Progress {
  public:
-  static std::shared_ptr<Queue> for_host(SoftNic& nic, int pe, u32 depth);
-  // The posters' state goes at `ring`, in GPU memory. What the engine reads is pinned host memory.
-  static std::shared_ptr<Queue> for_kernels(SoftNic& nic, int pe, u32 depth,
-                                            std::shared_ptr<cuda::Device> device, std::shared_ptr<Ring> ring);
+  static std::shared_ptr<Queue> for_host(Nic& nic, int pe, u32 depth);
+  // The posters' state goes at `ring`, in GPU memory. The ring itself is pinned host memory.
+  static std::shared_ptr<Queue> for_kernels(Nic& nic, int pe, u32 depth, std::shared_ptr<cuda::Device> device,
+                                            std::shared_ptr<Ring> ring);
   Queue(const Queue&) = delete;
   virtual ~Queue();
 
   bool for_kernels() const { return device_ != nullptr; }
   Ring* ring() const { return ring_.get(); }
   const RingMemory& memory() const { return memory_; }
+  Nic& nic() const { return nic_; }
+
+  // Nothing may be posted before.
+  bool connected() const;
+  void await_connection(Call& call) const;
 
   // The ring's indices and counters, wherever it lives.
   Ring snapshot() const;
 
   // Serves the ring from the calling thread, which is quicker than waking the engine's.
-  void assist(Call& call) override { executor_.serve(call); }
+  void serve(Call& call) {
+    if (executor_) executor_->serve(call);
+  }
+  void assist(Call& call) override {
+    nic_.attend(call);
+    serve(call);
+  }
 
-  // Waits for all that has been rung.
+  // Waits for all that the engine has been rung for.
   void settle(Call& call);
+  // Only a poster can wait for a NIC. This changes whenever one may have left it work.
+  u64 activity() const { return u64{load(memory_.record)} << 32 | load(memory_.cq_record); }
+  std::atomic<u64> settled_activity = 0;
 
-  // Follows a host thread's post: wakes the engine, or throws why the post failed.
+  // Follows a host thread's post: sets it on its way, or throws why the post failed.
   void posted(Call& call, bool ok);
 
   // The WQEs that are still in the ring, the oldest first.
   std::vector<std::string> contents() const;
 
  private:
-  struct Parts {
-    std::shared_ptr<char> shared, notes;
-    std::shared_ptr<Ring> ring;
-    std::shared_ptr<cuda::Device> device;
-  };
+  static std::shared_ptr<Queue> open(Nic& nic, int pe, u32 depth, std::shared_ptr<cuda::Device> device,
+                                     std::shared_ptr<Ring> ring);
+  Queue(Nic& nic, int pe, u32 depth, std::shared_ptr<cuda::Device> device, std::shared_ptr<Ring> ring);
+  std::shared_ptr<char> allocate(u64 bytes, bool shared) const;
 
-  static std::shared_ptr<Queue> open(SoftNic& nic, int pe, u32 depth, Parts parts);
-  Queue(SoftNic& nic, const RingMemory& memory, Parts parts);
-
-  SoftNic& nic_;
-  const std::shared_ptr<char> shared_, notes_;
-  const std::shared_ptr<Ring> ring_;
+  Nic& nic_;
   const std::shared_ptr<cuda::Device> device_;
-  const RingMemory memory_;
-  Executor executor_;
+  const std::shared_ptr<Ring> ring_;
+  std::shared_ptr<char> shared_, notes_;
+  RingMemory memory_;  // as the host sees it
+  u64 first_index_ = 0;
+  // One of these:
+  std::shared_ptr<NicRing> nic_ring_;
+  std::optional<Executor> executor_;
 };
 
 }  // namespace pyshmem::core

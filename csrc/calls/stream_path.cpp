@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "self_test.h"
+
 namespace pyshmem::core {
 namespace {
 
@@ -88,7 +90,7 @@ class StreamPath::Slot {
   StreamPath& path_;
 };
 
-StreamPath::StreamPath(const DeviceContext& context, SoftNic& nic, const std::map<std::string, u64>& kernels)
+StreamPath::StreamPath(const DeviceContext& context, Nic& nic, const std::map<std::string, u64>& kernels)
     : context_(context),
       handle_(context.handle()),
       nic_(nic),
@@ -101,6 +103,7 @@ StreamPath::StreamPath(const DeviceContext& context, SoftNic& nic, const std::ma
       word_wait_(cuda::Function(kernels.at("word_wait"))),
       sync_quiet_(cuda::Function(kernels.at("sync_quiet"))),
       sync_queue_(cuda::Function(kernels.at("sync_queue"))),
+      sync_settle_(cuda::Function(kernels.at("sync_settle"))),
       sync_barrier_(cuda::Function(kernels.at("sync_barrier"))),
       sync_arrive_(cuda::Function(kernels.at("sync_arrive"))),
       add_at_check_(cuda::Function(kernels.at("add_at_check"))),
@@ -114,7 +117,7 @@ StreamPath::StreamPath(const DeviceContext& context, SoftNic& nic, const std::ma
 template <class... Arguments>
 void StreamPath::launch(cuda::Function kernel, Stream stream, u32 blocks, u32 threads,
                         const Arguments&... arguments) {
-  if (handle_.rings) nic_.wake();  // The kernel's doorbell cannot.
+  if (handle_.rings) nic_.expect_kernel();
   void* pointers[] = {const_cast<Arguments*>(&arguments)...};
   cuda::launch(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, nullptr);
 }
@@ -134,7 +137,7 @@ void StreamPath::transfer(Call& call, Stream stream, const Transfer& transfer, i
   if (scalar) job.value = *scalar, job.local.data = nullptr;
   job.unit = widest_unit(job);
   logged(call, stream, [&] {
-    if (!handle_.rings) {
+    if (context_.direct(pe)) {
       job.remote.data = context_.heap->on(pe, job.remote.data);
       if (!scalar && !job.remote.rank && !job.local.rank) {
         const bool put = job.direction == Direction::Put;
@@ -258,12 +261,35 @@ void StreamPath::quiet(Call& call, Stream stream) {
   const u64 latest = log_.latest();
   await(call, stream);
   log_.await(call, latest);
-  nic_.settle_kernels(call);
+  settle(call, stream);
+}
+
+void StreamPath::settle(Call& call, Stream stream) {
+  const Entered entered(*this, call);
+  for (const auto& queue : nic_.queues()) {
+    if (!queue->for_kernels()) continue;
+    if (!nic_.has_rings()) {
+      queue->settle(call);
+    } else if (const u64 activity = queue->activity(); activity != queue->settled_activity) {
+      launch(sync_settle_, stream, 1, 1, QueueHandle{handle_.state, queue->ring()});
+      await(call, stream);
+      queue->settled_activity = activity;
+    }
+  }
+}
+
+void StreamPath::self_test(Call& call, Stream stream, cuda::Function kernel) {
+  const Entered entered(*this, call);
+  launch(kernel, stream, 1, 1, handle_, kSelfTestPatienceNs);
+  await(call, stream);
+  SelfTestMemory outcome;
+  context_.device->read(&outcome, &reinterpret_cast<DeviceControl*>(handle_.heap)->self_test, sizeof outcome);
+  judge_self_test(outcome, nic_.describe(), true);
 }
 
 void StreamPath::quiet(Call& call, Stream stream, const Queue& queue) {
   const Entered entered(*this, call, stream);
-  nic_.wake();
+  nic_.expect_kernel();
   launch(sync_queue_, stream, 1, 1, QueueHandle{handle_.state, queue.ring()});
   await(call, stream);
 }

@@ -15,7 +15,7 @@ class StreamPath {
   using Stream = cuda::Stream;
 
   // `kernels` are loaded already: a module load can wait for a kernel that waits for this call.
-  StreamPath(const DeviceContext& context, SoftNic& nic, const std::map<std::string, u64>& kernels);
+  StreamPath(const DeviceContext& context, Nic& nic, const std::map<std::string, u64>& kernels);
 
   // These enqueue, and can be captured in a graph. With `scalar`, the local side is that host value.
   void transfer(Call& call, Stream stream, const Transfer& transfer, int pe, const Segment* scalar);
@@ -35,6 +35,11 @@ class StreamPath {
   void quiet(Call& call, Stream stream);
   void quiet(Call& call, Stream stream, const Queue& queue);
   void synchronize(Call& call, Stream stream);
+
+  // Waits for all that kernels have rung.
+  void settle(Call& call, Stream stream);
+  // Throws unless kernels can drive the NIC.
+  void self_test(Call& call, Stream stream, cuda::Function kernel);
 
   // Whether all streams' work so far ends within `patience_ns`; 0 waits as long as any wait may.
   bool idle(Call& call, u64 patience_ns);
@@ -62,10 +67,11 @@ class StreamPath {
 
   const DeviceContext& context_;
   const DeviceHandle& handle_;
-  SoftNic& nic_;
+  Nic& nic_;
   const u32 most_blocks_;
   const cuda::Function transfer_contiguous_, transfer_strided_, transfer_queued_, word_atomic_, word_signal_,
-      word_wait_, sync_quiet_, sync_queue_, sync_barrier_, sync_arrive_, add_at_check_, add_at_, collective_;
+      word_wait_, sync_quiet_, sync_queue_, sync_settle_, sync_barrier_, sync_arrive_, add_at_check_, add_at_,
+      collective_;
   StreamLog log_;
 
   // Pinned words for results.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "../calls/inquiry.h"
+
 namespace pyshmem::core {
 
 constexpr int kStepBits = 12;
@@ -13,12 +15,13 @@ Circle::Circle(Health& health, HostPath& path, std::vector<int> pes, CircleMemor
       pes_(std::move(pes)),
       size_(pes_.size()),
       rank_(std::ranges::find(pes_, health.me()) - pes_.begin()),
+      direct_(std::ranges::all_of(pes_, [&](int pe) { return path.direct(pe); })),
       memory_(memory),
       epoch_(first_epoch) {}
 
 template <class Condition>
 void Circle::await(Call& call, int member, Condition holds) {
-  path_.assist(call);
+  if (!direct_) path_.assist(call);
   call.roster = this;
   try {
     call.wait_for_store(Awaited::Collective, pes_[member], holds);
@@ -33,7 +36,7 @@ void Circle::await(Call& call, int member, Condition holds) {
 // behind. Some are heard of twice, which a minimum, a maximum and an AND do not mind.
 u64 Circle::agree(Call& call, const Signature& signature, u64 votes, const void* data, u64 bytes) {
   memory_.call.record(signature);
-  store(&memory_.epoch, ++epoch_);
+  store(&memory_.counts.epoch, ++epoch_);
   known_.lowest = known_.highest = signature.fingerprint >> 16 << 16 | rank_;
   known_.votes = votes;
   if (bytes) copy_bytes(known_.blocks, static_cast<const char*>(data), bytes);
@@ -52,7 +55,7 @@ u64 Circle::agree(Call& call, const Signature& signature, u64 votes, const void*
     known_.votes &= heard.votes;
     if (news) copy_bytes(known_.blocks + hop * bytes, heard.blocks, news);
   }
-  if ((known_.lowest ^ known_.highest) >> 16) disagree(u16(known_.lowest), u16(known_.highest));
+  if ((known_.lowest ^ known_.highest) >> 16) disagree(call, u16(known_.lowest), u16(known_.highest));
   return known_.votes;
 }
 
@@ -68,37 +71,49 @@ void Circle::clear() {
   for (auto& bank : memory_.notes) {
     for (int round = 0; 1 << round < size_; ++round) bank[round].epoch = 0;
   }
-  memory_.mail = memory_.epoch = memory_.launches = 0;
+  memory_.mail = 0;
+  memory_.counts = {};
 }
 
-std::string Circle::missing(int awaited) const {
-  std::vector<int> absent;
+std::string Circle::missing(Call& call, int awaited) const {
+  const auto counts = inquire(call, path_, pes_, memory_.counts);
+  std::vector<int> absent, silent;
   for (int member = 0; member < size_; ++member) {
-    if (load(on(member, &memory_.epoch)) < epoch_) absent.push_back(pes_[member]);
+    if (!counts[member] || counts[member]->epoch < epoch_)
+      (counts[member] ? absent : silent).push_back(pes_[member]);
   }
-  return name_pes(absent.empty() ? std::vector{awaited} : absent);
+  if (silent.empty()) return name_pes(absent.empty() ? std::vector{awaited} : absent);
+  return text(absent.empty() ? "" : name_pes(absent) + ", and ", name_pes(silent),
+              " (no answer over the network)");
 }
 
-void Circle::check_devices(const char* call) const {
-  for (int member = 0; member < size_; ++member) {
-    const u64 launches = load(on(member, &memory_.launches));
-    if (launches != kUncounted && launches > memory_.launches && load(on(member, &memory_.epoch)) < epoch_) {
-      health_.fail(ErrorKind::Mismatch, text("PE ", health_.me(), " called ", call, " on the CPU while PE ",
-                                             pes_[member], " made a collective call on the GPU"));
+void Circle::check_devices(Call& call, int afar) const {
+  std::vector<int> asked;
+  std::ranges::copy_if(pes_, std::back_inserter(asked),
+                       [&](int pe) { return pe == afar || health_.on_this_host(pe); });
+  const auto counts = inquire(call, path_, asked, memory_.counts);
+  for (size_t i = 0; i < asked.size(); ++i) {
+    const auto [launches, epoch] = counts[i].value_or(memory_.counts);
+    if (launches != kUncounted && launches > memory_.counts.launches && epoch < epoch_) {
+      health_.fail(ErrorKind::Mismatch,
+                   text("PE ", health_.me(), " called ", call.name, " on the CPU while PE ", asked[i],
+                        " made a collective call on the GPU"));
     }
   }
 }
 
-void Circle::disagree(int one, int other) {
-  if (one > other) std::swap(one, other);
-  const auto called = [&](int member) {
-    return text("PE ", pes_[member], " called ", on(member, &memory_.call)->describe());
+void Circle::disagree(Call& call, int one, int other) {
+  const std::vector pair{pes_[std::min(one, other)], pes_[std::max(one, other)]};
+  const auto calls = inquire(call, path_, pair, memory_.call);
+  const auto called = [&](int which) {
+    return text("PE ", pair[which],
+                calls[which] ? " called " + calls[which]->describe() : " was in another collective call");
   };
-  for (const auto& [leaver, stayer] : {std::pair{one, other}, std::pair{other, one}}) {
-    if (on(leaver, &memory_.call)->fingerprint != kFinalize.fingerprint) continue;
-    health_.fail(ErrorKind::Peer, text("PE ", pes_[leaver], " left the job while ", called(stayer)));
+  for (const int leaver : {0, 1}) {
+    if (!calls[leaver] || calls[leaver]->fingerprint != kFinalize.fingerprint) continue;
+    health_.fail(ErrorKind::Peer, text("PE ", pair[leaver], " left the job while ", called(1 - leaver)));
   }
-  health_.fail(ErrorKind::Mismatch, text(called(one), " while ", called(other)));
+  health_.fail(ErrorKind::Mismatch, text(called(0), " while ", called(1)));
   health_.raise();
 }
 

@@ -29,8 +29,10 @@ struct CircleMemory {
   alignas(64) u64 mail;  // see `pass`
 
   // Read by others only to explain a failure.
-  alignas(64) u64 epoch;
-  u64 launches;  // of collectives on the GPU; kUncounted once a graph can replay one
+  struct alignas(64) Counts {
+    u64 launches;  // of collectives on the GPU; kUncounted once a graph can replay one
+    u64 epoch;
+  } counts;
   RecordedCall call;
 
   alignas(4096) char banks[2][kBankBytes];
@@ -42,9 +44,10 @@ class Circle : Roster {
 
   int size() const { return size_; }
   int rank() const { return rank_; }
-  bool direct() const { return path_.direct(); }
+  // Whether loads and stores reach every member.
+  bool direct() const { return direct_; }
 
-  // A member's copy of a symmetric address, as mapped here.
+  // On the direct path, a member's copy of a symmetric address.
   template <class T>
   T* on(int member, T* address) const {
     return path_.heap().on(pes_[member], address);
@@ -75,7 +78,8 @@ class Circle : Roster {
 
   // Notes a collective on the GPU, so that a member that waits here instead can tell.
   void count_launch(bool captured) {
-    store(&memory_.launches, captured || memory_.launches == kUncounted ? kUncounted : memory_.launches + 1);
+    u64& launches = memory_.counts.launches;
+    store(&launches, captured || launches == kUncounted ? kUncounted : launches + 1);
   }
 
   // Leaves the memory as another circle expects to find it. No member may be using it.
@@ -86,14 +90,15 @@ class Circle : Roster {
 
   template <class Condition>
   void await(Call& call, int member, Condition holds);
-  std::string missing(int awaited) const override;
-  void check_devices(const char* call) const override;
-  [[noreturn]] void disagree(int one, int other);
+  std::string missing(Call& call, int awaited) const override;
+  void check_devices(Call& call, int afar) const override;
+  [[noreturn]] void disagree(Call& call, int one, int other);
 
   Health& health_;
   HostPath& path_;
   const std::vector<int> pes_;
   const int size_, rank_;
+  const bool direct_;
   CircleMemory& memory_;
   u64 epoch_, round_ = 0;
   CircleMemory::Note mine_;

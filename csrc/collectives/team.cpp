@@ -10,7 +10,7 @@ namespace pyshmem::core {
 namespace {
 
 CircleMemory& memory_of(const HostPath& path, int slot, int circle) {
-  return reinterpret_cast<CircleMemory*>(path.heap().base() + kControlBytes)[slot * Team::kCircles + circle];
+  return reinterpret_cast<CircleMemory*>(path.heap().base() + Team::offset(slot))[circle];
 }
 
 std::vector<int> pes_of(Members members) {

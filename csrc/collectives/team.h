@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "../calls/host_layout.h"
 #include "circle.h"
 #include "folder.h"
 
@@ -24,9 +25,11 @@ struct CollectiveCall {
 
 class Team {
  public:
-  // What the job's control block and all teams' memory take at the start of the CPU heap.
   static constexpr u64 kCircles = 3;
-  static constexpr u64 kReservedBytes = kControlBytes + kMaxTeams * kCircles * sizeof(CircleMemory);
+  // Where a team's memory starts in the CPU heap.
+  static constexpr u64 offset(int slot) {
+    return sizeof(HostLayout) + slot * kCircles * sizeof(CircleMemory);
+  }
 
   // All members pass the same `slot`, which is free on each. `hosts` numbers each PE's host.
   Team(Health& health, HostPath& path, Members members, int slot, const std::vector<int>& hosts,

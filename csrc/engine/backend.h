@@ -3,6 +3,8 @@
 
 #include <pyshmem/core/cqe.h>
 
+#include <memory>
+#include <optional>
 #include <span>
 
 #include "../job/call.h"
@@ -41,6 +43,15 @@ struct Outcome {
   Syndrome syndrome;  // of the next request, if not all completed
 };
 
+// Requests on their way over a network. Dropping it abandons them: their local memory is touched no more.
+class Flight {
+ public:
+  virtual ~Flight() = default;
+
+  // Never waits. Returns the outcome once there is one.
+  virtual std::optional<Outcome> advance(Call& call) = 0;
+};
+
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -49,6 +60,9 @@ class Backend {
   // A fenced request, and all after it, start once all before it have finished. Reads and atomics see
   // earlier writes; writes to the same bytes keep their order. Threads may call this at the same time.
   virtual Outcome execute(Call& call, int pe, std::span<Request> requests) = 0;
+
+  // The same, where the PE is too far to wait for. Null if the requests are for `execute`.
+  virtual std::unique_ptr<Flight> launch(int /*pe*/, std::span<Request>) { return nullptr; }
 };
 
 }  // namespace pyshmem::core

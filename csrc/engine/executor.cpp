@@ -24,6 +24,18 @@ bool Executor::serve(Call& call) {
   if (rung() == completed()) return false;
   const std::unique_lock lock(busy_, std::try_to_lock);
   if (!lock || call.health.stopped()) return false;
+  const bool started = !flight_ && start(call);
+  if (!flight_) return started;
+  const std::optional<Outcome> outcome = flight_->advance(call);
+  if (!outcome) return started;
+  flight_.reset();
+  finish(*outcome);
+  return true;
+}
+
+bool Executor::start(Call& call) {
+  requests_.resize(kBatch);
+  pending_.resize(kBatch);
 
   // Any WQE of a batch may ask for a CQE, and the first to fail gets one unasked.
   const u64 limit = rung();
@@ -41,18 +53,23 @@ bool Executor::serve(Call& call) {
   }
   if (!count) return false;
 
+  unsound_ = syndrome;
+  sound_ = count - (syndrome != Syndrome::None);
   if (bytes >= Call::kLongCopyBytes) call.block();
-  const size_t sound = count - (syndrome != Syndrome::None);
-  Outcome outcome = backend_.execute(call, memory_.pe, {requests_.data(), sound});
-  if (outcome.completed == sound) outcome.syndrome = syndrome;
+  const std::span batch(requests_.data(), sound_);
+  flight_ = backend_.launch(memory_.pe, batch);
+  if (!flight_) finish(backend_.execute(call, memory_.pe, batch));
+  return true;
+}
 
+void Executor::finish(Outcome outcome) {
+  if (outcome.completed == sound_) outcome.syndrome = unsound_;
   u64 index = completed();
   for (size_t i = 0; i < outcome.completed + (outcome.syndrome != Syndrome::None); ++i) {
     complete(index, requests_[i], pending_[i], i < outcome.completed ? Syndrome::None : outcome.syndrome);
     index += pending_[i].blocks;
   }
   completed_.store(index, std::memory_order_release);
-  return true;
 }
 
 Syndrome Executor::decode(u64 index, u64 limit, Request& request, Pending& pending) {

@@ -4,9 +4,9 @@
 
 #include <pyshmem/core/ring.h>
 
-#include <array>
 #include <atomic>
 #include <mutex>
+#include <vector>
 
 #include "parser.h"
 
@@ -17,7 +17,7 @@ class Executor {
   // `first` is the index at which the ring and its CQ start.
   Executor(const RingMemory& memory, u64 first, int me, const Regions& regions, Backend& backend);
 
-  // Does one batch. Returns at once, with false, if there is nothing to do or another thread is at it.
+  // Starts or finishes a batch. False if there is nothing to do for now, or another thread is at it.
   bool serve(Call& call);
 
   // The index that the doorbell record stands at, and that up to which all is complete.
@@ -27,8 +27,11 @@ class Executor {
   // The first error CQE's opcode << 8 | syndrome, or 0.
   u32 error() const { return error_.load(std::memory_order_acquire); }
 
-  // Waits out the batch in hand. Once the job has stopped, no later one touches memory.
-  void settle() { std::lock_guard lock(busy_); }
+  // For a job that has stopped: ends the batch in hand, after which none touches memory.
+  void settle() {
+    const std::lock_guard lock(busy_);
+    flight_.reset();
+  }
 
  private:
   static constexpr size_t kBatch = 254;
@@ -42,6 +45,8 @@ class Executor {
   };
 
   size_t room_in_cq() const;
+  bool start(Call& call);
+  void finish(Outcome outcome);
   Syndrome decode(u64 index, u64 limit, Request& request, Pending& pending);
   Place find_local(const ParsedWqe& wqe) const;
   void complete(u64 index, const Request& request, const Pending& pending, Syndrome syndrome);
@@ -55,9 +60,14 @@ class Executor {
   std::atomic<u64> completed_;
   std::atomic<u32> error_ = 0;
   u64 produced_;  // CQEs
-  std::array<Request, kBatch> requests_;
-  std::array<Pending, kBatch> pending_;
+  // The batch in hand: requests that are sound, and why the next is not. Most rings of a large job stay
+  // empty.
+  std::vector<Request> requests_;
+  std::vector<Pending> pending_;
+  size_t sound_;
+  Syndrome unsound_;
   WqeBuffer spare_;  // A batch is no longer than the ring, so it wraps at most once.
+  std::unique_ptr<Flight> flight_;
 };
 
 }  // namespace pyshmem::core

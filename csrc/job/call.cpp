@@ -12,6 +12,7 @@ constexpr u64 kBlockAfterNs = 2'000;
 constexpr u64 kYieldAfterNs = 50'000;
 constexpr u64 kSleepAfterNs = 1'000'000;
 constexpr u64 kInterruptCheckNs = 50'000'000;
+constexpr u32 kChecksPerInquiry = 20;
 // A kernel that times out can say what it waited for, so it should be the first to.
 constexpr u64 kStreamGraceNs = 1'000'000'000;
 
@@ -25,21 +26,22 @@ bool interruptible(Awaited what) {
 void Call::report(Cause cause, int pe, u64 detail) {
   if (cause != Cause::Timeout || Awaited(detail) != Awaited::Collective)
     return health.report(name, cause, pe, detail);
-  health.fail(ErrorKind::Timeout, health.timeout_text(name, roster->missing(pe)));
+  health.fail(ErrorKind::Timeout, health.timeout_text(name, roster->missing(*this, pe)));
 }
 
 // The awaited PE may have sent its flag just before leaving, so it takes two looks to be sure.
 void Call::Spin::check_desertion() {
   Health& health = call_.health;
-  call_.roster->check_devices(call_.name);
+  call_.roster->check_devices(call_, ++checks_ % kChecksPerInquiry ? health.me() : pe_);
   if (deserted_)
     health.fail(ErrorKind::Peer,
                 text("PE ", pe_, " left the job while PE ", health.me(), " called ", call_.name));
-  deserted_ = load(&health.control(pe_).leaving) && !load(&health.own().leaving);
+  deserted_ = health.standing(pe_) != Standing::Running && health.standing(health.me()) == Standing::Running;
 }
 
 bool Call::Spin::again(u64) {
   Health& health = call_.health;
+  call_.dozing = waited_ > kSleepAfterNs;
   if (call_.progress) call_.progress->assist(call_);
 
   // With too few cores, whoever is awaited may need this one.
@@ -63,7 +65,7 @@ bool Call::Spin::again(u64) {
     call_.check_interrupt();
     if (what_ == Awaited::Collective) check_desertion();
   }
-  if (waited_ > kSleepAfterNs) {
+  if (call_.dozing) {
     // A put wakes nobody. Sleeping a fraction of the time so far bounds the delay that sleep adds.
     std::this_thread::sleep_for(std::chrono::nanoseconds(std::min(waited_ / 16, call_.longest_sleep_ns)));
   } else if (!spinning) {

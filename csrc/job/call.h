@@ -18,9 +18,9 @@ struct Progress {
 // The PEs of a collective call.
 struct Roster {
   // Names those that have not arrived or, if all have, the PE awaited.
-  virtual std::string missing(int awaited) const = 0;
-  // Fails the job if one that has not arrived has gone to the GPU instead.
-  virtual void check_devices(const char* call) const = 0;
+  virtual std::string missing(Call& call, int awaited) const = 0;
+  // Fails the job if one that has not arrived has gone to the GPU instead. Of other hosts, asks only `afar`.
+  virtual void check_devices(Call& call, int afar) const = 0;
 
  protected:
   ~Roster() = default;
@@ -40,6 +40,7 @@ class Call {
   Progress* progress;
   const Roster* roster = nullptr;
   u64 longest_sleep_ns = 4'000'000;
+  bool dozing = false;  // Its wait has lasted so long that it sleeps between looks.
 
   // The call is about to take a while.
   virtual void block() {}
@@ -62,7 +63,7 @@ class Call {
     Awaited what_;
     int pe_;
     bool deserted_ = false;
-    u32 turns_ = 0;
+    u32 turns_ = 0, checks_ = 0;
     u64 start_ = 0, waited_ = 0, next_interrupt_check_ = 0;
   };
 

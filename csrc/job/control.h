@@ -1,4 +1,4 @@
-// The start of every PE's CPU heap: what PEs tell each other about the job itself.
+// The start of every PE's CPU heap: what the PEs of a host tell each other about the job itself.
 #pragma once
 
 #include <pyshmem/core/device_state.h>
@@ -18,11 +18,19 @@ struct alignas(64) StreamFlag {
 
 struct Failure {
   ErrorKind kind;
-  char text[1020];
+  int pe;
+  char text[1016];
+};
+
+// How far a PE has come in finalize.
+enum class Standing : u8 {
+  Running,
+  Leaving,  // All its calls are complete.
+  Drained,  // So are its flags for finalize: it needs no more answers.
 };
 
 struct Control {
-  alignas(64) u32 abort;  // PE 0's is the job's: 1 + the first PE to fail
+  alignas(64) u32 abort;  // The first PE's is the host's: 1 + the PE whose `failure` came first.
   Trouble trouble;        // from this PE's kernels
 
   // For barriers on streams of PEs that take turns on a GPU.
@@ -31,9 +39,10 @@ struct Control {
 
   alignas(64) u32 atomics_lock;  // held by the engine that is updating a word of this PE's GPU heap
 
+  alignas(64) Standing standings[kMaxPes];  // The first PE's are the host's.
+
   // Read by others only to explain a failure.
-  alignas(64) u32 leaving;  // All its calls are complete, and it has entered finalize.
-  u32 finished;
+  alignas(64) u32 finished;
   RecordedCall gpu_calls[64];  // by fingerprint, which is all that a kernel knows of a call
   Failure failure;
 };

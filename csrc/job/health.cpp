@@ -1,5 +1,6 @@
 #include "health.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <utility>
 
@@ -9,18 +10,29 @@ Health::Health(int me, std::vector<Control*> controls, u64 timeout_ns, bool crow
     : me_(me),
       controls_(std::move(controls)),
       own_(controls_[me]),
-      abort_(&controls_[0]->abort),
+      first_(*std::ranges::find_if(controls_, std::identity())),
       timeout_ns_(timeout_ns),
       crowded_(crowded) {}
 
 void Health::fail(ErrorKind kind, const std::string& message) {
+  Failure failure{kind, me_, {}};
+  std::snprintf(failure.text, sizeof failure.text, "%s", message.c_str());
+  adopt(failure);
+}
+
+void Health::adopt(const Failure& news) {
   std::lock_guard lock(failing_);
-  if (load(abort_)) return;
+  if (failure()) return;
   // Each PE writes a record of its own and then bids for the abort word, so nobody waits for a winner.
-  own_->failure.kind = kind;
-  std::snprintf(own_->failure.text, sizeof own_->failure.text, "%s", message.c_str());
+  own_->failure = news;
+  own_->failure.text[sizeof news.text - 1] = 0;
   u32 none = 0;
-  __atomic_compare_exchange_n(abort_, &none, me_ + 1, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
+  std::atomic_ref(first_->abort).compare_exchange_strong(none, me_ + 1);
+}
+
+const Failure* Health::failure() const {
+  const u32 holder = load(&first_->abort);
+  return holder ? &control(holder - 1).failure : nullptr;
 }
 
 void Health::report(const char* call, Cause cause, int pe, u64 detail) {
@@ -58,7 +70,7 @@ void Health::report(const char* call, Cause cause, int pe, u64 detail) {
 
 void Health::spread() {
   const Trouble& trouble = own_->trouble;
-  if (const u32 cause = load(&trouble.cause); cause && !load(abort_)) {
+  if (const u32 cause = load(&trouble.cause); cause && !failure()) {
     report("a kernel", Cause(cause), trouble.pe, trouble.detail);
   }
   std::lock_guard lock(notifying_);
@@ -74,18 +86,17 @@ void Health::raise() {
   if (!failed()) refuse(ErrorKind::Runtime, "pyshmem was finalized during this call");
   spread();
   reported_ = true;
-  const int culprit = int(load(abort_)) - 1;
-  const Failure& failure = control(culprit).failure;
+  const Failure& failure = *this->failure();
   const bool shared = failure.kind == ErrorKind::Timeout || failure.kind == ErrorKind::Mismatch ||
                       failure.kind == ErrorKind::Peer;
-  if (culprit == me_ || shared) throw Error(failure.kind, failure.text);
-  throw Error(ErrorKind::Peer, text("PE ", culprit, " failed: ", failure.text));
+  if (failure.pe == me_ || shared) throw Error(failure.kind, failure.text);
+  throw Error(ErrorKind::Peer, text("PE ", failure.pe, " failed: ", failure.text));
 }
 
-std::vector<int> Health::pes_where(const std::function<bool(const Control&)>& holds) const {
+std::vector<int> Health::neighbours_where(const std::function<bool(const Control&)>& holds) const {
   std::vector<int> found;
   for (int pe = 0; pe < pes(); ++pe) {
-    if (holds(control(pe))) found.push_back(pe);
+    if (on_this_host(pe) && holds(control(pe))) found.push_back(pe);
   }
   return found;
 }
@@ -97,6 +108,7 @@ std::string name_pes(const std::vector<int>& pes) {
 }
 
 std::string Health::describe_gpu_call(int pe, u32 fingerprint) const {
+  if (!on_this_host(pe)) return text("PE ", pe, " was in another collective call");
   const RecordedCall& call = gpu_call(pe, fingerprint);
   if (u32(call.fingerprint) == fingerprint && call.fingerprint)
     return text("PE ", pe, " called ", call.describe());
@@ -119,6 +131,8 @@ std::string Health::describe_wait(Awaited what, int pe) const {
       return text("a contended word on PE ", pe);
     case Awaited::Buffer:
       return text("a buffer for a transfer with PE ", pe);
+    case Awaited::Connection:
+      return text("a connection to PE ", pe);
     case Awaited::Value:
       return "the condition of a wait_until";
     case Awaited::Barrier:

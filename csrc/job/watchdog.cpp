@@ -1,53 +1,52 @@
 #include "watchdog.h"
 
-#include <poll.h>
-#include <sys/eventfd.h>
-#include <unistd.h>
-
-#include <cstring>
-
 namespace pyshmem::core {
 namespace {
 
-constexpr int kTickMs = 100;
-
-int new_event() {
-  const int fd = eventfd(0, EFD_CLOEXEC);
-  if (fd < 0) refuse(ErrorKind::Runtime, "eventfd failed: ", std::strerror(errno));
-  return fd;
-}
+constexpr int kTickMs = 100, kHurriedTickMs = 1;
 
 }  // namespace
 
-Watchdog::Watchdog(Health& health, const std::vector<int>& sockets)
-    : health_(health), stop_(new_event()), thread_(&Watchdog::run, this, sockets) {}
+Watchdog::Watchdog(Health& health, const Sockets& sockets)
+    : health_(health),
+      neighbours_(sockets.neighbours),
+      relay_(health, sockets.hosts),
+      thread_(&Watchdog::run, this) {}
 
-Watchdog::~Watchdog() {
-  stop();
-  close(stop_);
+void Watchdog::hurry() {
+  hurrying_ = true;
+  alarm_.ring();
 }
 
 void Watchdog::stop() {
-  eventfd_write(stop_, 1);
+  stopping_ = true;
+  alarm_.ring();
   if (thread_.joinable()) thread_.join();
 }
 
-void Watchdog::run(std::vector<int> sockets) {
-  std::vector<pollfd> watched;
-  for (int socket : sockets) watched.push_back({socket, POLLRDHUP, 0});
-  watched.push_back({stop_, POLLIN, 0});
+void Watchdog::run() {
+  std::vector<pollfd> watched{{alarm_.fd, POLLIN, 0}};
+  for (const auto& [pe, socket] : neighbours_) watched.push_back({socket, POLLRDHUP, 0});
+  relay_.watch(watched);
 
   while (!health_.failed()) {
-    poll(watched.data(), watched.size(), kTickMs);
-    if (watched.back().revents) break;
-    for (int pe = 0; pe < int(sockets.size()); ++pe) {
-      if (!watched[pe].revents) continue;
-      watched[pe].fd = -1;
-      if (!load(&health_.control(pe).finished)) health_.fail(ErrorKind::Peer, text("PE ", pe, " died"));
+    relay_.tell();
+    poll(watched.data(), watched.size(), hurrying_ ? kHurriedTickMs : kTickMs);
+    if (watched.front().revents) alarm_.silence();
+    if (stopping_) break;
+    auto entry = watched.begin() + 1;
+    for (const auto& [pe, socket] : neighbours_) {
+      if (entry->revents) {
+        entry->fd = -1;
+        if (!load(&health_.control(pe).finished)) health_.fail(ErrorKind::Peer, text("PE ", pe, " died"));
+      }
+      ++entry;
     }
+    relay_.listen({entry, watched.end()});
     watch_gate();
   }
   if (health_.failed()) health_.spread();
+  relay_.tell();
 }
 
 // A stream's wait has no deadline of its own. Marking a closed gate tells one long wait from many.
@@ -56,8 +55,9 @@ void Watchdog::watch_gate() {
   u64 gate = kGateClosed;
   if (std::atomic_ref(health_.own().gate).compare_exchange_strong(gate, kMarked)) closed_at_ = clock_ns();
   if (gate != kMarked || !health_.timeout_ns() || clock_ns() - closed_at_ < health_.timeout_ns()) return;
-  const std::string missing =
-      name_pes(health_.pes_where([](const Control& other) { return !load(&other.gate); }));
+  const std::vector<int> absent =
+      health_.neighbours_where([](const Control& other) { return !load(&other.gate); });
+  const std::string missing = absent.empty() ? "a PE on another host" : name_pes(absent);
   health_.fail(ErrorKind::Timeout, health_.timeout_text("barrier_all(stream=...)", missing));
 }
 

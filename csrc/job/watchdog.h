@@ -2,26 +2,35 @@
 #pragma once
 
 #include <thread>
-#include <vector>
 
-#include "health.h"
+#include "alarm.h"
+#include "relay.h"
 
 namespace pyshmem::core {
 
+// By PE. Each hangs up when that PE ends, and stays open until the watchdog has stopped.
+struct Sockets {
+  std::map<int, int> neighbours, hosts;
+};
+
 class Watchdog {
  public:
-  // `sockets[pe]` hangs up when that PE ends; -1 for this one. They stay open until `stop`.
-  Watchdog(Health& health, const std::vector<int>& sockets);
-  ~Watchdog();
+  Watchdog(Health& health, const Sockets& sockets);
+  ~Watchdog() { stop(); }
 
+  // From now on other hosts are waiting for this one's news.
+  void hurry();
   void stop();
 
  private:
-  void run(std::vector<int> sockets);
+  void run();
   void watch_gate();
 
   Health& health_;
-  const int stop_;
+  const std::map<int, int> neighbours_;
+  Relay relay_;
+  const Alarm alarm_;
+  std::atomic<bool> hurrying_ = false, stopping_ = false;
   u64 closed_at_ = 0;
   std::thread thread_;
 };

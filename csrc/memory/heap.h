@@ -1,5 +1,5 @@
-// A symmetric heap. Every PE's part has a fixed place in one window, so a peer's address is a sum.
-// It grows a chunk at a time: each PE creates its own, attaches its peers', and then all commit.
+// A symmetric heap. The parts that this process maps have fixed places in one window, so a peer's address is
+// a sum. It grows a chunk at a time: each PE creates its own, attaches its neighbours', and then all commit.
 #pragma once
 
 #include <pyshmem/core/chunks.h>
@@ -12,7 +12,8 @@ namespace pyshmem::core {
 
 class Heap {
  public:
-  Heap(std::unique_ptr<Window> window, int me, int pes, u64 stride);
+  // The window has `stride` bytes for each of the `mapped` PEs, in their order. This PE is among them.
+  Heap(std::unique_ptr<Window> window, int me, int pes, const std::vector<int>& mapped, u64 stride);
 
   bool on_gpu() const { return table_.on_gpu; }
   char* base() const { return table_.base; }
@@ -21,16 +22,18 @@ class Heap {
   const ChunkTable& table() const { return table_; }
   const std::vector<PeerKeys>& peers() const { return peers_; }
 
-  // A peer's copy of one of our addresses, as mapped in this process.
+  bool maps(int pe) const { return shifts_[pe] != kUnmapped; }
+  const std::vector<i64>& shifts() const { return shifts_; }
+  // A mapped peer's copy of one of our addresses.
   template <class T>
   T* on(int pe, T* address) const {
-    return reinterpret_cast<T*>(reinterpret_cast<u64>(address) + (pe - me_) * i64(stride_));
+    return reinterpret_cast<T*>(reinterpret_cast<u64>(address) + shifts_[pe]);
   }
 
-  int create(u64 bytes);
+  int create(u64 bytes, bool sparse);
   void attach(int pe, u64 bytes, int fd);
   void discard(u64 bytes);
-  void commit(u64 bytes, const std::vector<u64>& bases, const std::vector<u32>& keys);
+  void commit(u64 bytes, const std::vector<u64>& bases, const std::vector<u32>& keys, u32 local_key);
 
   // The arrays that calls may name. The caller serialises these, as the GIL does.
   void add_array(u64 offset, u64 bytes);
@@ -49,8 +52,8 @@ class Heap {
   std::vector<Extent>::const_iterator first_after(const char* address) const;
 
   const std::unique_ptr<Window> window_;
-  const int me_;
   const u64 stride_;
+  std::vector<i64> shifts_;
   std::vector<PeerKeys> peers_;
   ChunkTable table_{};
   std::vector<Extent> arrays_;  // sorted

@@ -4,14 +4,14 @@
 #include <pyshmem/core/chunks.h>
 
 #include <array>
-#include <vector>
+#include <atomic>
 
 namespace pyshmem::core {
 
 struct Region {
   u64 address;  // as its owner sees it, and as WQEs give it
   u64 bytes;
-  char* mapped;  // in this process
+  char* mapped;  // in this process; null if it is not
   bool on_gpu;
   u32 key;  // stored last; never 0
 };
@@ -27,7 +27,12 @@ struct Place {
 // Only grows, so readers take no lock.
 class Regions {
  public:
-  explicit Regions(int pes) : tables_(pes) {}
+  static constexpr u32 kSlots = 2 * kMaxChunks;
+
+  explicit Regions(int pes) : pes_(pes) {}
+  ~Regions() {
+    for (const auto& table : tables_) delete[] table.load();
+  }
 
   // A key is its region's index below a random tag, whose top bit sets it apart from 0 and kProcessKey.
   static u32 make_key(bool on_gpu, u32 chunk, u32 random) {
@@ -35,7 +40,9 @@ class Regions {
   }
 
   void add(int pe, const Region& region) {
-    Region& slot = tables_[pe][region.key % kSlots];
+    auto& table = tables_[region.key % kSlots];
+    if (!table) table = new Region[pes_]();
+    Region& slot = table.load()[pe];
     slot.address = region.address;
     slot.bytes = region.bytes;
     slot.mapped = region.mapped;
@@ -43,19 +50,24 @@ class Regions {
     store(&slot.key, region.key);
   }
 
-  // A null address, unless the key is right and covers all the bytes.
+  // Null, unless the key is right and covers all the bytes.
+  const Region* covering(int pe, Keyed at, u64 bytes) const {
+    const Region* table = tables_[at.key % kSlots].load(std::memory_order_acquire);
+    if (!table || !at.key || load(&table[pe].key) != at.key) return nullptr;
+    const u64 offset = at.address - table[pe].address;
+    return offset <= table[pe].bytes && bytes <= table[pe].bytes - offset ? table + pe : nullptr;
+  }
+
+  // A null address, unless such a region is mapped here.
   Place find(int pe, Keyed at, u64 bytes) const {
-    const Region& region = tables_[pe][at.key % kSlots];
-    if (!at.key || load(&region.key) != at.key) return {};
-    const u64 offset = at.address - region.address;
-    if (offset > region.bytes || bytes > region.bytes - offset) return {};
-    return {region.mapped + offset, &region};
+    const Region* region = covering(pe, at, bytes);
+    return region && region->mapped ? Place{region->mapped + (at.address - region->address), region}
+                                    : Place{};
   }
 
  private:
-  static constexpr u32 kSlots = 2 * kMaxChunks;
-
-  std::vector<std::array<Region, kSlots>> tables_;
+  const int pes_;
+  std::array<std::atomic<Region*>, kSlots> tables_{};  // each by PE
 };
 
 }  // namespace pyshmem::core

@@ -120,9 +120,9 @@ Reach reach(const fi_info& info) {
 }
 
 // A provider's own reliable endpoint takes less memory and time than one layered on it.
-auto rank(const fi_info& info) {
+auto rank(const fi_info& info, const FabricChoice& choice) {
   const std::string_view name = info.fabric_attr->prov_name;
-  return std::pair(reach(info), name.find(';') != name.npos);
+  return std::tuple(choice.route != info.domain_attr->name, reach(info), name.find(';') != name.npos);
 }
 
 // Adds the domains that it passes over to `others`.
@@ -132,7 +132,7 @@ Owned<fi_info> best_offer(const FabricChoice& choice, Extras extras, std::set<st
   for (const fi_info* info = list.get(); info; info = info->next) {
     if (!choice.interface.empty() && choice.interface != info->domain_attr->name) {
       others.insert(info->domain_attr->name);
-    } else if (!best || rank(*info) < rank(*best)) {
+    } else if (!best || rank(*info, choice) < rank(*best, choice)) {
       best = info;
     }
   }
@@ -174,7 +174,7 @@ Owned<fi_info> choose(const FabricChoice& choice) {
   if (!choice.provider.empty()) providers = {choice.provider};
   std::set<std::string> others;
   for (const std::string& provider : providers) {
-    if (Owned<fi_info> info = richest_offer({provider, choice.interface}, others)) return info;
+    if (Owned<fi_info> info = richest_offer({provider, choice.interface, choice.route}, others)) return info;
   }
   const std::string named = choice.provider.empty() ? "" : text(" '", choice.provider, "'");
   if (others.empty()) {

@@ -2,13 +2,19 @@
 // says what to do if it cannot: also when the core was built without that library's headers.
 #pragma once
 
+#include <map>
+
 #include "link.h"
 
 namespace pyshmem::core {
 
+// Messages between the PEs of a host, over datagram sockets, which it closes.
+std::unique_ptr<Link> open_local(int inbox, std::map<int, int> outboxes);
+
 struct FabricChoice {
   std::string provider;   // empty: the best there is
   std::string interface;  // the provider's domain; for TCP, a network interface
+  std::string route{};    // without one: an interface that is known to reach other hosts
 };
 
 std::unique_ptr<Link> open_fabric(const Party& party, const FabricChoice& choice);

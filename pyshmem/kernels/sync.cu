@@ -9,6 +9,9 @@ extern "C" __global__ void sync_quiet(Ctx ctx) { ctx.quiet(); }
 
 extern "C" __global__ void sync_queue(QueuePair queue) { queue.quiet(); }
 
+// For a host that waits for a ring that a NIC reads.
+extern "C" __global__ void sync_settle(QueueHandle queue) { queue.ring->quiet(&queue.state->watch); }
+
 extern "C" __global__ void sync_barrier(Ctx ctx) { ctx.barrier_all(); }
 
 // The barrier off the direct path for PEs that take turns on a GPU, where a spinning kernel would use up

@@ -28,7 +28,7 @@ class Ctx : core::Router {
   // The peer's copy of a symmetric address, or null where loads and stores do not reach it.
   template <class T>
   PYSHMEM_FN T* ptr(T* p, int pe) const {
-    return (direct() || pe == job_.me) && valid(pe) && in_window(p) ? on(pe, p) : nullptr;
+    return !valid(pe) || !in_window(p) ? nullptr : pe == job_.me ? p : job_.mapped_on(pe, p);
   }
 
   // ---- Put and get
@@ -37,6 +37,7 @@ class Ctx : core::Router {
   PYSHMEM_FN void p(T* dst, Like<T> value, int pe) const {
     if (near(dst, pe)) return core::store_element(on(pe, dst), value);
     if (!check(dst, pe)) return;
+    if (T* there = beside(pe, dst)) return core::store_element(there, value);
     core::aside(core::queue_store)(queue(pe), dst, core::bit_cast<ulonglong2>(value), sizeof(T),
                                    core::kEager);
   }
@@ -45,7 +46,9 @@ class Ctx : core::Router {
   PYSHMEM_FN T g(const T* src, int pe) const {
     const bool healthy = watch()->known_ok();
     if (near(src, pe)) return zero_unless(healthy, core::load_element(on(pe, src)));
-    return check(src, pe) ? zero_unless(healthy, QueuePair(queue(pe)).g(src)) : T{};
+    if (!check(src, pe)) return T{};
+    const T* there = beside(pe, src);
+    return zero_unless(healthy, there ? core::load_element(there) : QueuePair(queue(pe)).g(src));
   }
 
   // Both arrays are symmetric. On return from put, `src` may be changed; from get, `dst` holds the data.
@@ -136,8 +139,8 @@ class Ctx : core::Router {
   template <class Scope = Thread>
   PYSHMEM_FN void fence() const {
     core::by_leader<Scope>([&] {
-      if (direct()) return core::fence(job_.reach), true;
-      for (int pe = 0; pe < job_.pes; ++pe) job_.rings[pe].order();
+      if (!direct()) core::aside(core::queue_fence)(queue(0), job_.pes, job_.shifts);
+      if (direct() || job_.shifts) core::fence(job_.reach);
       return true;
     });
   }
@@ -158,14 +161,15 @@ class Ctx : core::Router {
       while (!core::holds(acquire(ivar), cmp, value)) {
         if (!spin.again()) return false;
       }
-      return healthy;
+      return healthy & catch_up();
     });
   }
 
   template <class Scope = Thread, class T>
   PYSHMEM_FN bool test(const T* ivar, Cmp cmp, Like<T> value) const {
     return core::by_leader<Scope>([&] {
-      return watch()->known_ok() && check(ivar, job_.me) && core::holds(acquire(ivar), cmp, value);
+      return watch()->known_ok() && check(ivar, job_.me) && core::holds(acquire(ivar), cmp, value) &&
+             catch_up();
     });
   }
 

@@ -47,9 +47,9 @@ class Channel {
   PYSHMEM_FN bool direct() const { return !job_.rings; }
   PYSHMEM_FN Watch* watch() const { return &job_.state->watch; }
 
-  // Where the coming round's data for a member goes: on the direct path, straight into its slot.
+  // Where the coming round's data for a member goes: where stores reach, straight into its slot.
   PYSHMEM_FN char* outgoing(int member) const {
-    if (direct() || member == members.rank) return on(member, slot(epoch_ + 1, members.rank));
+    if (char* there = on(member, slot(epoch_ + 1, members.rank))) return there;
     return slot(epoch_ + 1, member) + 2 * members.size * slot_bytes;
   }
 
@@ -78,14 +78,16 @@ class Channel {
     if (Block::rank() == 0) store(reinterpret_cast<u32*>(memory_), epoch_);
     for (int member = Block::rank(); ok && member < members.size; member += Block::size())
       ok = receive(member, flag);
-    return __syncthreads_and(ok);
+    ok = __syncthreads_and(ok);
+    if (!ok || !job_.lagging) return ok;
+    return by_leader<Block>([&] { return aside(queue_consistency)({job_.state, job_.rings + job_.me}); });
   }
 
  private:
+  // Null where stores do not reach.
   template <class T>
   PYSHMEM_FN T* on(int member, T* address) const {
-    return reinterpret_cast<T*>(reinterpret_cast<u64>(address) +
-                                i64(members.pe(member) - job_.me) * job_.stride);
+    return member == members.rank ? address : job_.mapped_on(members.pe(member), address);
   }
 
   PYSHMEM_FN Letter* letter(int member, u32 ahead = 0) const {
@@ -98,12 +100,11 @@ class Channel {
 
   PYSHMEM_FN void send(int member, u64 bytes, const Letter& mine) const {
     Letter* box = letter(members.rank, 1);
-    if (direct() || member == members.rank) {
-      box = on(member, box);
-      store(&box->first, mine.first);
-      store(&box->second, mine.second);
+    if (Letter* there = on(member, box)) {
+      store(&there->first, mine.first);
+      store(&there->second, mine.second);
       fence(job_.reach);
-      return store(&box->flag, mine.flag);
+      return store(&there->flag, mine.flag);
     }
     const QueueHandle queue{job_.state, job_.rings + members.pe(member)};
     if (bytes)

@@ -10,6 +10,9 @@ constexpr u32 kMaxChunks = 256;
 // The local key for host memory outside the heaps. Only the engine honours it.
 constexpr u32 kProcessKey = 0x100;
 
+// In place of the distance from this PE's heap to a peer's, which loads and stores do not reach.
+constexpr i64 kUnmapped = 1;
+
 struct PeerKeys {
   u64 base;  // of the peer's heap, in the peer's address space
   u32 keys[kMaxChunks];

@@ -40,12 +40,20 @@ PYSHMEM_COLD void queue_signal(QueueHandle queue, void* signal, u64 value, Signa
   post_signal(queue.ring, &queue.state->watch, remote_of(queue, signal), op, value, flags);
 }
 
+PYSHMEM_COLD bool queue_consistency(QueueHandle queue) {
+  return post_consistency(queue.ring, &queue.state->watch, &queue.state->chunks);
+}
+
 PYSHMEM_COLD bool queue_transfer(QueueHandle queue, Direction direction, const void* remote,
                                  const void* local, u64 bytes, u32 flags) {
   const ChunkTable* heap = &queue.state->chunks;
   count_bytes(&queue.ring->counters, direction, bytes);
-  return post_transfer(queue.ring, &queue.state->watch, direction, {heap, static_cast<const char*>(remote)},
-                       {heap, static_cast<const char*>(local)}, bytes, flags);
+  const bool ok =
+      post_transfer(queue.ring, &queue.state->watch, direction, {heap, static_cast<const char*>(remote)},
+                    {heap, static_cast<const char*>(local)}, bytes, flags);
+  return ok && direction == Direction::Get && flags & kAwait && queue.state->lagging
+             ? queue_consistency(queue)
+             : ok;
 }
 
 // Completes `count` adjacent rings.
@@ -53,7 +61,15 @@ PYSHMEM_COLD bool queue_quiet(QueueHandle first, int count, u64* counter) {
   tally(counter, 1);
   bool ok = first.state->watch.known_ok();
   for (int i = 0; i < count; ++i) ok = first.ring[i].quiet(&first.state->watch) && ok;
-  return ok;
+  return ok && first.state->lagging ? queue_consistency(first) : ok;
+}
+
+// A later store would overtake what is still in the ring to a PE that stores reach.
+PYSHMEM_COLD void queue_fence(QueueHandle first, int count, const i64* shifts) {
+  for (int pe = 0; pe < count; ++pe) {
+    shifts&& shifts[pe] != kUnmapped ? void(first.ring[pe].quiet(&first.state->watch))
+                                     : first.ring[pe].order();
+  }
 }
 
 }  // namespace pyshmem::core

@@ -38,6 +38,18 @@ class Router {
     return global(reinterpret_cast<T*>(reinterpret_cast<u64>(p) + i64(pe - job_.me) * job_.stride));
   }
 
+  // In a job that has rings, a PE's copy if loads and stores reach it all the same; otherwise null.
+  template <class T>
+  PYSHMEM_FN T* beside(int pe, T* p) const {
+    __builtin_assume(!direct());
+    return job_.mapped_on(pe, p);
+  }
+
+  // Follows the sight of a flag, and makes the data that it announces visible.
+  PYSHMEM_FN bool catch_up() const {
+    return likely(!job_.lagging) || aside(queue_consistency)(queue(job_.me));
+  }
+
   template <class T>
   PYSHMEM_FN static T acquire(const T* p) {
     static_assert(width_of(word_of<T>()) == sizeof(T));
@@ -81,8 +93,9 @@ class Router {
     const bool checked = check(job_.heap, pe) && symmetric(remote, count) && symmetric(local, count);
     const u64 bytes = checked ? count * sizeof(T) : 0;
     Scope::sync();
-    if (likely(direct())) {
-      char* there = const_cast<char*>(reinterpret_cast<const char*>(on(pe, remote)));
+    const T* mapped = likely(direct()) ? on(pe, remote) : checked ? beside(pe, remote) : nullptr;
+    if (likely(direct()) || mapped) {
+      char* there = const_cast<char*>(reinterpret_cast<const char*>(global(mapped)));
       char* here = const_cast<char*>(reinterpret_cast<const char*>(local));
       const bool put = direction == Direction::Put;
       copy<alignof(T)>(put ? there : here, put ? here : there, bytes, Scope::rank(), Scope::size());
@@ -101,6 +114,9 @@ class Router {
     if (Scope::rank() == 0 && direct()) {
       fence(job_.reach);
       store_signal(signal, value, op, pe);
+    } else if (Scope::rank() == 0 && op == Signal::Set && beside(pe, signal)) {
+      fence(job_.reach);
+      store(reinterpret_cast<u64*>(beside(pe, signal)), value);
     } else if (Scope::rank() == 0) {
       const bool await = blocking && count * sizeof(T) > kInlineLimit;
       aside(queue_signal)(queue(pe), signal, value, op, await ? kAwait : kEager);
@@ -129,13 +145,16 @@ class Router {
   template <class S>
   PYSHMEM_FN void send_signal(S* signal, u64 value, Signal op, int pe) const {
     if (near(signal, pe)) return store_signal(signal, value, op, pe);
-    if (check(signal, pe)) aside(queue_signal)(queue(pe), signal, value, op, 0);
+    if (!check(signal, pe)) return;
+    if (op == Signal::Set && beside(pe, signal))
+      return store(reinterpret_cast<u64*>(beside(pe, signal)), value);
+    aside(queue_signal)(queue(pe), signal, value, op, 0);
   }
 
   PYSHMEM_FN bool complete() const {
-    if (!likely(direct())) return aside(queue_quiet)(queue(0), job_.pes, &job_.state->quiets);
-    const bool healthy = watch()->known_ok();
-    fence(job_.reach);
+    const bool healthy =
+        likely(direct()) ? watch()->known_ok() : aside(queue_quiet)(queue(0), job_.pes, &job_.state->quiets);
+    if (direct() || job_.shifts) fence(job_.reach);
     return healthy;
   }
 
@@ -146,7 +165,8 @@ class Router {
     for (int hop = 1; hop < job_.pes; hop *= 2, ++flag) {
       const int ahead = job_.me + hop, behind = job_.me - hop;
       const int from = behind < 0 ? behind + job_.pes : behind;
-      if (hop > 1 && direct()) fence(job_.reach);  // Passes on what the earlier rounds acquired.
+      if (hop > 1 && (direct() || job_.shifts))
+        fence(job_.reach);  // Passes on what the earlier rounds acquired.
       send_signal(flag, mine, Signal::Set, ahead < job_.pes ? ahead : ahead - job_.pes);
       Watch::Spin spin(watch(), Awaited::Barrier, from);
       u64 theirs;
@@ -155,7 +175,7 @@ class Router {
       }
       if (theirs != mine) return watch()->report(Cause::Mismatch, from, 0), false;
     }
-    return true;
+    return catch_up();
   }
 
   DeviceHandle job_;

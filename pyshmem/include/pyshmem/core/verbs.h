@@ -88,6 +88,13 @@ PYSHMEM_FN Receipt post_atomic(Ring* ring, Watch* watch, Keyed remote, AtomicCal
   return {};
 }
 
+// Before Hopper, a running kernel is sure to see what a NIC has written to its GPU only once that NIC has
+// read from it.
+template <class Watch>
+PYSHMEM_FN bool post_consistency(Ring* ring, Watch* watch, const ChunkTable* heap) {
+  return ring->post(watch, Wqe::dump(heap->local(heap->base).start), kFence | kAwait | kOnce).ok;
+}
+
 // Fenced, so that the signal is seen only after the data before it. A plain write sets it in one block.
 template <class Watch>
 PYSHMEM_FN bool post_signal(Ring* ring, Watch* watch, Keyed remote, Signal op, u64 value, u32 flags) {

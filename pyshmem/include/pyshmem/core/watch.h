@@ -6,7 +6,18 @@
 namespace pyshmem::core {
 
 // What a spin is waiting for, so that a timeout can say.
-enum class Awaited : u32 { Room, Turn, Completion, Retry, Buffer, Value, Barrier, Stream, Collective };
+enum class Awaited : u32 {
+  Room,
+  Turn,
+  Completion,
+  Retry,
+  Buffer,
+  Value,
+  Barrier,
+  Stream,
+  Collective,
+  Connection
+};
 
 enum class Cause : u32 {
   None,

@@ -1,0 +1,87 @@
+// Devices and heaps, and the steps by which a heap grows.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "refs.h"
+
+namespace pyshmem::core {
+namespace {
+
+using namespace nb::literals;
+
+// A ChunkCard, in a form that Python can send.
+using Card = std::tuple<u64, u32, u64, u64, bool, bool>;
+
+Card enroll(Runtime& self, const HeapRef& heap, u64 bytes, bool sparse, u32 random, const DeviceRef* gpu) {
+  const auto [base, key, gateway] =
+      self.job.nic.enroll(*heap.heap, bytes, sparse, random, gpu ? gpu->device.get() : nullptr);
+  return {base, key, gateway.remote.key, gateway.remote.base, gateway.open, gateway.lagging};
+}
+
+void commit(Runtime& self, const HeapRef& heap, u64 bytes, const std::vector<Card>& given) {
+  std::vector<ChunkCard> cards;
+  for (const auto& [base, key, link_key, link_base, open, lagging] : given) {
+    cards.push_back({base, key, {{link_key, link_base}, open, lagging}});
+  }
+  self.job.nic.commit(heap.heap, bytes, cards);
+  if (heap.heap->on_gpu() && self.job.gpu) self.job.gpu->context.publish_chunk();
+}
+
+// Whether this GPU can map the memory of the one at that PCI address, and whether its atomics work there.
+std::tuple<bool, bool> reach(const DeviceRef& self, const std::string& address) {
+  int other, access, atomics;
+  if (cuda::device_at.unchecked(&other, address.c_str())) return {false, false};  // hidden from this process
+  if (other == self.device->ordinal()) return {true, true};
+  cuda::peer_attribute(&access, cuda::kPeerAccess, self.device->ordinal(), other);
+  cuda::peer_attribute(&atomics, cuda::kPeerAtomics, self.device->ordinal(), other);
+  return {access, access && atomics};
+}
+
+}  // namespace
+
+void bind_memory(nb::module_& module) {
+  nb::class_<DeviceRef>(module, "Device")
+      .def("__init__", [](DeviceRef* self,
+                          int ordinal) { new (self) DeviceRef{std::make_shared<cuda::Device>(ordinal)}; })
+      .def_prop_ro("memory_bytes", [](const DeviceRef& self) { return self.device->memory_bytes(); })
+      .def_prop_ro("under_mps",
+                   [](const DeviceRef& self) { return bool(self.device->get(cuda::kMpsEnabled)); })
+      .def("reach", reach);
+
+  nb::class_<HeapRef>(module, "Heap")
+      .def(
+          "__init__",
+          [](HeapRef* self, int me, int pes, const std::vector<int>& mapped, u64 stride,
+             const DeviceRef* gpu) {
+            const u64 bytes = mapped.size() * stride;
+            auto window = gpu ? gpu_window(gpu->device, bytes) : host_window(bytes);
+            new (self) HeapRef{std::make_shared<Heap>(std::move(window), me, pes, mapped, stride)};
+          },
+          "me"_a, "pes"_a, "mapped"_a, "stride"_a, "device"_a.none())
+      .def_prop_ro("base", [](const HeapRef& self) { return reinterpret_cast<u64>(self.heap->base()); })
+      .def_prop_ro("stride", [](const HeapRef& self) { return self.heap->stride(); })
+      .def_prop_ro("bytes", [](const HeapRef& self) { return self.heap->bytes(); })
+      .def("maps", [](const HeapRef& self, int pe) { return self.heap->maps(pe); })
+      .def("base_on", [](const HeapRef& self,
+                         int pe) { return reinterpret_cast<u64>(self.heap->on(pe, self.heap->base())); })
+      .def(
+          "create", [](HeapRef& self, u64 bytes, bool sparse) { return self.heap->create(bytes, sparse); },
+          Released())
+      .def(
+          "attach", [](HeapRef& self, int pe, u64 bytes, int fd) { self.heap->attach(pe, bytes, fd); },
+          Released())
+      .def(
+          "discard", [](HeapRef& self, u64 bytes) { self.heap->discard(bytes); }, Released())
+      .def("add_array", [](HeapRef& self, u64 offset, u64 bytes) { self.heap->add_array(offset, bytes); })
+      .def("remove_array", [](HeapRef& self, u64 offset) { self.heap->remove_array(offset); });
+}
+
+void bind_growth(nb::class_<Runtime>& runtime) {
+  runtime.def("enroll", enroll, "heap"_a, "size"_a, "sparse"_a, "random"_a, "device"_a.none(), Released())
+      .def(
+          "withdraw", [](Runtime& self) { self.job.nic.withdraw(); }, Released())
+      .def("commit", commit, Released());
+}
+
+}  // namespace pyshmem::core

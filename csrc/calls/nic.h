@@ -1,0 +1,100 @@
+// This PE's way to others off the direct path: registered memory, the engine, and who carries its requests.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "../backends/unruly.h"
+#include "../memory/heap.h"
+#include "../network/network.h"
+
+namespace pyshmem::core {
+
+class Queue;
+
+// What tests can ask of the engine.
+struct Stress {
+  u64 first_index = 0;      // of rings and epochs
+  std::optional<u64> seed;  // for delays and reordering
+};
+
+// What a PE tells the others of a new chunk of its heap.
+struct ChunkCard {
+  u64 base;  // of the heap
+  u32 key;   // for WQEs
+  Gateway gateway;
+};
+
+inline Counters& operator+=(Counters& sum, const Counters& more) {
+  sum.wqes += more.wqes;
+  sum.doorbells += more.doorbells;
+  sum.cqes += more.cqes;
+  sum.quiets += more.quiets;
+  sum.bytes_put += more.bytes_put;
+  sum.bytes_got += more.bytes_got;
+  return sum;
+}
+
+class Nic final : Backend {
+ public:
+  Nic(Health& health, std::shared_ptr<Heap> cpu_heap, Stress stress);
+
+  const Stress stress;
+
+  // Opens the job's network, and returns this PE's card. `meet` then has it carry all traffic to `pes`.
+  std::string open(std::unique_ptr<Link> link, const Party& party);
+  void meet(const std::vector<std::string>& cards, const std::vector<int>& pes);
+  // For neighbours whose GPUs this PE's cannot reach: their own engines serve them.
+  void detour(std::unique_ptr<Link> link, const Party& party, const std::vector<int>& pes);
+
+  // A heap's next chunk is enrolled, and then either withdrawn or committed.
+  ChunkCard enroll(const Heap& heap, u64 bytes, bool sparse, u32 random, const cuda::Device* gpu);
+  void withdraw();
+  void commit(std::shared_ptr<Heap> heap, u64 bytes, const std::vector<ChunkCard>& cards);
+
+  const Heap& cpu_heap() const { return *heaps_[0]; }
+  bool networked() const { return bool(network_); }
+  // Whether a real NIC reads the rings, in place of the engine.
+  bool has_rings() const { return network_ && network_->traits.has_rings; }
+  // Whether running kernels see that NIC's writes only after a consistency operation.
+  bool lagging(const cuda::Device& gpu) const;
+  std::string describe() const;
+
+  void serve_gpu(int ordinal) {
+    if (!has_rings()) loopback_.serve_gpu(ordinal);
+  }
+  void wake() { engine_.wake(); }
+  void expect_kernel() { engine_.expect_kernel(); }
+  // Lets a waiting host thread poll the network, which is quicker than hearing from the engine's.
+  void attend(Call& call);
+
+  std::vector<std::shared_ptr<Queue>> queues();
+  // Of all queue pairs, closed ones too.
+  Counters counters();
+
+ private:
+  friend class Queue;
+
+  Outcome execute(Call& call, int pe, std::span<Request> requests) override;
+  std::unique_ptr<Flight> launch(int pe, std::span<Request> requests) override;
+  void route(Network& network, const std::vector<int>& pes);
+
+  Health& health_;
+  std::array<std::shared_ptr<Heap>, 2> heaps_;  // Peers may reach them for as long as the engine runs.
+  Regions regions_;
+  Loopback loopback_;
+  std::optional<Unruly> unruly_;
+  std::unique_ptr<Network> network_, detour_;
+  std::vector<std::atomic<Network*>> carriers_;  // by PE; null for the loopback
+  const Registration* enrolled_ = nullptr;
+  Engine engine_;
+
+  std::atomic<u32> next_qpn_ = 0x100;
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<Queue>> queues_;
+  Counters retired_{};
+};
+
+}  // namespace pyshmem::core

@@ -1,0 +1,48 @@
+// Requests that their target's engine carries out, and its replies: atomics, memory that no NIC has
+// registered, and small transfers where packing them together is cheaper.
+//
+// A message is a header and, in a request, an entry for each operation, followed by a write's data or an
+// atomic's Update. A reply holds the data of the reads and the old values of the atomics, in order. Every
+// part is padded to 8 bytes. Numbers are in host order, which all PEs share.
+#pragma once
+
+#include "../engine/backend.h"
+#include "link.h"
+
+namespace pyshmem::core {
+
+struct MessageHeader {
+  u64 secret;
+  u32 from;
+  u16 ticket;  // the request's
+  bool is_reply;
+  Syndrome syndrome;  // of a reply
+};
+
+struct MessageEntry {
+  u64 address;
+  u32 key, bytes;
+  Request::Kind kind;
+  u8 fence;
+  u8 unused[6];
+};
+
+constexpr u64 padded(u64 bytes) { return (bytes + 7) / 8 * 8; }
+
+// What an operation adds to its request, and to the reply.
+constexpr u64 request_bytes(Request::Kind kind, u64 bytes) {
+  return sizeof(MessageEntry) + (kind == Request::Kind::Write    ? padded(bytes)
+                                 : kind == Request::Kind::Atomic ? sizeof(Update)
+                                                                 : 0);
+}
+constexpr u64 reply_bytes(Request::Kind kind, u64 bytes) {
+  return kind == Request::Kind::Write ? 0 : padded(bytes);
+}
+
+// Writes an operation's entry, and returns where a write's data goes.
+char* write_entry(char* at, const Request& request, u64 offset, u32 bytes);
+
+// Carries out a request's entries on this PE, trusting none of their bytes. Appends the results to `reply`.
+Syndrome answer(Call& call, Backend& backend, std::span<char> entries, std::vector<char>& reply);
+
+}  // namespace pyshmem::core

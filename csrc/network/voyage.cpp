@@ -1,0 +1,235 @@
+#include "voyage.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "../memory/host_access.h"
+
+namespace pyshmem::core {
+namespace {
+
+// Where software serves the link anyway, transfers up to this size share a message.
+constexpr u32 kPackedBytes = 2048;
+// A write up to this size may be a flag. A piece of it is never split off, so a word is never torn.
+constexpr u32 kFlagBytes = 16;
+// When a peer fails, its connections break before the news of why arrives.
+constexpr u64 kNewsNs = 500'000'000;
+
+}  // namespace
+
+// Checks keys as the peer's NIC would, so that nothing after a bad request moves.
+Voyage::Voyage(Network& network, int pe, std::span<Request> requests)
+    : network_(network), pe_(pe), outcome_{0, Syndrome::None} {
+  for (Request& request : requests) {
+    if (request.kind != Kind::Nothing) {
+      request.mapped.region = network.regions_.covering(pe, request.remote, request.bytes);
+      const bool misaligned = request.kind == Kind::Atomic && request.remote.address % request.bytes;
+      if (misaligned) outcome_.syndrome = Syndrome::RemoteInvalidRequest;
+      if (!request.mapped.region) outcome_.syndrome = Syndrome::RemoteAccess;
+      if (outcome_.syndrome != Syndrome::None) break;
+    }
+    ++outcome_.completed;
+  }
+  requests_ = requests.first(outcome_.completed);
+}
+
+Voyage::~Voyage() {
+  if (!requests_.data()) return;  // It has arrived.
+  const std::lock_guard lock(network_.mutex_);
+  bool lent = false;
+  for (Errand& errand : network_.errands_) {
+    if (errand.voyage != this) continue;
+    errand.voyage = nullptr;
+    lent |= errand.with_link && !errand.buffer && !errand.work.registration;
+    if (!errand.with_link && !errand.unanswered) network_.release(errand);
+  }
+  if (lent) network_.halt();
+}
+
+std::optional<Outcome> Voyage::advance(Call& call) {
+  const std::unique_lock lock(network_.mutex_, std::try_to_lock);
+  if (!lock || call.health.stopped()) return {};
+  if (failed_at_) {
+    if (clock_ns() - failed_at_ < kNewsNs) return {};
+    call.health.fail(ErrorKind::Transport, text("a transfer from PE ", call.health.me(), " to PE ", pe_,
+                                                " failed: ", describe(outcome_.syndrome)));
+    return outcome_;
+  }
+  try {
+    depart(call);
+  } catch (const Error& error) {
+    call.health.fail(ErrorKind::Transport,
+                     text("the network of PE ", call.health.me(), " failed: ", error.what()));
+    return {};
+  }
+  if (next_ < requests_.size() || !idle()) return {};
+  requests_ = {};
+  return outcome_;
+}
+
+void Voyage::depart(Call& call) {
+  while (start_waiting() && next_ < requests_.size()) {
+    Request& request = requests_[next_];
+    if (idle()) ordered_ = false, low_ = ~u64{0}, high_ = 0;
+    if (!std::exchange(begun_, true)) begin(request);
+    if (request.kind != Kind::Nothing) {
+      const Gateway gateway = network_.gateway(pe_, *request.mapped.region);
+      const bool by_message = goes_by_message(request, gateway);
+      if (!may_follow(by_message)) break;
+      const u32 piece = by_message ? pack(request) : transfer(call, request, gateway);
+      if (!piece && message_) {
+        seal(call);
+        continue;
+      }
+      if (!piece) break;
+      if ((offset_ += piece) < request.bytes) continue;
+      if (request.kind != Kind::Read) {
+        low_ = std::min(low_, request.remote.address);
+        high_ = std::max(high_, request.remote.address + request.bytes);
+      }
+    }
+    ++next_, offset_ = 0, begun_ = false;
+  }
+  if (message_) seal(call);
+}
+
+void Voyage::begin(const Request& request) {
+  const u64 address = request.remote.address;
+  const bool overlaps = request.kind != Kind::Nothing && address < high_ && low_ < address + request.bytes;
+  ordered_ |= !idle() && (request.fence || overlaps);
+}
+
+bool Voyage::goes_by_message(const Request& request, const Gateway& gateway) const {
+  if (request.kind == Kind::Atomic || !gateway.open) return true;
+  if (gateway.lagging && request.kind == Kind::Write && request.bytes <= kFlagBytes) return true;
+  return network_.traits.in_software && request.bytes <= kPackedBytes;
+}
+
+// Within one message, the target's engine keeps the order.
+bool Voyage::may_follow(bool by_message) const {
+  if (!ordered_) return true;
+  if (others_) return false;
+  if (by_message) return !writes_ || network_.traits.sends_follow_writes;
+  return !message_ && (!writes_ || network_.traits.orders_after_writes);
+}
+
+u32 Voyage::pack(Request& request) {
+  if (!message_) {
+    if (!(message_ = network_.take_errand(*this, true))) return 0;
+    const MessageHeader header{network_.party_.secret, u32(network_.party_.me), u16(message_->work.ticket),
+                               false, Syndrome::None};
+    std::memcpy(message_->buffer, &header, sizeof header);
+    message_->work.bytes = reply_bytes_ = sizeof header;
+  }
+  u64& used = message_->work.bytes;
+  const u64 least = request_bytes(request.kind, kFlagBytes);
+  if (used + least > kMessageBytes || reply_bytes_ + kFlagBytes > kMessageBytes) return 0;
+  const u64 room = kMessageBytes - (request.kind == Kind::Write ? used + sizeof(MessageEntry) : reply_bytes_);
+  const u32 piece = std::min<u64>(request.bytes - offset_, room);
+
+  char* data = write_entry(message_->buffer + used, request, offset_, piece);
+  if (request.kind == Kind::Write) {
+    stage(Kind::Read, request, offset_, data, piece);
+  } else {
+    message_->deliveries.push_back({&request, offset_, piece});
+  }
+  used += request_bytes(request.kind, piece);
+  reply_bytes_ += reply_bytes(request.kind, piece);
+  return piece;
+}
+
+void Voyage::seal(Call& call) {
+  Errand& errand = *std::exchange(message_, nullptr);
+  errand.work = {Work::Kind::Send,       errand.work.ticket, pe_, errand.buffer,
+                 network_.registration_, errand.work.bytes,  0,   0};
+  submit(call, errand);
+}
+
+u32 Voyage::transfer(Call& call, Request& request, const Gateway& gateway) {
+  const Region* local = request.local.region;
+  const Registration* registration = local ? network_.chunk_of(*local).own : nullptr;
+  const bool buffered = !registration && (network_.traits.registers_local || request.local.on_gpu());
+  Errand* errand = network_.take_errand(*this, buffered);
+  if (!errand) return 0;
+
+  const u64 most = std::min(network_.traits.most_bytes, buffered ? kMessageBytes : kMaxMessage);
+  const u32 piece = std::min<u64>(request.bytes - offset_, most);
+  const bool writes = request.kind == Kind::Write;
+  errand->work = {writes ? Work::Kind::Write : Work::Kind::Read,
+                  errand->work.ticket,
+                  pe_,
+                  buffered ? errand->buffer : request.local.address + offset_,
+                  buffered ? network_.registration_ : registration,
+                  piece,
+                  gateway.remote.base + (request.remote.address - request.mapped.region->address) + offset_,
+                  gateway.remote.key};
+  if (buffered && writes) stage(Kind::Read, request, offset_, errand->buffer, piece);
+  if (buffered && !writes) errand->deliveries.push_back({&request, offset_, piece});
+  submit(call, *errand);
+  return piece;
+}
+
+void Voyage::submit(Call& call, Errand& errand) {
+  finish_staging(call);
+  ++(errand.work.kind == Work::Kind::Write ? writes_ : others_);
+  waiting_.push_back(&errand);
+  start_waiting();
+}
+
+// Returns whether the link has taken them all.
+bool Voyage::start_waiting() {
+  while (!waiting_.empty() && network_.link_->start(waiting_.front()->work)) {
+    Errand& errand = *waiting_.front();
+    errand.with_link = true;
+    errand.unanswered = errand.work.kind == Work::Kind::Send;
+    waiting_.erase(waiting_.begin());
+  }
+  return waiting_.empty();
+}
+
+void Voyage::landed(Call& call, const Errand& errand, Syndrome syndrome, std::span<char> data) {
+  --(errand.work.kind == Work::Kind::Write ? writes_ : others_);
+  u64 expected = 0;
+  for (const Network::Delivery& delivery : errand.deliveries) expected += padded(delivery.bytes);
+  if (syndrome == Syndrome::None && data.size() < expected) syndrome = Syndrome::BadResponse;
+  if (failed_at_) return;
+  if (syndrome != Syndrome::None) {
+    // Earlier requests may not have landed either.
+    outcome_ = {0, syndrome};
+    failed_at_ = clock_ns();
+    return;
+  }
+
+  char* next = data.data();
+  for (const auto& [request, offset, bytes] : errand.deliveries) {
+    if (request->kind == Kind::Atomic) {
+      std::memcpy(&request->old, next, sizeof request->old);
+    } else {
+      stage(Kind::Write, *request, offset, next, bytes);
+    }
+    next += padded(bytes);
+  }
+  finish_staging(call);
+  if (network_.lagging_ && errand.work.kind == Work::Kind::Read && !errand.buffer) network_.own_.flush_gpu();
+}
+
+// Reads or writes part of a request's local memory. Copies with the GPU are collected, to be made together.
+void Voyage::stage(Kind kind, const Request& request, u32 offset, char* buffer, u32 bytes) {
+  char* local = request.local.address + offset;
+  if (request.local.on_gpu()) {
+    const Keyed own{reinterpret_cast<u64>(local), request.local.region->key};
+    staging_.push_back({kind, false, bytes, own, {buffer, nullptr}, {}, {}, 0});
+  } else {
+    kind == Kind::Read ? copy_bytes(buffer, local, bytes) : copy_bytes(local, buffer, bytes);
+  }
+}
+
+void Voyage::finish_staging(Call& call) {
+  if (staging_.empty()) return;
+  const Syndrome syndrome = network_.own_.execute(call, call.health.me(), staging_).syndrome;
+  staging_.clear();
+  if (syndrome != Syndrome::None)
+    refuse(ErrorKind::Transport, "staging GPU memory met a ", describe(syndrome));
+}
+
+}  // namespace pyshmem::core

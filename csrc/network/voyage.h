@@ -1,0 +1,60 @@
+// One batch of requests on its way over a network.
+//
+// A request goes as a write or a read where the link reaches its target, and otherwise in a message. Local
+// memory that the link cannot use passes through a buffer. All go at once, except that whatever must follow
+// earlier requests waits for them unless the link keeps that order itself.
+#pragma once
+
+#include "network.h"
+
+namespace pyshmem::core {
+
+class Voyage final : public Flight {
+ public:
+  Voyage(Network& network, int pe, std::span<Request> requests);
+  ~Voyage() override;
+
+  std::optional<Outcome> advance(Call& call) override;
+
+  // The end of an errand, with the bytes that it brought. The network is locked.
+  void landed(Call& call, const Network::Errand& errand, Syndrome syndrome, std::span<char> data);
+
+ private:
+  using Errand = Network::Errand;
+  using Kind = Request::Kind;
+
+  void depart(Call& call);
+  void begin(const Request& request);
+  bool goes_by_message(const Request& request, const Gateway& gateway) const;
+  bool may_follow(bool by_message) const;
+  // These take the next piece of the request, and return its size; 0 if it has to wait.
+  u32 pack(Request& request);
+  u32 transfer(Call& call, Request& request, const Gateway& gateway);
+  void seal(Call& call);
+  void submit(Call& call, Errand& errand);
+  bool start_waiting();
+  void stage(Kind kind, const Request& request, u32 offset, char* buffer, u32 bytes);
+  void finish_staging(Call& call);
+  bool idle() const { return !writes_ && !others_ && !message_; }
+
+  Network& network_;
+  const int pe_;
+  std::span<Request> requests_;  // up to the first that is refused
+  Outcome outcome_;
+  u64 failed_at_ = 0;
+
+  size_t next_ = 0;  // the request in hand...
+  u32 offset_ = 0;   // ...and how much of it has gone
+  bool begun_ = false;
+
+  u32 writes_ = 0, others_ = 0;   // errands that have not landed
+  u64 low_ = ~u64{0}, high_ = 0;  // They change no byte outside this range.
+  bool ordered_ = false;          // What goes from now on must follow them.
+
+  Errand* message_ = nullptr;  // being filled
+  u64 reply_bytes_ = 0;
+  std::vector<Errand*> waiting_;  // for the link to take them
+  std::vector<Request> staging_;  // copies between buffers and this PE's GPU
+};
+
+}  // namespace pyshmem::core
