@@ -117,10 +117,10 @@ def test_init_says_what_is_wrong(job):
             if me == 0:
                 say(text)
     """
-    result = job(2, program)
+    result = job(2, program, PYSHMEM_NIC="absent")
     expected = [
         "ValueError: transport is 'pigeon'",
-        "TransportError: .* no 'mlx5' transport",
+        "TransportError: the 'mlx5' transport cannot start: ",
         "ValueError: timeout is -1",
         "TypeError: comm must be",
         "MismatchError: PE 0 .* 'direct' and PE 1 .* 'loopback'",
@@ -128,6 +128,18 @@ def test_init_says_what_is_wrong(job):
     ]
     assert len(lines(result)) == len(expected)
     assert all(map(re.match, expected, result.stdout.splitlines())), result.stdout
+
+
+def test_init_refuses_another_version(job):
+    program = """
+        from mpi4py import MPI
+        from pyshmem import _hello
+        if MPI.COMM_WORLD.rank:
+            _hello.__version__ = "9.9"
+        say(outcome(shmem.init))
+    """
+    first, second = lines(job(2, program))
+    assert first == second and re.match(r"MismatchError: PE 0 runs pyshmem 0.* and PE 1 runs 9.9", first)
 
 
 def test_the_wrong_launcher_is_named(job):

@@ -35,8 +35,11 @@ def test_cpu(n, transport, env):
 
 
 def test_collectives_between_hosts():
-    files = [f"tests/spmd/test_{name}.py" for name in ("collectives", "reductions", "teams")]
-    run_suite(5, "auto", "cpu", files=files, least=60, PYSHMEM_TEST_HOST_PES=2)
+    """Two hosts of two PEs and one of one, over a link that demands all it may and promises nothing."""
+    files = [
+        f"tests/spmd/test_{name}.py" for name in ("collectives", "reductions", "teams", "ordering", "rma")
+    ]
+    run_suite(5, "auto", "cpu", files=files, least=60, PYSHMEM_TEST_HOST_PES=2, **HOSTILE)
 
 
 @pytest.mark.parametrize("sharing", ["mps", "time-sliced"])
@@ -47,4 +50,19 @@ def test_gpu(n, transport, sharing):
         pytest.skip("no GPU")
     flags = [] if sharing == "mps" else ["--no-mps"]
     env = {(2, "mps"): LARGE, (4, "mps"): HOSTILE}.get((n, sharing), {})
+    run_suite(n, transport, "cuda", *flags, **env)
+
+
+@pytest.mark.parametrize(
+    ("n", "transport", "flags", "env"),
+    [
+        pytest.param(2, "fabric", [], {}, id="fabric"),
+        pytest.param(2, "fabric", ["--no-mps"], HOSTILE, id="fabric-time-sliced-hostile"),
+        pytest.param(4, "auto", [], {"PYSHMEM_TEST_HOST_PES": 2}, id="two-hosts"),
+        pytest.param(3, "auto", [], {"PYSHMEM_TEST_PEER_PES": 2}, id="without-peer-access"),
+    ],
+)
+def test_gpu_routes(n, transport, flags, env):
+    if not has_gpu():
+        pytest.skip("no GPU")
     run_suite(n, transport, "cuda", *flags, **env)

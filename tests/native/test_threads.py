@@ -9,8 +9,17 @@ from tests.native.build import attempt, compile_objects, gxx
 from tests.support import ROOT, missing, run
 
 SANITIZE = ["-fsanitize=thread", "-O1", "-g1"]
-PROGRAMS = ["traffic", "faults"]
-CORE = ["engine/*.cpp", "backends/*.cpp", "cuda/*.cpp", "job/call.cpp", "job/signature.cpp", "job/health.cpp"]
+PROGRAMS = ["traffic", "faults", "network"]
+CORE = [
+    "engine/*.cpp",
+    "backends/*.cpp",
+    "cuda/*.cpp",
+    "job/call.cpp",
+    "job/signature.cpp",
+    "job/health.cpp",
+    "network/[nmv]*.cpp",
+    "network/local_link.cpp",
+]
 RC, SHORT_DCI, LONG_DCI = 0, 1, 3  # segments of address vector
 
 # depth, CQ depth, first index, blocks to post, transport, mode
@@ -90,3 +99,7 @@ def test_bad_wqe_changes_nothing_and_fails_every_later_wait(sanitized, name):
 
 def test_ring_that_nobody_serves_times_out(sanitized):
     assert "timed out after 0.05 s waiting for room in the queue pair" in sanitized("faults", "unserved")
+
+
+def test_bad_messages_change_nothing(sanitized):
+    assert sanitized("network") == "passed\n"

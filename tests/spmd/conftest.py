@@ -71,8 +71,14 @@ def left(me, n):
 
 
 @pytest.fixture
-def direct():
-    return shmem.transport(0) == "direct"
+def direct(request, right):
+    """Whether loads and stores reach the PE to the right, on the heap under test."""
+    on_gpu = request.node.get_closest_marker("gpu")
+    device = (
+        request.getfixturevalue("device") if "device" in request.fixturenames else "cuda" if on_gpu else "cpu"
+    )
+    shmem.zeros(0, device=device)  # The GPUs' routes are known from their first use on.
+    return shmem.transport(right, device=device) == "direct"
 
 
 @pytest.fixture(params=DEVICES)

@@ -39,6 +39,12 @@ def gathered(values):
     return table.copy()
 
 
+def all_direct(device):
+    """Whether the job uses no rings at all. Every PE gets the same answer."""
+    shmem.zeros(0, device=device)
+    return all(shmem.transport(pe, device=device) == "direct" for pe in range(shmem.n_pes()))
+
+
 def scaled(full, quick):
     """The full count in the jobs that run the large cases."""
     return full if os.environ.get("PYSHMEM_TEST_LARGE") else quick

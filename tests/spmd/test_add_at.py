@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pyshmem as shmem
-from tests.spmd.helpers import host, scaled
+from tests.spmd.helpers import all_direct, host, scaled
 from tests.spmd.test_atomics import WORDS
 
 
@@ -24,7 +24,7 @@ def test_every_pe_adds_to_every_pe(device, xp, me, n, dtype):
 
 
 def test_a_histogram(device, xp, me, n):
-    count = scaled(1_000_000, 20_000) if device == "cpu" or shmem.transport(0) == "direct" else 2000
+    count = scaled(1_000_000, 20_000) if device == "cpu" or all_direct(device) else 2000
     keys = numpy.random.default_rng(0).integers(0, 1024, (n, count), "int32")
     bins = shmem.zeros(1024, "int64", device=device)
     shmem.atomic_add_at(bins, xp.asarray(keys[me]), 1, 0)

@@ -143,14 +143,14 @@ def test_ptr(device, direct, me, n, left, right):
     a = shmem.array(pattern(me, (4, 6)), device=device)
     assert_array_equal(host(shmem.ptr(a, me)), pattern(me, (4, 6)))
     theirs = shmem.ptr(a[::-1, 1::2], right)
-    if n > 1 and not direct:
-        assert theirs is None
-        return
-    assert_array_equal(host(theirs), pattern(right, (4, 6))[::-1, 1::2])
+    assert (theirs is not None) == (direct or n == 1)
+    if theirs is not None:
+        assert_array_equal(host(theirs), pattern(right, (4, 6))[::-1, 1::2])
     shmem.barrier_all()
-    theirs[0, 0] = -me
-    shmem.barrier_all()
-    assert host(a)[3, 1] == -left
+    if theirs is not None:
+        theirs[0, 0] = -me
+    reached = gathered(theirs is not None)
+    assert host(a)[3, 1] == (-left if reached[left] else pattern(me, (4, 6))[3, 1])
 
 
 def test_queries(me, n):

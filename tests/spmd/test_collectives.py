@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import pyshmem as shmem
 from pyshmem import _gpu
-from tests.spmd.helpers import host, scaled
+from tests.spmd.helpers import all_direct, host, scaled
 
 CALLS = ["broadcast", "collect", "fcollect", "alltoall", "reduce", "reduce_scatter"]
 UFUNCS = {
@@ -277,7 +277,7 @@ def test_calls_follow_each_other_with_no_barrier(device, xp, me, n):
 
 def test_seventy_thousand_collectives(device, xp, me, n):
     rounds = 20 if time_sliced(device) else scaled(70_000, 500)
-    if device == "cuda" and shmem.transport(0) != "direct":
+    if device == "cuda" and not all_direct(device):
         rounds = min(rounds, 2000)
     stamps = numpy.arange(rounds)
     sources, targets = xp.asarray(stamps * n + me), xp.empty(rounds, "int64")

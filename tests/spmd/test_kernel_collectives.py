@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 import pyshmem as shmem
-from tests.spmd.helpers import launch, scaled
+from tests.spmd.helpers import all_direct, launch, scaled
 from tests.spmd.test_collectives import PLACES, SCRATCH, UFUNCS, Checker, block_for, thinned, time_sliced
 
 pytestmark = pytest.mark.gpu
@@ -66,10 +66,10 @@ def test_kernels_and_the_host_take_turns(check):
         from_host(name, 40, "float32")
 
 
-def test_calls_follow_each_other_in_one_launch(direct, n):
+def test_calls_follow_each_other_in_one_launch(n):
     import cupy
 
-    rounds, threads = 2 if time_sliced("cuda") else scaled(14_000, 200) if direct else 50, 96
+    rounds, threads = 2 if time_sliced("cuda") else scaled(14_000, 200) if all_direct("cuda") else 50, 96
     a, word = shmem.empty(n * threads, "int64", device="cuda"), shmem.zeros(1, "int64", device="cuda")
     b, wrong = cupy.empty(n * threads, "int64"), cupy.zeros(1, "int32")
     launch("collectives.cu", "chain", 1, threads, shmem.device_ctx(), a, b, word, rounds, wrong)

@@ -111,6 +111,13 @@ def test_a_payload_is_never_stale(how):
     assert (stale.get()[0], sent.get()[0]) == (0, rounds)
 
 
+def test_a_fence_orders_stores_and_atomics():
+    words = zeros(200, "int64")
+    launch("fences", 2, 100, words)
+    shmem.barrier_all()
+    assert (words.get() == 8).all()
+
+
 def test_no_pe_leaves_a_barrier_early():
     import cupy
 

@@ -94,7 +94,7 @@ def test_exchanges_on_different_streams(device, xp):
 
 
 def test_a_halo_is_a_few_large_wqes(me, n, device):
-    if shmem.transport((me + 1) % n) == "direct" or n == 1:
+    if shmem.transport(me) == "direct" or n == 1:
         pytest.skip("no WQEs are posted")
     x = ops.shard(normal(0, (256, n, 64)), axis=1, device=device)
 

@@ -69,14 +69,16 @@ def test_a_payload_is_never_stale(device, xp, me, n, left, right, how):
         shmem.atomic_set(taken, arrived, left)
 
 
-def test_a_fence_orders_a_put_after_an_atomic(device, right):
+def test_a_fence_orders_puts_and_atomics(device, right):
     words = shmem.zeros(1000 if device == "cpu" else 20, "int64", device=device)
     for i in range(words.size):
         shmem.atomic_add(words[i : i + 1], 1000, right)
         shmem.fence()
         shmem.put(words[i : i + 1], 7, right)
+        shmem.fence()
+        shmem.atomic_inc(words[i : i + 1], right)
     shmem.barrier_all()
-    assert (host(words) == 7).all()
+    assert (host(words) == 8).all()
 
 
 def test_no_pe_leaves_a_barrier_early(me, n, left, right):

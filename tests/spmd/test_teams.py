@@ -26,9 +26,9 @@ def assert_members(team, members):
     assert [shmem.TEAM_WORLD.translate_pe(pe, team) for pe in range(shmem.n_pes())] == ranks
 
 
-def test_the_predefined_teams(direct, me, n):
+def test_the_predefined_teams(me, n):
     assert_members(shmem.TEAM_WORLD, range(n))
-    assert_members(shmem.TEAM_SHARED, range(n) if direct else [me])
+    assert_members(shmem.TEAM_SHARED, [pe for pe in range(n) if pe == me or shmem.transport(pe) == "direct"])
     for team in (shmem.TEAM_WORLD, shmem.TEAM_SHARED):
         with pytest.raises(ValueError):
             team.destroy()

@@ -113,6 +113,15 @@ extern "C" __global__ void stamps(Ctx ctx, long* slots, long* sources, u64* sent
   }
 }
 
+// Where stores reach a PE but atomics take a ring, only the fences keep these in order.
+extern "C" __global__ void fences(Ctx ctx, long* words) {
+  ctx.atomic_add(words + thread(), 1000, right(ctx));
+  ctx.fence();
+  ctx.p(words + thread(), 7, right(ctx));
+  ctx.fence();
+  ctx.atomic_inc(words + thread(), right(ctx));
+}
+
 extern "C" __global__ void barriers(Ctx ctx, long* words, long rounds, long* wrong) {
   for (long i = 1; i <= rounds; ++i) {
     if (threadIdx.x == blockDim.x - 1) ctx.p(words + i % 2, i, (ctx.my_pe() + i) % ctx.n_pes());

@@ -1,0 +1,142 @@
+// The network back end against a peer that we play by hand, over the sockets of a local link.
+#include <sys/socket.h>
+
+#include <cstring>
+#include <random>
+
+#include "csrc/network/links.h"
+#include "csrc/network/network.h"
+#include "expect.h"
+#include "rig.h"
+
+using namespace pyshmem::core;
+using Kind = Request::Kind;
+using Bytes = std::vector<char>;
+
+namespace {
+
+constexpr u64 kSecret = 0x0123456789abcdef;
+
+template <class T>
+void append(Bytes& bytes, const T& value) {
+  bytes.resize(bytes.size() + sizeof value);
+  std::memcpy(&bytes.back() + 1 - sizeof value, &value, sizeof value);
+}
+
+struct Bench {
+  Bench() {
+    EXPECT(!socketpair(AF_UNIX, SOCK_DGRAM, 0, in) && !socketpair(AF_UNIX, SOCK_DGRAM, 0, out));
+    network.emplace(open_local(in[0], {{0, out[0]}}), Party{0, 1, kSecret}, pe.health, heap.regions,
+                    loopback);
+  }
+
+  // Sends a message, and returns what comes back, if anything does.
+  Bytes exchange(const Bytes& message) {
+    EXPECT(send(in[1], message.data(), message.size(), 0) == ssize_t(message.size()));
+    while (network->poll(call)) {
+    }
+    return receive();
+  }
+
+  Bytes receive() {
+    Bytes bytes(kMessageBytes);
+    bytes.resize(std::max<ssize_t>(0, recv(out[1], bytes.data(), bytes.size(), MSG_DONTWAIT)));
+    return bytes;
+  }
+
+  bool untouched() const { return heap.bytes == Bytes(TestHeap::kBytes); }
+
+  LonePe pe{kPatienceNs};
+  Call call{"a test", pe.health};
+  TestHeap heap;
+  Loopback loopback{heap.regions};
+  int in[2], out[2];
+  std::optional<Network> network;
+};
+
+Bytes request(Kind kind, Keyed at, u32 bytes, u64 payload_words, u64 secret = kSecret) {
+  Bytes message;
+  append(message, MessageHeader{secret, 0, 77, false, Syndrome::None});
+  append(message, MessageEntry{at.address, at.key, bytes, kind, 0, {}});
+  message.resize(message.size() + 8 * payload_words, 1);
+  return message;
+}
+
+Syndrome verdict(const Bytes& reply) {
+  MessageHeader header;
+  EXPECT(reply.size() >= sizeof header);
+  std::memcpy(&header, reply.data(), sizeof header);
+  EXPECT(header.is_reply && header.ticket == 77);
+  return header.syndrome;
+}
+
+void bad_requests() {
+  Bench bench;
+  const Keyed good = bench.heap.remote(1024), last = bench.heap.remote(TestHeap::kBytes - 4);
+  const auto answer = [&](const Bytes& message) { return verdict(bench.exchange(message)); };
+  EXPECT(bench.exchange(request(Kind::Write, good, 8, 1, kSecret + 1)).empty());
+  EXPECT(answer(request(Kind::Write, {good.address, good.key ^ 1 << 20}, 8, 1)) == Syndrome::RemoteAccess);
+  EXPECT(answer(request(Kind::Write, {good.address, kProcessKey}, 8, 1)) == Syndrome::RemoteAccess);
+  EXPECT(answer(request(Kind::Write, last, 8, 1)) == Syndrome::RemoteAccess);
+  EXPECT(answer(request(Kind::Write, good, 16, 1)) == Syndrome::RemoteInvalidRequest);
+  EXPECT(answer(request(Kind::Read, good, kMessageBytes, 0)) == Syndrome::RemoteInvalidRequest);
+  EXPECT(answer(request(Kind::Atomic, good, 2, 5)) == Syndrome::RemoteInvalidRequest);
+  EXPECT(answer(request(Kind::Atomic, bench.heap.remote(1028), 8, 5)) == Syndrome::RemoteInvalidRequest);
+
+  // Whatever else a message says, a wrong key keeps it out.
+  std::mt19937 random(1);
+  for (int i = 0; i < 3000; ++i) {
+    Bytes message = request(Kind(random() % 5), {good.address, good.key + 512}, random() % 64, random() % 9);
+    message[sizeof(MessageHeader) - 8 + random() % 16] = random();
+    message.resize(message.size() - random() % 3);
+    bench.exchange(message);
+  }
+  EXPECT(bench.untouched() && !bench.pe.health.failed());
+  EXPECT(answer(request(Kind::Write, good, 8, 1)) == Syndrome::None && bench.heap.bytes[1031] == 1);
+}
+
+// Requests before a bad one go, and none after it.
+void bad_key_in_a_batch() {
+  Bench bench;
+  char word[8] = {1};
+  const Keyed good = bench.heap.remote(1024);
+  const Request write{Kind::Write, false, 8, good, {word, nullptr}, {}, {}, 0};
+  Request batch[] = {write, write, write};
+  batch[1].remote.key ^= 1 << 20;
+  batch[2].remote.address += 8;
+  const auto flight = bench.network->launch(0, batch);
+  EXPECT(!flight->advance(bench.call));
+  EXPECT(bench.exchange(bench.exchange(bench.receive())).empty());
+  const auto outcome = flight->advance(bench.call);
+  EXPECT(outcome && outcome->completed == 1 && outcome->syndrome == Syndrome::RemoteAccess);
+  EXPECT(bench.heap.bytes[1024] == 1 && bench.heap.bytes[1032] == 0);
+}
+
+// A reply that comes after its reader has given up, or is too short, lands nowhere.
+void bad_replies() {
+  Bench bench;
+  bench.heap.bytes[1024] = 5;
+  char word[8] = {};
+  Request read[] = {{Kind::Read, false, 8, bench.heap.remote(1024), {word, nullptr}, {}, {}, 0}};
+  EXPECT(!bench.network->launch(0, read)->advance(bench.call));
+  bench.exchange(bench.exchange(bench.receive()));
+  EXPECT(!word[0] && !bench.pe.health.failed());
+
+  const auto flight = bench.network->launch(0, read);
+  EXPECT(!flight->advance(bench.call));
+  Bytes reply = bench.exchange(bench.receive());
+  reply.pop_back();
+  bench.exchange(reply);
+  std::optional<Outcome> outcome;
+  while (!(outcome = flight->advance(bench.call))) give_way();
+  EXPECT(!word[0] && outcome->syndrome == Syndrome::BadResponse && bench.pe.health.failed());
+}
+
+}  // namespace
+
+int main() {
+  bad_requests();
+  bad_key_in_a_batch();
+  bad_replies();
+  std::puts("passed");
+}
