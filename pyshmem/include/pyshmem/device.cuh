@@ -161,7 +161,7 @@ class Ctx : core::Router {
       while (!core::holds(acquire(ivar), cmp, value)) {
         if (!spin.again()) return false;
       }
-      return healthy & catch_up();
+      return catch_up() && healthy;
     });
   }
 
