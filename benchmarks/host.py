@@ -11,10 +11,9 @@ import numpy as np
 import harness
 import pyshmem as shmem
 from harness import WORLD, Case, Options, Trial, check, size_label, stamp
-from host_sides import WINDOW, MpiRma, MpiSendRecv, Pyshmem
+from host_sides import WINDOW, MpiRma, MpiSendRecv, Pyshmem, Side
 from report import Unit
 
-Side = Pyshmem | MpiRma
 LARGE = 4 << 20
 SIZES = (8, 64, 512, 4 << 10, 32 << 10, 256 << 10, LARGE)
 IDLE_SECONDS = 0.02  # long enough for the engine to stop spinning
@@ -85,7 +84,7 @@ def fetch_add(side: Side, rounds: int) -> float:
     return seconds / rounds * 1e6
 
 
-def ping_pong(side: Side, rounds: int) -> float:
+def ping_pong(side: Pyshmem | MpiRma, rounds: int) -> float:
     values = range(first := stamp(), first + rounds)
     seconds = timed(side, lambda: side.ping_pong(values), everyone=True)
     check(side.symmetric[0] == values[-1], "ping-pong payload")

@@ -5,6 +5,7 @@ loop on both sides, so a loop holds the calls alone.
 """
 
 from itertools import repeat
+from typing import Protocol
 
 import numpy as np
 from mpi4py import MPI
@@ -17,6 +18,18 @@ Words = NDArray[np.int64]
 PEER = 1 - WORLD.rank
 WINDOW = 64  # puts in flight, in the bandwidth and message-rate cases
 POLLS = 10**8
+
+
+class Side(Protocol):
+    symmetric: Words
+    private: Words
+
+    def synchronize(self) -> None: ...
+    def put(self, words: int, rounds: int) -> None: ...
+    def put_windows(self, words: int, rounds: int) -> None: ...
+    def get(self, words: int, rounds: int) -> None: ...
+    def fetch_add(self, rounds: int) -> int: ...
+    def barrier(self, rounds: int) -> None: ...
 
 
 class Pyshmem:
@@ -73,10 +86,13 @@ class MpiRma:
     """MPI at its best: memory that MPI allocated, one passive epoch, and messages described in advance."""
 
     def __init__(self, words: int) -> None:
-        self._window = MPI.Win.Allocate(8 * words, 8, comm=WORLD)
+        self._window = self._open(words)
         self._window.Lock_all(MPI.MODE_NOCHECK)
         self.symmetric: Words = np.asarray(self._window.tomemory()).view(np.int64)
         self.private: Words = np.zeros(words, np.int64)
+
+    def _open(self, words: int) -> MPI.Win:
+        return MPI.Win.Allocate(8 * words, 8, comm=WORLD)
 
     def close(self) -> None:
         self._window.Unlock_all()

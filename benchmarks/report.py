@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-Unit = Literal["us", "% core", "GB/s", "M/s"]
+Unit = Literal["us", "ms", "MiB", "% core", "GB/s", "M/s"]
 RATES = ("GB/s", "M/s")  # where more is better
 
 _COLUMNS = "{:<46} {:>6} {:>13} {:>13} {:<14} {:>7} {:>8} {}"

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import libfabric_peer
 import report
 from pyshmem._cli import gpus
 
@@ -37,6 +38,25 @@ HOST = {
     "histogram": Part("histogram.py"),
     "host-idle": Part("idle.py", ("cpu",)),
 }
+MPI_ON_TCP = {
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,tcp",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+    "OMPI_MCA_osc": "^sm,ucx",
+    "OMPI_MCA_coll": "^sm",
+    MPI_YIELDS: "0",
+    "MPIR_CVAR_NOLOCAL": "1",  # MPICH's, from here on
+    "MPIR_CVAR_CH4_NETMOD": "ofi",
+    "FI_PROVIDER": "tcp,ofi_rxm",
+    "FI_TCP_IFACE": "lo",
+}
+# Only a process's first init loads the libraries, so each of these is a job.
+SCALE = {
+    f"scale-{pes}{suffix}": Part("scale.py", (group,), pes=pes, env={MPI_YIELDS: "1"})
+    for suffix, group in (("", "one-host"), ("-hosts", "many-hosts"))
+    for pes in (2, 8, 32)
+}
+NETWORK = {"fabric": Part("fabric.py", env=MPI_ON_TCP), **SCALE}
 # NVSHMEM supports waiting kernels only if the shares of the PEs on a GPU add up to at most 100%.
 GPU_SUM = {
     "gpu-sum-2": Part("gpu_sum.py", ("small",), gpu_share=50, nvshmem=True),
@@ -53,8 +73,14 @@ GPU = {
     **GPU_SUM,
     "gpu-idle": Part("idle.py", ("cuda",)),
 }
-PARTS = HOST | GPU
-SUITES = {"cpu": list(HOST), "gpu": list(GPU), "gpu-sum": list(GPU_SUM)}
+PARTS = HOST | NETWORK | GPU
+SUITES = {
+    "cpu": list(HOST),
+    "network": list(NETWORK),
+    "scale": list(SCALE),
+    "gpu": list(GPU),
+    "gpu-sum": list(GPU_SUM),
+}
 
 
 def run(part: Part, arguments: list[str], limit: float) -> tuple[list[report.Row], str | None]:
@@ -84,6 +110,19 @@ def run(part: Part, arguments: list[str], limit: float) -> tuple[list[report.Row
         return report.load(output) if output.exists() else [], failure
 
 
+def possible_suites() -> list[str]:
+    suites = ["cpu"]
+    if libfabric_peer.can_build():
+        suites.append("network")
+    else:
+        print("# The network parts do not run without g++ and libfabric's headers (Debian: libfabric-dev).")
+    if gpus.visible():
+        suites.append("gpu")
+    else:
+        print("# No GPU was found, so the GPU parts do not run.")
+    return suites
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join([*SUITES, *PARTS])}; default: all")
@@ -93,10 +132,7 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := [name for name in options.parts if name not in SUITES | PARTS]:
         parser.error(f"no such part: {', '.join(unknown)}")
-    chosen = options.parts or ["cpu", "gpu"]
-    if not options.parts and not gpus.visible():
-        print("# No GPU was found, so only the CPU parts run.")
-        chosen = ["cpu"]
+    chosen = options.parts or possible_suites()
 
     rows, failures = [], []
     arguments = ["--quick"] if options.quick else []

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.nvrtc import compile_source
-from tests.support import run_job
+from tests.support import missing, run_job
 
 ROOT = Path(__file__).resolve().parent.parent
 BENCHMARKS = ROOT / "benchmarks"
@@ -34,6 +34,17 @@ def test_the_host_benchmarks_run(tmp_path):
     assert rows["histogram direct: bins on both PEs"]["peer_name"] == "numpy.add.at"
     assert any(name.startswith("8 PEs on ") and name.endswith("barrier") for name in rows)
     assert all(name in result.stdout for name in rows)
+
+
+def test_the_network_benchmarks_run(tmp_path):
+    if not runpy.run_path(str(BENCHMARKS / "libfabric_peer.py"))["can_build"]():
+        missing("libfabric-dev is not installed")
+    result = run("fabric", "scale-2-hosts", "--quick", "--json", tmp_path / "rows.json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    rows = {row["name"]: row for row in json.loads((tmp_path / "rows.json").read_text())}
+    assert rows["fabric: 1 MiB put + quiet"]["peer_name"] == "bare libfabric"
+    assert rows["fabric and MPI: fetch-add"]["peer_name"] == "mpi4py on TCP"
+    assert rows["2 PEs on 2 hosts: memory, all connected"]["ours"]["median"] > 0
 
 
 def test_a_wrong_result_fails_the_benchmark(tmp_path):
