@@ -1,16 +1,118 @@
 """The verbs and mlx5 transports in real jobs, on the stand-in NIC of tests/standin."""
 
+import ctypes
+import re
 import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.native.build import gxx
 from tests.standin.build import library
-from tests.support import run
+from tests.support import has_gpu, run
+from tests.test_suite import HOSTILE, run_suite
 
 
 def nic(*switches):
     return {"PYSHMEM_TEST_RDMA_LIBRARY": library(), "PYSHMEM_TEST_RDMA": ",".join(switches)}
+
+
+def run_on_nic(n, transport, device, names, *switches, **env):
+    """Runs files of tests/spmd. Returns the names of what the NICs have counted."""
+    # pytest would keep the library's words to itself if it captured the descriptors.
+    files = ["--capture=sys", *(f"tests/spmd/test_{name}.py" for name in names.split())]
+    job = run_suite(n, transport, device, files=files, least=15, **nic("counts", *switches), **env)
+    return set(re.findall(r"stand-in NIC counted \d+ (.*)", job.stderr))
+
+
+def test_mlx5():
+    assert "WQEs" in run_on_nic(2, "mlx5", "cpu", "rma atomics atomics_nbi contexts queue_pair teams")
+
+
+def test_verbs():
+    counted = run_on_nic(2, "verbs", "cpu", "rma atomics atomics_nbi queue_pair")
+    assert "RC queue pairs" in counted and "WQEs" not in counted
+
+
+def test_auto_takes_verbs_between_hosts_on_lossy_ethernet():
+    counted = run_on_nic(
+        3, "auto", "cpu", "atomics contexts", "roce", "lossy", PYSHMEM_TEST_HOST_PES=2, **HOSTILE
+    )
+    assert {"RC queue pairs", "datagrams lost or doubled"} <= counted
+
+
+# A switch, the transport, and what init must say.
+REFUSALS = {
+    ("port-down", "verbs"): "TransportError: .* no port is active among mlx5_0:1; check the cable",
+    ("memlock=65536", "verbs"): "MemoryError: .*cannot register .* `ulimit -l`",
+    ("not-mlx5", "mlx5"): "TransportError: .* needs a ConnectX-4 .* other_0:1; use the verbs transport",
+    ("no-atomics", "mlx5"): "TransportError: .*IBV_ATOMIC_HCA.* use the verbs transport",
+    ("deaf-doorbell", "mlx5"): "TransportError: .*self-test .* inline write .* did not answer the doorbell",
+    ("lost-writes", "mlx5"): "TransportError: .*self-test .* inline write .* writes do not reach memory",
+    ("swapped-atomics", "mlx5"): "TransportError: .*self-test .* fetch-add .* the other byte order",
+    ("no-masked-atomics", "mlx5"): "TransportError: .*self-test .* 4-byte masked add .* lacks masked atomics",
+}
+
+
+@pytest.fixture(scope="module")
+def attempts():
+    """All at once, because the self-test waits seconds for what will never come."""
+    library()
+
+    def attempt(case):
+        switch, transport = case
+        program = f"import pyshmem; pyshmem.init(transport={transport!r})"
+        return run([sys.executable, "-c", program], **nic(switch))
+
+    with ThreadPoolExecutor(len(REFUSALS)) as pool:
+        return dict(zip(REFUSALS, pool.map(attempt, REFUSALS), strict=True))
+
+
+@pytest.mark.parametrize("case", REFUSALS, ids=lambda case: case[0])
+def test_init_explains_an_unfit_nic(attempts, case):
+    result = attempts[case]
+    assert result.returncode == 1 and re.search(REFUSALS[case], result.stderr), result.stderr
+
+
+@pytest.fixture
+def gpu():
+    if not has_gpu():
+        pytest.skip("no GPU")
+
+
+def exports_dma_buf():
+    driver, supported, attribute = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), 124
+    assert driver.cuInit(0) == 0 and driver.cuDeviceGetAttribute(ctypes.byref(supported), attribute, 0) == 0
+    return supported.value
+
+
+@pytest.mark.parametrize("doorbell", ["gpu", "cpu"])
+def test_gpu_mlx5(gpu, doorbell):
+    # A hostile job takes the GPU for one that needs the consistency operation.
+    switches, env = (["mapped-uar"], {}) if doorbell == "gpu" else ([], HOSTILE)
+    names = "kernels kernel_queue_pair streams atomics"
+    counted = run_on_nic(2, "mlx5", "cuda", names, *switches, PYSHMEM_DOORBELL=doorbell, **env)
+    assert {"WQEs", "reads of GPU memory", "writes to GPU memory"} <= counted
+
+
+@pytest.mark.parametrize(
+    ("way", "switches"),
+    [("dma-buf", []), ("peer-memory", ["no-dmabuf"]), ("staging", ["no-dmabuf", "no-peermem"])],
+    ids=["dma-buf", "peer-memory", "staging"],
+)
+def test_gpu_verbs(gpu, way, switches):
+    if way == "dma-buf" and not exports_dma_buf():
+        pytest.skip("the GPU's driver exports no dma-buf")
+    counted = run_on_nic(2, "verbs", "cuda", "kernels atomics", *switches)
+    direct = {"dma-buf regions", "peer-memory regions", "writes to GPU memory"}
+    assert counted & direct == (set() if way == "staging" else {f"{way} regions", "writes to GPU memory"})
+
+
+def test_gpu_memory_out_of_reach_is_explained_on_mlx5(gpu):
+    program = "import pyshmem; pyshmem.init(); pyshmem.zeros(1, device='cuda')"
+    job = run([sys.executable, "-c", program], PYSHMEM_TRANSPORT="mlx5", **nic("no-dmabuf", "no-peermem"))
+    assert job.returncode and re.search("cannot reach GPU memory .* nvidia-peermem", job.stderr), job.stderr
 
 
 @pytest.fixture(scope="module")

@@ -18,6 +18,7 @@ def run_suite(n, transport, device, *flags, files=("tests/spmd",), least=100, **
     assert job.returncode == 0, job.stderr + job.stdout
     passed = re.findall(r"(\d+) passed", job.stdout)
     assert len(passed) == n and min(map(int, passed)) > least, job.stdout
+    return job
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,9 @@ def test_dump_shows_what_was_posted(right):
     assert [(w.index - small.index) % 65536 for w in wqes] == [0, 1, 2, 3, 4, 6, 7, 8, 9]
     assert [w.fence for w in wqes] == [w is write for w in wqes]
     assert (small.op, small.inline, small.signaled) == ("write", (0x1122).to_bytes(8, "little"), False)
-    assert (read.op, read.length, read.laddr, read.signaled) == ("read", 800, local.ctypes.data, True)
+    assert (read.op, read.length, read.signaled) == ("read", 800, True)
+    # A NIC reaches only registered memory, so there the data passes through a buffer.
+    assert (read.laddr == local.ctypes.data) == (shmem.transport(right) != "mlx5")
     assert (write.raddr - read.raddr, write.length, write.inline) == (80, 720, None)
     assert (add.op, add.operand) == ("fetch_add", 2**64 - 1)
     assert (masked.op, masked.operand, masked.mask, masked.compare_mask) == ("masked_compare_swap", 6, 6, 0)
