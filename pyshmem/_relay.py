@@ -33,13 +33,12 @@ class Relay:
         own = {interface: own[interface]} if interface in own else {k: own[k] for k in own if k != "lo"}
         with socket.socket() as listener:
             try:
-                addresses, port, secret = world.gather(
-                    lambda: _listen(listener, own) if world.me == 0 else None
-                )[0]  # type: ignore[misc]
+                card = world.gather(lambda: _listen(listener, own) if world.me == 0 else None)[0]
+                assert card
+                world.gather(lambda: self._connect(world.me, own, *card) if world.me in firsts[1:] else None)
                 world.gather(
-                    lambda: world.me in firsts[1:] and self._connect(world.me, own, addresses, port, secret)
+                    lambda: self._accept(listener, set(firsts[1:]), card[2]) if world.me == 0 else None
                 )
-                world.gather(lambda: world.me == 0 and self._accept(listener, set(firsts[1:]), secret))
             except BaseException:
                 self.close()
                 raise

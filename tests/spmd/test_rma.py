@@ -220,9 +220,10 @@ def test_stats(device, xp, direct, right):
     shmem.put(a, local, right)
     shmem.get(local[:100], a[:100], right)
     shmem.quiet()
-    shmem.barrier_all()
     counts = counted(before)
-    assert (counts["bytes_put"], counts["bytes_got"]) == (4096, 800) and counts["quiets"] >= 2
+    shmem.barrier_all()
+    assert (counts["bytes_put"], counts["bytes_got"]) == (4096, 800)
+    assert 1 <= counts["quiets"] < counted(before)["quiets"]
     for name in ("wqes", "doorbells", "cqes"):
         assert (counts[name] == 0) if direct else (counts[name] >= 2)
 
