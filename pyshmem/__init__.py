@@ -3,6 +3,11 @@
 Importing starts nothing: no MPI, no CUDA, no thread. `init()` starts this PE.
 """
 
+from . import _cli
+
+if _cli.started_as_doctor():  # It has to run where the imports below fail or crash.
+    raise SystemExit(_cli.main())
+
 from . import _core
 from ._add_at import atomic_add_at
 from ._arrays import array, empty, free, full, new_signal, ones, zeros

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -9,7 +10,17 @@ from collections.abc import Sequence
 COMMANDS = {
     "run": ("pyshmem._cli.run", "start a program on several PEs"),
     "demo": ("pyshmem._demo", "filter a photograph and attend over its patches, across PEs"),
+    "doctor": ("pyshmem._doctor", "say what works on this machine, and how to mend what does not"),
 }
+
+
+def started_as_doctor() -> bool:
+    """Whether this process is `pyshmem doctor` or `python -m pyshmem doctor`."""
+    if sys.argv[1:2] != ["doctor"]:
+        return False
+    if sys.argv[0] == "-m":  # as it is while Python imports the module's package
+        return sys.orig_argv[-len(sys.argv)] in ("pyshmem", "-mpyshmem")
+    return os.path.basename(sys.argv[0]) == "pyshmem"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     options = parser.parse_args(arguments[:1])  # the rest belongs to the command
     if options.version:
-        print("pyshmem", _version())
+        print("pyshmem", version())
         return 0
     if options.command is None:
         parser.error(f"name a command: {', '.join(COMMANDS)}")
@@ -32,8 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _version() -> str:
-    from importlib import metadata  # slow to import, and no other command needs it
+def version() -> str:
+    from importlib import metadata  # slow to import, and a job does not need it
 
     try:
         return metadata.version("pyshmem-rdma")

@@ -73,20 +73,20 @@ def test_options_end_where_the_program_begins(start):
 def test_mpirun_matches_the_library(library, folder, program, monkeypatch):
     banners = {"a": HYDRA, "b": OPEN_MPI_4, "c": OPEN_MPI_5}
     paths = {name: program(f"{name}/mpirun", banner) for name, banner in banners.items()}
-    monkeypatch.setattr(mpirun, "_library", lambda: (library, []))
+    monkeypatch.setattr(mpirun, "library", lambda: mpirun.Library("", library, []))
     assert mpirun.command(2)[0] == paths[folder]
 
 
 def test_the_environments_mpirun_comes_before_path(program, monkeypatch):
     program("system/mpirun", HYDRA)
     own = program("environment/mpiexec", HYDRA)
-    monkeypatch.setattr(mpirun, "_library", lambda: ("MPICH", []))
+    monkeypatch.setattr(mpirun, "library", lambda: mpirun.Library("", "MPICH", []))
     assert mpirun.command(3) == [own, "-n", "3"]
 
 
 def test_only_the_wrong_mpirun(program, monkeypatch, capsys):
     wrong = program("bin/mpirun", OPEN_MPI_4)
-    monkeypatch.setattr(mpirun, "_library", lambda: ("Open MPI 5", []))
+    monkeypatch.setattr(mpirun, "library", lambda: mpirun.Library("", "Open MPI 5", []))
     assert main(["run", "-n", "2", __file__]) == 1
     message = capsys.readouterr().err
     assert "mpi4py loads Open MPI 5" in message

@@ -1,0 +1,1 @@
+"""Scripts that the doctor runs, each in a process of its own. Nothing imports them."""
