@@ -10,7 +10,7 @@ from pathlib import Path
 
 SOURCE = Path(__file__).resolve().with_suffix(".cpp")
 CACHE = SOURCE.parent.parent / "build" / "benchmarks"
-OPTIONS = ["-std=c++20", "-O2", "-shared", "-fPIC", "-lfabric"]
+OPTIONS = ["-std=c++20", "-O2", "-shared", "-fPIC", "-l:libfabric.so.1"]
 BUILD_SECONDS = 120
 
 SIGNATURES: dict[str, tuple[type | None, list[type]]] = {

@@ -29,7 +29,9 @@ def test_ring(direct, me, left, threads):
     assert_array_equal(dst.get(), pattern(left, dst.size))
     if not direct:
         counts = counted(before)
-        assert counts["wqes"] >= 2 and (counts["doorbells"], counts["bytes_put"]) == (1, dst.nbytes)
+        assert counts["wqes"] >= 2 and counts["bytes_put"] == dst.nbytes
+        # Waits may ring for consistency operations.
+        assert counts["doorbells"] == 1 or shmem.transport(me) == "mlx5"
 
 
 @pytest.mark.parametrize(

@@ -216,6 +216,7 @@ def test_threads(device, xp, me, left, right):
 
 def test_stats(device, xp, direct, right):
     a, local = shmem.zeros(512, device=device), xp.zeros(512)
+    shmem.quiet()  # the flags of the allocation's barriers
     before = shmem.stats()
     shmem.put(a, local, right)
     shmem.get(local[:100], a[:100], right)
