@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
+from . import _core
 from ._errors import TransportError
 
 T = TypeVar("T")
@@ -87,6 +88,7 @@ def abort(status: int) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     if world := _shared_world():
+        _core.limit_abort(status, at_exit=False)
         world.Abort(status)
     os._exit(status)
 
@@ -97,3 +99,4 @@ def abort_at_exit(status: int) -> None:
         from mpi4py.run import set_abort_status
 
         set_abort_status(status)
+        _core.limit_abort(status, at_exit=True)

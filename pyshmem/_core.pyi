@@ -152,6 +152,7 @@ class GpuRoute(enum.Enum):
 
 _Card: TypeAlias = tuple[Any, ...]  # a chunk's keys
 
+def limit_abort(status: int, at_exit: bool) -> None: ...
 def team_offset(slot: int, /) -> int: ...
 
 class Device:

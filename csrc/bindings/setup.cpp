@@ -4,6 +4,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <chrono>
+#include <cstdlib>
+#include <thread>
+
 #include "operand.h"
 #include "refs.h"
 
@@ -143,6 +147,21 @@ void bind_runtime(nb::class_<Runtime>& runtime) {
       });
 }
 
+// MPI_Abort waits for the launcher to kill the process, which it cannot do across a broken link. The wait
+// begins now, or once Python has ended.
+void limit_abort(int status, bool at_exit) {
+  static int exit_status;
+  exit_status = status;
+  const auto count_down = [] {
+    std::thread([] {
+      std::this_thread::sleep_for(std::chrono::seconds(3));
+      std::_Exit(exit_status);
+    }).detach();
+  };
+  if (!at_exit) return count_down();
+  Py_AtExit(count_down);  // runs before mpi4py's, which came first
+}
+
 }  // namespace
 
 void bind_setup(nb::module_& module) {
@@ -157,6 +176,7 @@ void bind_setup(nb::module_& module) {
   bind_network(runtime);
   module.def("activate", Current::set, "runtime"_a.none());
   module.def("gpu_reserved_bytes", GpuLayout::bytes);
+  module.def("limit_abort", limit_abort, "status"_a, "at_exit"_a);
   module.def("team_offset", Team::offset);
   module.attr("MAX_PES") = kMaxPes;
   module.attr("WINDOW_ALIGNMENT") = kWindowAlignment;
