@@ -87,11 +87,16 @@ def _boot_script(steps):
 def _boot(out, limit):
     """Runs the guest until it powers off, and returns what its console showed."""
     # Emulation, because /dev/kvm may exist and yet not work, as it does in some virtual machines.
+    # A plain processor and fixed addresses, because vector instructions are slow to emulate, and code that
+    # moves is translated again.
     command = [
-        *("qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "3G", "-no-reboot"),
+        *("qemu-system-x86_64", "-accel", "tcg", "-cpu", "Nehalem", "-smp", "2", "-m", "3G", "-no-reboot"),
         *("-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio"),
         *("-kernel", IMAGE / "vmlinuz", "-initrd", IMAGE / "initrd"),
-        *("-append", "console=ttyS0 quiet panic=-1 mitigations=off"),
+        *(
+            "-append",
+            "console=ttyS0 quiet panic=-1 mitigations=off norandmaps",
+        ),
         *("-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"),
         *("-virtfs", f"local,path={out},mount_tag=out,security_model=none"),
     ]

@@ -30,12 +30,13 @@ echo ready
 read -r _
 """
 
-# Like ssh, it passes on neither the environment nor the working folder.
+# Like ssh, it passes on neither the environment nor the working folder, and outlives the far side.
 SSH = """#!/bin/sh
 while case $1 in -*) true ;; *) false ;; esac; do shift; done
 holder=$(cat "$(dirname "$0")/$1.pid") || exit 255
 shift
-exec nsenter --target "$holder" {namespaces} env -i PATH=/usr/bin:/bin HOME="$HOME" sh -c "$*"
+nsenter --target "$holder" {namespaces} env -i PATH=/usr/bin:/bin HOME="$HOME" sh -c "$*"
+exit $(($? > 128 ? 255 : $?))
 """
 
 
