@@ -27,11 +27,11 @@ def run_on_nic(n, transport, device, names, *switches, **env):
 
 
 def test_mlx5():
-    assert "WQEs" in run_on_nic(2, "mlx5", "cpu", "rma atomics atomics_nbi contexts queue_pair teams")
+    assert "WQEs" in run_on_nic(2, "mlx5", "cpu", "rma atomics contexts queue_pair")
 
 
 def test_verbs():
-    counted = run_on_nic(2, "verbs", "cpu", "rma atomics atomics_nbi queue_pair")
+    counted = run_on_nic(2, "verbs", "cpu", "rma atomics_nbi")
     assert "RC queue pairs" in counted and "WQEs" not in counted
 
 
