@@ -78,8 +78,8 @@ def _start(world: _bootstrap.World, cast: _hello.Cast) -> _job.Job:
         network = _network.start(world, cast, runtime, relay)
         growth.publish(runtime, first, sparse=False)
         growth.add(runtime, reserved - first, sparse=True)
-        # Also keeps every PE from addressing another that has not yet committed the chunks.
-        world.gather(runtime.self_test if network == "mlx5" else lambda: None)
+        world.gather(lambda: None)  # No PE may address another that has not committed the chunks.
+        _network.check(world, cast, runtime, network)
         undo.pop_all()
     heap = SymmetricHeap(dataclasses.replace(growth, gather=gather), runtime, reserved)
     return _job.Job(world.me, world.n, cast, network, mesh, relay, runtime, {"cpu": heap})

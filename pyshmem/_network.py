@@ -1,10 +1,14 @@
 """Chooses the transport that crosses a network, and opens it."""
 
+import contextlib
+
 from . import _core, _nics
 from ._bootstrap import World
-from ._errors import TransportError
+from ._errors import Error, TransportError
 from ._hello import Cast
 from ._relay import Relay
+
+_REACH_NS = 30 * 10**9
 
 
 def start(world: World, cast: Cast, runtime: _core.Runtime, relay: Relay) -> str | None:
@@ -14,7 +18,7 @@ def start(world: World, cast: Cast, runtime: _core.Runtime, relay: Relay) -> str
         return None
     name, routes = settings.transport, [""] * world.n
     if name == "auto":
-        name = "verbs" if all(world.gather(_has_rdma)) else "fabric"
+        name = "verbs" if all(world.gather(_nics.available)) else "fabric"
     if name == "fabric":
         routes = world.gather(relay.interface)
 
@@ -39,8 +43,24 @@ def start(world: World, cast: Cast, runtime: _core.Runtime, relay: Relay) -> str
     return name
 
 
-def _has_rdma() -> bool:
-    try:
-        return any(port["active"] for port in _core.verbs_ports())
-    except TransportError:
-        return False
+def check(world: World, cast: Cast, runtime: _core.Runtime, name: str | None) -> None:
+    """Collective, once all PEs can be addressed. Finds now what would later look like a hang."""
+    if name == "mlx5":
+        world.gather(runtime.self_test)
+    if any(cast.hosts):
+        world.gather(lambda: _reach_next_host(world.me, cast, runtime, name))
+
+
+def _reach_next_host(me: int, cast: Cast, runtime: _core.Runtime, name: str | None) -> None:
+    firsts = sorted(set(cast.hosts))
+    next_host = firsts[(firsts.index(cast.hosts[me]) + 1) % len(firsts)]
+    theirs = [pe for pe, host in enumerate(cast.hosts) if host == next_host]
+    pe, link = theirs[cast.neighbours.index(me) % len(theirs)], runtime.link_description
+    with contextlib.suppress(Error):
+        if runtime.reaches(pe, min(max(cast.settings.timeout_ns or _REACH_NS, _REACH_NS // 6), _REACH_NS)):
+            return
+    advice = "PYSHMEM_INTERFACE" if name == "fabric" else "PYSHMEM_NIC and PYSHMEM_GID_INDEX"
+    raise TransportError(
+        f"PE {me} cannot reach PE {pe} over {name!r} ({link}). Check {advice}, and any firewall"
+        + ("" if name == "fabric" else ", or set PYSHMEM_TRANSPORT=fabric")
+    )

@@ -18,7 +18,9 @@ from ._errors import TransportError
 
 _SIOCGIFADDR = 0x8915
 _CONNECT_SECONDS = 5.0
-_ACCEPT_SECONDS = 20.0
+_ACCEPT_SECONDS = 40.0
+# A host that has lost power hangs up on nobody. These notice it in 90 s.
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 6}
 _SEND_DEADLINE = struct.pack("ll", 1, 0)
 _ADVICE = "set PYSHMEM_INTERFACE to a network that all hosts share"
 
@@ -35,16 +37,24 @@ class Relay:
             try:
                 card = world.gather(lambda: _listen(listener, own) if world.me == 0 else None)[0]
                 assert card
-                world.gather(lambda: self._connect(world.me, own, *card) if world.me in firsts[1:] else None)
+                # In one step, since the listener's backlog may be shorter than the list of hosts.
                 world.gather(
-                    lambda: self._accept(listener, set(firsts[1:]), card[2]) if world.me == 0 else None
+                    lambda: (
+                        self._accept(listener, set(firsts[1:]), card[2])
+                        if world.me == 0
+                        else self._connect(world.me, own, *card)
+                        if world.me in firsts
+                        else None
+                    )
                 )
             except BaseException:
                 self.close()
                 raise
         for line in self._sockets.values():
             line.settimeout(None)
-            line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            for option, value in {socket.TCP_NODELAY: 1, **_KEEPALIVE}.items():
+                line.setsockopt(socket.IPPROTO_TCP, option, value)
+            line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             line.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_DEADLINE)
 
     def descriptors(self) -> dict[int, int]:
@@ -78,7 +88,7 @@ class Relay:
         deadline = time.monotonic() + _ACCEPT_SECONDS
         while awaited and (left := deadline - time.monotonic()) > 0:
             listener.settimeout(left)
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(TimeoutError, ConnectionError):
                 line, _ = listener.accept()
                 pe = _caller(line, secret)
                 if pe in awaited:
@@ -100,8 +110,8 @@ def _listen(listener: socket.socket, own: dict[str, str]) -> tuple[list[str], in
 
 
 def _caller(line: socket.socket, secret: bytes) -> int:
-    """Every PE has spoken by now, so a silent caller is a stranger: -1."""
-    line.settimeout(1.0)
+    """The PE that has connected, or -1 for a stranger."""
+    line.settimeout(_CONNECT_SECONDS)
     try:
         hello = line.recv(len(secret) + 4)
     except OSError:

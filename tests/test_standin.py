@@ -104,7 +104,9 @@ def test_gpu_mlx5(gpu, doorbell):
 def test_gpu_verbs(gpu, way, switches):
     if way == "dma-buf" and not exports_dma_buf():
         pytest.skip("the GPU's driver exports no dma-buf")
-    counted = run_on_nic(2, "verbs", "cuda", "kernels atomics", *switches)
+    counted = run_on_nic(
+        2, "verbs", "cuda", "kernels atomics", *switches, **(HOSTILE if way == "peer-memory" else {})
+    )
     direct = {"dma-buf regions", "peer-memory regions", "writes to GPU memory"}
     assert counted & direct == (set() if way == "staging" else {f"{way} regions", "writes to GPU memory"})
 

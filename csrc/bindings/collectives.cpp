@@ -1,4 +1,6 @@
 // The collective calls.
+#include <nanobind/stl/string.h>
+
 #include <utility>
 
 #include "collective_arguments.h"
@@ -211,6 +213,11 @@ nb::object sync_all() {
 }  // namespace
 
 void bind_collectives(nb::module_& module) {
+  module.def("agree_on_stream", [](nb::handle team, const std::string& description) {
+    const Current runtime = Current::healthy();
+    launch(*runtime, description.c_str(), *find_team(team.ptr()),
+           CollectiveCall(Collective::Nothing, Signature(description)), false);
+  });
   [&]<size_t... I>(std::index_sequence<I...>) {
     (define_variant<I>(module), ...);
   }(std::make_index_sequence<std::size(kVariants)>());

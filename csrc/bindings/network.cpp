@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "../calls/inquiry.h"
 #include "../calls/self_test.h"
 #include "../network/links.h"
 #include "refs.h"
@@ -58,6 +59,16 @@ void bind_network(nb::class_<Runtime>& runtime) {
              std::vector<int> pes;
              for (const auto& [pe, socket] : outboxes) pes.push_back(pe);
              self.job.nic.detour(open_local(inbox, outboxes), party_of(self, secret), pes);
+           })
+      .def("reaches",
+           [](Runtime& self, int pe, u64 patience_ns) {
+             bool answered;
+             self.run("init", [&](Call& call) {
+               answered =
+                   inquire(call, self.job.context.path, {pe}, call.health.own().finished, patience_ns)[0]
+                       .has_value();
+             });
+             return answered;
            })
       .def("self_test",
            [](Runtime& self) {

@@ -5,7 +5,7 @@
 namespace pyshmem::core {
 namespace {
 
-constexpr u64 kPatienceNs = 2'000'000'000;
+constexpr u64 kNsPerConnection = 10'000'000;  // Other PEs may be making as many meanwhile.
 
 // Returns where the read ends in the ring, or 0 if posting it would mean waiting.
 u64 ask(Call& call, Queue& queue, const Heap& heap, char* answer, const void* address, u32 bytes) {
@@ -19,7 +19,8 @@ u64 ask(Call& call, Queue& queue, const Heap& heap, char* answer, const void* ad
 }  // namespace
 
 std::vector<const void*> inquire(Call& call, HostPath& path, const std::vector<int>& pes, const void* address,
-                                 u32 bytes) {
+                                 u32 bytes, u64 patience_ns) {
+  patience_ns += pes.size() * kNsPerConnection;
   const Heap& heap = path.heap();
   std::vector<const void*> answers(pes.size());
   std::vector<u64> asked(pes.size());
@@ -33,7 +34,7 @@ std::vector<const void*> inquire(Call& call, HostPath& path, const std::vector<i
       if (!asked[i]) asked[i] = ask(call, queue, heap, answer, address, bytes);
       if (asked[i] && queue.ring()->poll(&call, Lanes(0), asked[i]) == Ring::kReached) answers[i] = answer;
     }
-    if (!std::ranges::count(answers, nullptr) || call.health.stopped() || clock_ns() - start > kPatienceNs)
+    if (!std::ranges::count(answers, nullptr) || call.health.stopped() || clock_ns() - start > patience_ns)
       return answers;
     path.assist(call);
   }

@@ -48,6 +48,7 @@ ChunkCard Nic::enroll(const Heap& heap, u64 bytes, bool sparse, u32 random, cons
       [&](Link& link) { return link.enroll(heap.base() + heap.bytes(), bytes, true, gpu); });
   if (!enrolled_) return card;
   card.gateway = {enrolled_->remote, true, gpu && lagging(*gpu)};
+  if (card.gateway.lagging) serve_gpu(gpu->ordinal());  // From the commit on, any message makes it flush.
   if (has_rings()) card.key = enrolled_->remote.key;
   return card;
 }

@@ -16,19 +16,25 @@ void Relay::watch(std::vector<pollfd>& watched) const {
 
 void Relay::listen(std::span<pollfd> watched) {
   for (size_t i = 0; i < lines_.size(); ++i) {
-    if (!watched[i].revents || receive(lines_[i])) continue;
+    const std::optional<int> error = watched[i].revents ? receive(lines_[i]) : std::nullopt;
+    if (!error) continue;
     watched[i].fd = -1;
+    shutdown(lines_[i].socket, SHUT_WR);
     const int pe = lines_[i].pe;
-    if (health_.standing(pe) != Standing::Drained) health_.fail(ErrorKind::Peer, text("PE ", pe, " died"));
+    if (health_.standing(pe) == Standing::Drained) continue;
+    const bool gone = !*error || *error == ECONNRESET || *error == EPIPE;
+    health_.fail(ErrorKind::Peer,
+                 gone ? text("PE ", pe, " died") : text("the host of PE ", pe, " has stopped answering"));
   }
 }
 
-// False once the other end has hung up.
-bool Relay::receive(Line& line) {
+// Once the line has ended, returns the error, or 0 if it was hung up.
+std::optional<int> Relay::receive(Line& line) {
   for (;;) {
     char* rest = reinterpret_cast<char*>(&line.heard) + line.received;
     const ssize_t bytes = recv(line.socket, rest, sizeof line.heard - line.received, MSG_DONTWAIT);
-    if (bytes <= 0) return bytes < 0 && (errno == EAGAIN || errno == EINTR);
+    if (bytes < 0 && (errno == EAGAIN || errno == EINTR)) return {};
+    if (bytes <= 0) return bytes ? errno : 0;
     if ((line.received += bytes) < sizeof line.heard) continue;
     line.received = 0;
     if (line.heard.failed) health_.adopt(line.heard.failure);
@@ -50,6 +56,16 @@ void Relay::tell() {
   // The sockets have a deadline for sending. A line that takes no more is ended, which `listen` then finds.
   for (const Line& line : lines_) {
     if (send(line.socket, &news, sizeof news, MSG_NOSIGNAL) != sizeof news) shutdown(line.socket, SHUT_WR);
+  }
+}
+
+void Relay::finish() {
+  constexpr u64 kPatienceNs = 1'000'000'000;
+  for (const Line& line : lines_) shutdown(line.socket, SHUT_WR);
+  const u64 start = clock_ns();
+  for (Line& line : lines_) {
+    for (pollfd input{line.socket, POLLIN, 0}; !receive(line) && clock_ns() - start < kPatienceNs;)
+      poll(&input, 1, 10);
   }
 }
 

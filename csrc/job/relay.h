@@ -5,6 +5,7 @@
 #include <poll.h>
 
 #include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -22,6 +23,8 @@ class Relay {
   void listen(std::span<pollfd> watched);
   // Passes on whatever this host has learnt since the last time.
   void tell();
+  // Closing a socket that has unread input would discard what is still on its way out.
+  void finish();
 
  private:
   struct Bulletin {
@@ -36,7 +39,7 @@ class Relay {
     size_t received = 0;  // bytes of it
   };
 
-  bool receive(Line& line);
+  std::optional<int> receive(Line& line);
 
   Health& health_;
   std::vector<Line> lines_;

@@ -47,6 +47,7 @@ void Watchdog::run() {
   }
   if (health_.failed()) health_.spread();
   relay_.tell();
+  relay_.finish();
 }
 
 // A stream's wait has no deadline of its own. Marking a closed gate tells one long wait from many.

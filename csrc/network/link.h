@@ -48,7 +48,8 @@ struct Work {
   u64 address, key;                  // at the peer, of a write or a read
 };
 
-// The end of a piece of work. A write's data is then in the peer's memory; a send's has merely left.
+// The end of a piece of work. A write's data has then reached the peer's NIC or memory; a send's has merely
+// left.
 struct Event {
   u32 ticket;
   u32 bytes;  // that a receive took

@@ -7,7 +7,6 @@
 namespace pyshmem::core {
 namespace {
 
-constexpr u64 kPageBytes = 4096;
 constexpr u64 kRetryNs = 100'000;
 
 }  // namespace
@@ -21,9 +20,7 @@ Network::Network(std::unique_ptr<Link> link, const Party& party, Health& health,
       own_(own),
       link_(std::move(link)) {
   if (traits.has_rings) return;
-  buffers_.reset(static_cast<char*>(std::aligned_alloc(kPageBytes, kBuffers * kMessageBytes)));
-  if (!buffers_) throw std::bad_alloc();
-  registration_ = link_->enroll(buffers_.get(), kBuffers * kMessageBytes, false, nullptr);
+  registration_ = link_->enroll(buffer(0), sizeof(Buffers), false, nullptr);
   for (u32 i = 0; i < kTickets; ++i) {
     (i < kReceives ? unposted_receives_ : i < kFixed ? free_replies_ : free_tickets_).push_back(i);
     if (i >= kFixed && i < kBuffers) free_buffers_.push_back(buffer(i));
@@ -84,7 +81,7 @@ bool Network::poll(Call& call) {
     send_waiting();
     return happened;
   } catch (const Error& error) {
-    health_.fail(ErrorKind::Transport, text("the network of PE ", party_.me, " failed: ", error.what()));
+    fail(error);
     return false;
   }
 }
@@ -93,9 +90,18 @@ Link::Rest Network::rest() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (health_.stopped()) return {-1, Link::kForever};
   if (!lock) return {-1, kRetryNs};
-  Link::Rest rest = link_->rest();
-  if (!outbox_.empty() || !unposted_receives_.empty()) rest.longest_ns = std::min(rest.longest_ns, kRetryNs);
-  return rest;
+  try {
+    const Link::Rest rest = link_->rest();
+    const bool waiting = !outbox_.empty() || !unposted_receives_.empty();
+    return {rest.fd, std::min(rest.longest_ns, waiting ? kRetryNs : Link::kForever)};
+  } catch (const Error& error) {
+    fail(error);
+    return {-1, 0};
+  }
+}
+
+void Network::fail(const Error& error) {
+  health_.fail(ErrorKind::Transport, text("the network of PE ", party_.me, " failed: ", error.what()));
 }
 
 void Network::ended(Call& call, const Event& event) {

@@ -9,6 +9,7 @@
 #include "../backends/loopback.h"
 #include "../engine/engine.h"
 #include "message.h"
+#include "pages.h"
 
 namespace pyshmem::core {
 
@@ -53,6 +54,8 @@ class Network final : public Listener {
   // leaving. The first tickets go with the buffers of the same numbers.
   static constexpr u32 kReplies = 8, kFixed = kReceives + kReplies, kBuffers = kFixed + 32;
 
+  using Buffers = std::array<std::array<char, kMessageBytes>, kBuffers>;
+
   // Where part of a read, or an atomic's old value, belongs.
   struct Delivery {
     Request* request;
@@ -84,9 +87,10 @@ class Network final : public Listener {
   void ended(Call& call, const Event& event);
   void received(Call& call, std::span<char> message);
   void send_waiting();
+  void fail(const Error& error);
   void halt();
 
-  char* buffer(u32 number) const { return buffers_.get() + number * kMessageBytes; }
+  char* buffer(u32 number) const { return (*buffers_)[number].data(); }
   const Chunk& chunk_of(const Region& region) const { return chunks_[region.key % Regions::kSlots]; }
   Gateway gateway(int pe, const Region& region) const;
 
@@ -96,7 +100,7 @@ class Network final : public Listener {
   Loopback& own_;
 
   std::mutex mutex_;  // for all that follows
-  std::unique_ptr<char, decltype(&std::free)> buffers_{nullptr, std::free};
+  const Pages<Buffers> buffers_ = map_pages<Buffers>();
   std::unique_ptr<Link> link_;                  // null once halted
   const Registration* registration_ = nullptr;  // of the buffers
   std::array<Chunk, Regions::kSlots> chunks_;

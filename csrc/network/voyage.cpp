@@ -58,11 +58,10 @@ std::optional<Outcome> Voyage::advance(Call& call) {
   try {
     depart(call);
   } catch (const Error& error) {
-    call.health.fail(ErrorKind::Transport,
-                     text("the network of PE ", call.health.me(), " failed: ", error.what()));
+    network_.fail(error);
     return {};
   }
-  if (next_ < requests_.size() || !idle()) return {};
+  if (next_ < requests_.size() || !idle() || unflushed_) return {};
   requests_ = {};
   return outcome_;
 }
@@ -72,9 +71,14 @@ void Voyage::depart(Call& call) {
     Request& request = requests_[next_];
     if (idle()) ordered_ = false, low_ = ~u64{0}, high_ = 0;
     if (!std::exchange(begun_, true)) begin(request);
-    if (request.kind != Kind::Nothing) {
-      const Gateway gateway = network_.gateway(pe_, *request.mapped.region);
-      const bool by_message = goes_by_message(request, gateway);
+    const bool moves = request.kind != Kind::Nothing;
+    const Gateway gateway = moves ? network_.gateway(pe_, *request.mapped.region) : Gateway{};
+    const bool by_message = moves && goes_by_message(request, gateway);
+    if (unflushed_ && request.fence && !offset_ && !by_message) {
+      if (flush(call)) continue;
+      break;
+    }
+    if (moves) {
       if (!may_follow(by_message)) break;
       const u32 piece = by_message ? pack(request) : transfer(call, request, gateway);
       if (!piece && message_) {
@@ -82,6 +86,8 @@ void Voyage::depart(Call& call) {
         continue;
       }
       if (!piece) break;
+      if (by_message && (ordered_ || !writes_)) unflushed_ = false;
+      if (!by_message && gateway.lagging && request.kind == Kind::Write) unflushed_ = true;
       if ((offset_ += piece) < request.bytes) continue;
       if (request.kind != Kind::Read) {
         low_ = std::min(low_, request.remote.address);
@@ -90,7 +96,18 @@ void Voyage::depart(Call& call) {
     }
     ++next_, offset_ = 0, begun_ = false;
   }
+  if (unflushed_ && next_ == requests_.size()) flush(call);
   if (message_) seal(call);
+}
+
+// Its engine flushes on every message. Without one, a kernel there could learn of the writes through a third
+// PE before it can see them. Returns whether the message has gone.
+bool Voyage::flush(Call& call) {
+  ordered_ = true;
+  if (!may_follow(true) || !open_message()) return false;
+  seal(call);
+  unflushed_ = false;
+  return true;
 }
 
 void Voyage::begin(const Request& request) {
@@ -113,14 +130,18 @@ bool Voyage::may_follow(bool by_message) const {
   return !message_ && (!writes_ || network_.traits.orders_after_writes);
 }
 
+bool Voyage::open_message() {
+  if (message_) return true;
+  if (!(message_ = network_.take_errand(*this, true))) return false;
+  const MessageHeader header{network_.party_.secret, u32(network_.party_.me), u16(message_->work.ticket),
+                             false, Syndrome::None};
+  std::memcpy(message_->buffer, &header, sizeof header);
+  message_->work.bytes = reply_bytes_ = sizeof header;
+  return true;
+}
+
 u32 Voyage::pack(Request& request) {
-  if (!message_) {
-    if (!(message_ = network_.take_errand(*this, true))) return 0;
-    const MessageHeader header{network_.party_.secret, u32(network_.party_.me), u16(message_->work.ticket),
-                               false, Syndrome::None};
-    std::memcpy(message_->buffer, &header, sizeof header);
-    message_->work.bytes = reply_bytes_ = sizeof header;
-  }
+  if (!open_message()) return 0;
   u64& used = message_->work.bytes;
   const u64 least = request_bytes(request.kind, kFlagBytes);
   if (used + least > kMessageBytes || reply_bytes_ + kFlagBytes > kMessageBytes) return 0;

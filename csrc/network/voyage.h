@@ -30,6 +30,8 @@ class Voyage final : public Flight {
   // These take the next piece of the request, and return its size; 0 if it has to wait.
   u32 pack(Request& request);
   u32 transfer(Call& call, Request& request, const Gateway& gateway);
+  bool open_message();
+  bool flush(Call& call);
   void seal(Call& call);
   void submit(Call& call, Errand& errand);
   bool start_waiting();
@@ -50,6 +52,7 @@ class Voyage final : public Flight {
   u32 writes_ = 0, others_ = 0;   // errands that have not landed
   u64 low_ = ~u64{0}, high_ = 0;  // They change no byte outside this range.
   bool ordered_ = false;          // What goes from now on must follow them.
+  bool unflushed_ = false;        // It has written to a GPU that lags.
 
   Errand* message_ = nullptr;  // being filled
   u64 reply_bytes_ = 0;

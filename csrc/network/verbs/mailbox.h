@@ -5,6 +5,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "../pages.h"
 #include "port.h"
 
 namespace pyshmem::core::verbs {
@@ -43,7 +44,7 @@ class Mailbox {
   void flush();
 
   const Port& port_;
-  const std::unique_ptr<Slots> slots_ = std::make_unique<Slots>();
+  const Pages<Slots> slots_ = map_pages<Slots>();
   Owned<ibv_mr> mr_;
   std::unordered_map<int, Owned<ibv_ah>> addresses_;
   Owned<ibv_qp> qp_;
