@@ -214,14 +214,13 @@ def test_without_pyverbs_the_core_lists_the_ports():
 
 
 def test_a_device_that_no_library_lists(tmp_path, monkeypatch):
-    (tmp_path / "mlx5_7").mkdir()
+    for device, kind in {"mlx5_7": "1: CA", "efa_0": "7: unspecified"}.items():
+        (tmp_path / device).mkdir()
+        (tmp_path / device / "node_type").write_text(kind)
     monkeypatch.setattr(rdma, "KERNEL_DEVICES", tmp_path)
     finding = by_name(rdma.findings(rdma.Nics(Answer({"ports": []}), None)))["devices"]
-    assert (finding.status, "mlx5_7" in finding.detail, "ibverbs-providers" in finding.fix) == (
-        "failed",
-        1,
-        1,
-    )
+    assert finding.status == "failed"
+    assert "the kernel has mlx5_7, but" in finding.detail and "ibverbs-providers" in finding.fix
 
 
 @pytest.mark.parametrize(

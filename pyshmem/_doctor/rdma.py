@@ -12,6 +12,7 @@ from pyshmem._doctor.report import Finding
 KERNEL_DEVICES = Path("/sys/class/infiniband")
 PROCESS_STATUS = Path("/proc/self/status")
 CAP_IPC_LOCK = 14
+CHANNEL_ADAPTER = "1:"  # the node type of InfiniBand and RoCE, but not of iWARP or EFA
 GET_PYVERBS = "Install python3-pyverbs with the system's package manager; any Python's copy will do."
 
 Port = dict[str, Any]
@@ -75,10 +76,11 @@ def _port(port: Port) -> Finding:
 
 
 def _no_ports(nics: Nics) -> Finding:
-    devices = sorted(path.name for path in KERNEL_DEVICES.glob("*"))
+    kinds = sorted(KERNEL_DEVICES.glob("*/node_type"))
+    devices = [kind.parent.name for kind in kinds if kind.read_text().startswith(CHANNEL_ADAPTER)]
     if not devices:
-        fix = "If this machine has an RDMA NIC, load its driver. Without one, hosts are joined by `fabric`."
-        return Finding("devices", "absent", "the kernel has none", fix)
+        fix = "If this machine has such a NIC, load its driver. Without one, hosts are joined by `fabric`."
+        return Finding("devices", "absent", "the kernel has none for InfiniBand or RoCE", fix)
     detail = f"the kernel has {', '.join(devices)}, but no port could be listed"
     fix = "Install libibverbs1 and ibverbs-providers, and see that you may open /dev/infiniband/uverbs*."
     return Finding("devices", "failed", f"{detail}\n{nics.core.facts.get('refusal', '')}".strip(), fix)

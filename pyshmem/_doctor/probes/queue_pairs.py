@@ -136,9 +136,11 @@ def examine() -> dict[str, Any]:
         return {"installed": False}
     ibv, device, failure = constants(), load("device"), load("pyverbs_error").PyverbsError
     try:
-        names = [each.name.decode() for each in device.get_device_list()]
+        devices = device.get_device_list()
     except failure:  # The kernel has no RDMA at all.
-        names = []
+        devices = []
+    # iWARP and EFA connect in other ways.
+    names = [each.name.decode() for each in devices if each.transport_type == ibv["IBV_TRANSPORT_IB"]]
     ports: list[dict[str, Any]] = []
     unopened = {}
     for name in names:
