@@ -4,6 +4,7 @@ To add a test, mark it with `step(script)` and give it the `result` fixture. A s
 first can be a function, which takes a folder and returns the text. Tests with the same mark share its run.
 """
 
+import json
 import re
 import shlex
 import sys
@@ -15,6 +16,7 @@ from pyshmem._cli import mpirun
 from tests.beds import guest
 from tests.beds.suites import ENVIRONMENT, WHOLE, check_passed, pytest_arguments
 from tests.native.build import attempt, compile_objects, gxx
+from tests.native.poster import SYSTEM_PYTHON, against_pyverbs, require_pyverbs
 from tests.support import ROOT, missing, run
 from tests.test_lifecycle import PREAMBLE
 
@@ -180,3 +182,35 @@ def link_check(folder):
 def test_the_link_keeps_its_contract(result):
     assert result.status == 0, result.output
     assert {"writes_and_reads", "waking", "wrong_key"} < set(result.output.splitlines())
+
+
+@step(against_pyverbs)
+def test_a_pyverbs_queue_pair_receives_what_wqes_send(result):
+    assert result.status == 0, result.output
+    assert len(result.output.split()) == 6
+
+
+def pyverbs_alone(_):
+    require_pyverbs()
+    return f"{SYSTEM_PYTHON} pyshmem/_doctor/probes/queue_pairs.py"
+
+
+@step(pyverbs_alone)
+def test_the_doctors_pyverbs_probe(result):
+    assert result.status == 0, result.output
+    (port,) = json.loads(result.output)["ports"]
+    assert (port["nic"], port["passed"], port["error"]) == ("rxe0", ["write", "read", "atomic"], "")
+    assert {"index": 1, "address": "10.77.0.1", "routable": True} in port["gids"]
+
+
+def doctor(_):
+    require_pyverbs()
+    return job(1, "-m", "pyshmem", "doctor", "--transport", "verbs", "--timeout", 300)
+
+
+@long_step(doctor, limit=400)
+def test_the_doctor(result):
+    assert result.status == 0, result.output
+    assert "pyverbs alone: write, read, atomic passed" in result.output
+    assert "takes rxe0:1, GID 1, MTU 1024" in result.output
+    assert "put, get and atomic passed; rxe0:1" in result.output
