@@ -44,6 +44,7 @@ MPI_ON_TCP = {
     "OMPI_MCA_btl_tcp_if_include": "lo",
     "OMPI_MCA_osc": "^sm,ucx",
     "OMPI_MCA_coll": "^sm",
+    "MPI4PY_RC_THREAD_LEVEL": "funneled",  # Open MPI 4 has no windows over TCP for more
     MPI_YIELDS: "0",
     "MPIR_CVAR_NOLOCAL": "1",  # MPICH's, from here on
     "MPIR_CVAR_CH4_NETMOD": "ofi",

@@ -20,8 +20,9 @@ DeviceContext::DeviceContext(Call& call, std::shared_ptr<cuda::Device> gpu, std:
   device->zero(heap->base(), GpuLayout::bytes(direct_));
 
   peers_ = allocate<PeerKeys>(pes);
+  if (!direct_) rings_ = device->allocate(pes * sizeof(Ring));
   handle_ = {.state = allocate<DeviceState>(),
-             .rings = nullptr,
+             .rings = reinterpret_cast<Ring*>(rings_.get()),
              .shifts = sharing.route == GpuRoute::Mixed ? upload(heap->shifts()) : nullptr,
              .heap = heap->base(),
              .stride = heap->stride(),
@@ -31,7 +32,7 @@ DeviceContext::DeviceContext(Call& call, std::shared_ptr<cuda::Device> gpu, std:
              .reach = sharing.one_gpu ? Reach::Gpu : Reach::System,
              .lagging = nic.has_rings() && nic.lagging(*device)};
   DeviceState state{};
-  state.lagging = handle_.lagging;
+  state.flusher = handle_.lagging ? handle_.rings + me : nullptr;
   state.watch.abort = seen_by_kernels(first, &health.first().abort);
   state.watch.trouble = seen_by_kernels(me, &health.own().trouble);
   state.watch.timeout_ns = health.timeout_ns();
@@ -82,10 +83,9 @@ T* DeviceContext::seen_by_kernels(int pe, T* in_control) const {
 }
 
 void DeviceContext::open_queues(Call& call, Nic& nic) {
-  handle_.rings = allocate<Ring>(handle_.pes);
   for (int pe = 0; pe < handle_.pes; ++pe) {
     queues_.push_back(
-        Queue::for_kernels(nic, pe, depth_for(handle_.pes), device, {memory_.back(), handle_.rings + pe}));
+        Queue::for_kernels(nic, pe, depth_for(handle_.pes), device, {rings_, handle_.rings + pe}));
   }
   for (const auto& queue : queues_) queue->await_connection(call);
 }

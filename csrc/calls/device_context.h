@@ -73,6 +73,7 @@ class DeviceContext {
   Health& health_;
   const bool direct_;  // for all
   std::vector<std::shared_ptr<char>> controls_, memory_;
+  std::shared_ptr<char> rings_;
   std::vector<std::shared_ptr<Queue>> queues_;
   PeerKeys* peers_;
   DeviceHandle handle_{};

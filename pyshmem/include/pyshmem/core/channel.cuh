@@ -80,7 +80,7 @@ class Channel {
       ok = receive(member, flag);
     ok = __syncthreads_and(ok);
     if (!ok || !job_.lagging) return ok;
-    return by_leader<Block>([&] { return aside(queue_consistency)({job_.state, job_.rings + job_.me}); });
+    return by_leader<Block>([&] { return aside(queue_consistency)(job_.state); });
   }
 
  private:

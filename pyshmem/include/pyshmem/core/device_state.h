@@ -19,7 +19,7 @@ struct DeviceState {
   Watch watch;
   alignas(128) u64 epoch;  // of the barrier; kept here so that a replayed graph still counts
   u64 quiets;
-  bool lagging;  // as in the handle
+  Ring* flusher;  // this PE's ring to itself if the GPU lags, and otherwise null
   GpuTeam world;
   alignas(128) ChunkTable chunks;
 };

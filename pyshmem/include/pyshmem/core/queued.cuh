@@ -40,8 +40,8 @@ PYSHMEM_COLD void queue_signal(QueueHandle queue, void* signal, u64 value, Signa
   post_signal(queue.ring, &queue.state->watch, remote_of(queue, signal), op, value, flags);
 }
 
-PYSHMEM_COLD bool queue_consistency(QueueHandle queue) {
-  return post_consistency(queue.ring, &queue.state->watch, &queue.state->chunks);
+PYSHMEM_COLD bool queue_consistency(DeviceState* state) {
+  return post_consistency(state->flusher, &state->watch, &state->chunks);
 }
 
 PYSHMEM_COLD bool queue_transfer(QueueHandle queue, Direction direction, const void* remote,
@@ -51,8 +51,8 @@ PYSHMEM_COLD bool queue_transfer(QueueHandle queue, Direction direction, const v
   const bool ok =
       post_transfer(queue.ring, &queue.state->watch, direction, {heap, static_cast<const char*>(remote)},
                     {heap, static_cast<const char*>(local)}, bytes, flags);
-  return ok && direction == Direction::Get && flags & kAwait && queue.state->lagging
-             ? queue_consistency(queue)
+  return ok && direction == Direction::Get && flags & kAwait && queue.state->flusher
+             ? queue_consistency(queue.state)
              : ok;
 }
 
@@ -61,7 +61,7 @@ PYSHMEM_COLD bool queue_quiet(QueueHandle first, int count, u64* counter) {
   tally(counter, 1);
   bool ok = first.state->watch.known_ok();
   for (int i = 0; i < count; ++i) ok = first.ring[i].quiet(&first.state->watch) && ok;
-  return ok && first.state->lagging ? queue_consistency(first) : ok;
+  return ok && first.state->flusher ? queue_consistency(first.state) : ok;
 }
 
 // A later store would overtake what is still in the ring to a PE that stores reach.

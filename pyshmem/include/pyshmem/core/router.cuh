@@ -46,9 +46,7 @@ class Router {
   }
 
   // Follows the sight of a flag, and makes the data that it announces visible.
-  PYSHMEM_FN bool catch_up() const {
-    return likely(!job_.lagging) || aside(queue_consistency)(queue(job_.me));
-  }
+  PYSHMEM_FN bool catch_up() const { return likely(!job_.lagging) || aside(queue_consistency)(job_.state); }
 
   template <class T>
   PYSHMEM_FN static T acquire(const T* p) {
