@@ -8,12 +8,15 @@ import numpy
 from . import _core
 
 
-def gather(value: Any) -> list[Any]:
-    """Every PE's JSON value. A collective of the world team."""
-    text = numpy.frombuffer(json.dumps(value).encode() + b",", numpy.uint8)
-    total = numpy.array([text.size])
-    _core.reduce(total, total)
-    texts = numpy.empty(total[0], numpy.uint8)
-    _core.collect(texts, text)
-    values: list[Any] = json.loads(b"[" + texts[:-1].tobytes() + b"]")
-    return values
+def gather(me: int, n: int, value: Any) -> list[Any]:
+    """Every PE's JSON value. A collective of the world team.
+
+    It is a sum of one row each, because a `collect` would connect every PE to every other.
+    """
+    text = json.dumps(value).encode()
+    longest = numpy.array([len(text)])
+    _core.reduce(longest, longest, "max")
+    rows = numpy.zeros((n, longest[0]), numpy.uint8)
+    rows[me, : len(text)] = list(text)
+    _core.reduce(rows, rows)
+    return [json.loads(row.tobytes().rstrip(b"\0")) for row in rows]

@@ -12,7 +12,6 @@ import numpy
 from . import _core, _gpu_routes, _job, _kernels
 from ._allocator import round_up
 from ._chunks import Growth
-from ._gather import gather
 from ._heap import GRANULE, SymmetricHeap
 
 _FIRST_USE = "for the GPU for the first time"
@@ -57,7 +56,7 @@ def obstacles() -> list[str]:
     if obstacles not in job.cache:
         mine = obstacle()
         _job.agree(_FIRST_USE)
-        job.cache[obstacles] = [f"on PE {pe}, {why}" for pe, why in enumerate(gather(mine)) if why]
+        job.cache[obstacles] = [f"on PE {pe}, {why}" for pe, why in enumerate(job.gather(mine)) if why]
     found: list[str] = job.cache[obstacles]
     return found
 
@@ -100,7 +99,7 @@ def _start(job: _job.Job) -> Gpu:
 
     _job.agree(_FIRST_USE)
     mine = [address, device.under_mps, device.memory_bytes, sms]
-    addresses, under_mps, sizes, all_sms = zip(*gather(mine), strict=True)
+    addresses, under_mps, sizes, all_sms = zip(*job.gather(mine), strict=True)
     gpus = list(zip(job.cast.machines, addresses, strict=True))
     sharers = collections.Counter(gpus)
     sm_share = max(1, min(count // sharers[gpu] for gpu, count in zip(gpus, all_sms, strict=True)))
@@ -108,7 +107,7 @@ def _start(job: _job.Job) -> Gpu:
     route, mapped = _gpu_routes.plan(job, device, list(addresses))
     reserved = _core.gpu_reserved_bytes(route == _core.GpuRoute.DIRECT)
     memory = _core.Heap(job.me, job.n, mapped, round_up(max(sizes), GRANULE), device)
-    growth = Growth(memory, device, job.mesh, gather)
+    growth = Growth(memory, device, job.mesh, job.gather)
     growth.add(job.runtime, round_up(reserved, GRANULE))
 
     stream_getter = functools.partial(cupy.cuda.get_current_stream, ordinal)

@@ -5,7 +5,6 @@ import socket
 
 from . import _core
 from ._errors import TransportError
-from ._gather import gather
 from ._job import Job
 
 
@@ -18,7 +17,7 @@ def plan(job: Job, device: _core.Device, addresses: list[str]) -> tuple[_core.Gp
     group = job.settings.peer_pes or job.n
     reach = {pe: device.reach(addresses[pe]) for pe in cast.neighbours if pe // group == job.me // group}
     reached, atomic = zip(
-        *gather([[pe for pe in reach if reach[pe][0]], all(a for _, a in reach.values())]), strict=True
+        *job.gather([[pe for pe in reach if reach[pe][0]], all(a for _, a in reach.values())]), strict=True
     )
     mapped = [pe for pe in reached[job.me] if job.me in reached[pe]]
     if transport == "direct" and cast.named:

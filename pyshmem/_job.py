@@ -9,6 +9,7 @@ from typing import Any
 
 from . import _core
 from ._errors import Error, MismatchError, SharedFailure
+from ._gather import gather
 from ._heap import SymmetricHeap
 from ._hello import Cast
 from ._mesh import Mesh
@@ -34,6 +35,9 @@ class Job:
     @property
     def settings(self) -> Settings:
         return self.cast.settings
+
+    def gather(self, value: Any) -> list[Any]:
+        return gather(self.me, self.n, value)
 
     def transport(self, pe: int, device: str = "cpu") -> str:
         if self.network and not (self.cast.direct and self.cast.hosts[pe] == self.cast.hosts[self.me]):

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import dataclasses
+import functools
 import os
 import sys
 import time
@@ -81,7 +82,9 @@ def _start(world: _bootstrap.World, cast: _hello.Cast) -> _job.Job:
         world.gather(lambda: None)  # No PE may address another that has not committed the chunks.
         _network.check(world, cast, runtime, network)
         undo.pop_all()
-    heap = SymmetricHeap(dataclasses.replace(growth, gather=gather), runtime, reserved)
+    heap = SymmetricHeap(
+        dataclasses.replace(growth, gather=functools.partial(gather, world.me, world.n)), runtime, reserved
+    )
     return _job.Job(world.me, world.n, cast, network, mesh, relay, runtime, {"cpu": heap})
 
 
