@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy
 
@@ -15,10 +16,26 @@ _MAX_KEYS = 2**31 - 1024  # positions are 32-bit, and a tile may reach past the 
 
 
 @dataclass(frozen=True, eq=False)
+class Mask:
+    """Which keys each of a PE's queries sees. Cached plans hold one, so kernels can cache by its identity."""
+
+    spans: (
+        Array  # int32 [queries, 2, 2]: two [start, stop) among the keys given; (0, 0) if empty; may overlap
+    )
+
+
+class Grouping(NamedTuple):
+    """Query head ``h`` reads key head ``(h + skipped) // size``."""
+
+    size: int
+    skipped: int
+
+
+@dataclass(frozen=True, eq=False)
 class AttentionPlan:
     needs: Needs  # tokens or heads of k and v, whichever is split
-    spans: Array  # int32 [local queries, 2, 2]: two [start, stop) among the fetched keys; (0, 0) if empty
-    key_heads: Array  # int32 [local heads]: the fetched head that each query head reads
+    mask: Mask
+    grouping: Grouping
 
 
 def check_layouts(q: Layout, k: Layout, v: Layout) -> None:
@@ -44,17 +61,17 @@ def check_layouts(q: Layout, k: Layout, v: Layout) -> None:
 def plan_attention(q: Layout, k: Shape, ranges: KeyRanges | None, causal: bool, me: int) -> AttentionPlan:
     spans = _visible(q.shape[TOKENS], k[TOKENS], ranges, causal)
     group = q.shape[HEADS] // k[HEADS]
-    key_heads = numpy.arange(q.shape[HEADS]) // group
+    skipped = 0
     mine = slice(*q.parts[me])
     needs: Needs
     if q.axis == HEADS:
         needs = tuple(((a // group, -(-b // group)),) if a < b else () for a, b in q.parts)
-        key_heads = key_heads[mine] - mine.start // group
+        skipped = mine.start % group
     else:
         unions = [_union(spans[start:stop]) for start, stop in q.parts]
         needs = tuple(tuple((start, stop) for start, stop in union.tolist()) for union in unions)
         spans = _compacted(spans[mine], unions[me])
-    return AttentionPlan(needs, spans.astype(numpy.int32), key_heads.astype(numpy.int32))
+    return AttentionPlan(needs, Mask(spans.astype(numpy.int32)), Grouping(group, skipped))
 
 
 def _visible(queries: int, keys: int, ranges: KeyRanges | None, causal: bool) -> Array:

@@ -33,3 +33,8 @@ def even_layout(shape: Shape, axis: int, n_pes: int) -> Layout:
 
 def replaced(values: tuple[int, ...], index: int, value: int) -> tuple[int, ...]:
     return (*values[:index], value, *values[index + 1 :])
+
+
+def memory_order(ndim: int, channels_last: bool) -> tuple[int, ...]:
+    """The axes, from the outermost in memory to the innermost."""
+    return (0, *range(2, ndim), 1) if channels_last else tuple(range(ndim))

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import numpy
 
 from pyshmem._operands import as_array, on_gpu
-from pyshmem.ops._layout import Shape
+from pyshmem.ops._layout import Shape, memory_order
 
 Array: TypeAlias = Any  # numpy.ndarray or cupy.ndarray; CuPy is optional and has no type stubs
 DType: TypeAlias = numpy.dtype[Any]
@@ -26,13 +26,34 @@ def namespace(device: str) -> Any:
     return cupy
 
 
-def to_device(array: Array, device: str) -> Array:
-    """``array`` in C order on ``device``, copied only if it has to be."""
-    if not array.flags.c_contiguous:
-        array = array.copy(order="C")
-    if device_of(array) == device:
+def in_memory_order(array: Array, channels_last: bool) -> Array:
+    return array.transpose(memory_order(array.ndim, True)) if channels_last else array
+
+
+def from_memory_order(array: Array, channels_last: bool) -> Array:
+    return array.transpose(0, -1, *range(1, array.ndim - 1)) if channels_last else array
+
+
+def is_dense(array: Array, channels_last: bool = False) -> bool:
+    """Whether ``array`` lies without gaps in C order or, with axis 1 innermost, channels last."""
+    return bool(in_memory_order(array, channels_last).flags.c_contiguous)
+
+
+def empty(shape: Shape, dtype: DType, device: str, channels_last: bool = False) -> Array:
+    stored = tuple(shape[axis] for axis in memory_order(len(shape), True)) if channels_last else shape
+    return from_memory_order(namespace(device).empty(stored, dtype), channels_last)
+
+
+def to_device(array: Array, device: str, channels_last: bool = False) -> Array:
+    """``array`` on ``device`` without gaps, in that order; copied only if it has to be."""
+    if device_of(array) == device and is_dense(array, channels_last):
         return array
-    return array.get() if device == "cpu" else namespace(device).asarray(array, blocking=True)
+    stored = in_memory_order(array, channels_last)
+    if not stored.flags.c_contiguous:
+        stored = stored.copy(order="C")
+    if device_of(stored) != device:
+        stored = stored.get() if device == "cpu" else namespace(device).asarray(stored, blocking=True)
+    return from_memory_order(stored, channels_last)
 
 
 def accumulator(dtype: DType) -> DType:
