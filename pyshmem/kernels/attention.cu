@@ -1,4 +1,5 @@
 // One PE's share of attention, by an online softmax. Portable: any GPU, element type and width.
+#include "attention.cuh"
 #include "tile.cuh"
 
 #ifndef VALUE_COLUMNS
@@ -8,22 +9,6 @@
 constexpr int kTileKeys = kTileRows;
 constexpr int kThreadKeys = kTileKeys / kLanes;
 constexpr int kThreadColumns = VALUE_COLUMNS / kLanes;
-constexpr int kNoKey = 0x7fffffff;
-
-struct Span {
-  int start, stop;  // both zero if empty
-
-  __device__ bool holds(int key) const { return start <= key && key < stop; }
-  __device__ int next(int key) const { return key < stop ? max(start, key) : kNoKey; }
-};
-
-// The keys that one query sees.
-struct Spans {
-  Span a, b;
-
-  __device__ bool holds(int key) const { return a.holds(key) || b.holds(key); }
-  __device__ int next(int key) const { return min(a.next(key), b.next(key)); }
-};
 
 // Combines a value over the 16 threads that hold the same rows.
 template <class Value, class Combine>
@@ -43,10 +28,9 @@ __device__ inline int next_key(const Spans* spans, int key) {
 
 // A block takes 64 queries of one head through the tiles of keys that they see.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    attention(Element* __restrict__ output, Real* __restrict__ lse, const Element* __restrict__ q,
-              const Element* __restrict__ k, const Element* __restrict__ v, const Spans* all_spans,
-              const int* key_head_of, long queries, long keys, long heads, long key_heads, long width,
-              long value_width, double scale) {
+    attention(Heads<Element> y, Heads<Real> lse, Heads<const Element> all_q, Heads<const Element> all_k,
+              Heads<const Element> all_v, const Spans* all_spans, Grouping grouping, long queries, long keys,
+              long heads, long width, long value_width, double scale) {
   __shared__ Spans spans[kTileRows];
   __shared__ Line<kTileRows> weights[kTileKeys];
   __shared__ union {
@@ -58,10 +42,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const long head = blockIdx.x % heads;
   const long first_query = (gridDim.x - 1 - blockIdx.x) / heads * kTileRows;
   const long first_column = long{blockIdx.y} * VALUE_COLUMNS;
-  const long q_pitch = heads * width, k_pitch = key_heads * width, v_pitch = key_heads * value_width;
-  q += first_query * q_pitch + head * width;
-  k += key_head_of[head] * width;
-  v += key_head_of[head] * value_width + first_column;
+  const long q_pitch = all_q.token_stride, k_pitch = all_k.token_stride, v_pitch = all_v.token_stride;
+  const Element* q = all_q.at(first_query, head);
+  const Element* k = all_k.at(0, grouping.key_head(head));
+  const Element* v = all_v.at(0, grouping.key_head(head)) + first_column;
 
   if (threadIdx.x < kTileRows) {
     spans[threadIdx.x] = first_query + threadIdx.x < queries ? all_spans[first_query + threadIdx.x] : Spans{};
@@ -126,14 +110,13 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int i = 0; i < kThreadRows; ++i) {
     const Real norm = across_lanes(total[i], [](Real a, Real b) { return a + b; });
-    const long query = first_query + tile_row(i), row = query * heads + head;
+    const long query = first_query + tile_row(i);
     if (query >= queries) continue;
-    if (first_column + tile_column(0) == 0) lse[row] = peak[i] + log(norm);
+    if (first_column + tile_column(0) == 0) *lse.at(query, head) = peak[i] + log(norm);
 #pragma unroll
     for (int j = 0; j < kThreadColumns; ++j) {
       const long column = first_column + tile_column(j);
-      if (column < value_width)
-        output[row * value_width + column] = Element(norm == 0 ? 0 : sums[i][j] / norm);
+      if (column < value_width) y.at(query, head)[column] = Element(norm == 0 ? 0 : sums[i][j] / norm);
     }
   }
 }

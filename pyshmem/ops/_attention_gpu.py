@@ -5,22 +5,45 @@ from weakref import WeakKeyDictionary
 import numpy
 
 from pyshmem import _kernels
-from pyshmem.ops._attention_plan import AttentionPlan
-from pyshmem.ops._local import KERNEL_TYPES, Array, to_device
+from pyshmem.ops._attention_plan import Grouping, Mask
+from pyshmem.ops._local import KERNEL_TYPES, Array
+from pyshmem.ops._scratch import dense, keep
 
 _THREADS, _TILE_QUERIES = 256, 64  # as in attention.cu
 
-_uploaded: WeakKeyDictionary[AttentionPlan, tuple[Array, Array]] = WeakKeyDictionary()
+_spans: WeakKeyDictionary[Mask, Array] = WeakKeyDictionary()
 
 
-def attend(y: Array, lse: Array, q: Array, k: Array, v: Array, plan: AttentionPlan, scale: float) -> None:
-    """Fill ``y`` and ``lse``. Arithmetic is in ``lse``'s dtype."""
-    if plan not in _uploaded:
-        _uploaded[plan] = to_device(plan.spans, "cuda"), to_device(plan.key_heads, "cuda")
-    (queries, heads, width), (_, key_heads, value_width) = q.shape, v.shape
+def attend(
+    y: Array,
+    lse: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Mask,
+    grouping: Grouping,
+    scale: float,
+    tf32: bool,
+) -> None:
+    """Fill ``y`` and ``lse``. Arithmetic is in ``lse``'s dtype, even where ``tf32`` would allow less."""
+    if not y.size:
+        return
+    if mask not in _spans:
+        _spans[mask] = dense(mask.spans, "cuda")
+    (queries, heads, width), value_width = q.shape, v.shape[2]
     columns = 64 if value_width <= 64 else 128
     defines = (f"ELEMENT={KERNEL_TYPES[str(q.dtype)]}", f"VALUE_COLUMNS={columns}")
     grid = (-(-queries // _TILE_QUERIES) * heads, -(-value_width // columns))
-    sizes = map(numpy.int64, (queries, len(k), heads, key_heads, width, value_width))
-    arguments = (y, lse, q, k, v, *_uploaded[plan], *sizes, numpy.float64(scale))
+    arguments = (
+        *map(_heads, (y, lse, q, k, v)),
+        keep(_spans[mask]),
+        numpy.array([tuple(grouping)], "i4,i4"),
+        *map(numpy.int64, (queries, len(k), heads, width, value_width)),
+        numpy.float64(scale),
+    )
     _kernels.load("attention.cu", "attention", defines)(grid, (_THREADS,), arguments)
+
+
+def _heads(array: Array) -> Array:
+    tokens, heads = array.strides[:2]
+    return numpy.array([(array.data.ptr, tokens // array.itemsize, heads // array.itemsize)], "u8,i8,i8")
