@@ -4,13 +4,15 @@ from collections.abc import Iterator
 
 import numpy
 
-from pyshmem.ops._attention_plan import AttentionPlan
+from pyshmem.ops._attention_plan import Grouping, Mask
 from pyshmem.ops._local import Array
 
 _TILE_QUERIES, _TILE_KEYS = 256, 512
 
 
-def attend(y: Array, lse: Array, q: Array, k: Array, v: Array, plan: AttentionPlan, scale: float) -> None:
+def attend(
+    y: Array, lse: Array, q: Array, k: Array, v: Array, mask: Mask, grouping: Grouping, scale: float
+) -> None:
     """Fill ``y`` and ``lse``. Arithmetic is in ``lse``'s dtype."""
     dtype = lse.dtype
     floor = numpy.log(numpy.finfo(dtype).tiny) / 2
@@ -22,9 +24,10 @@ def attend(y: Array, lse: Array, q: Array, k: Array, v: Array, plan: AttentionPl
         total = numpy.zeros_like(peak)
         sums = numpy.zeros((*queries.shape[:2], v.shape[2]), dtype)
 
-        for columns, hidden in _key_tiles(plan.spans[rows]):
+        for columns, hidden in _key_tiles(mask.spans[rows]):
             keys, values = k[columns].astype(dtype, copy=False), v[columns].astype(dtype, copy=False)
-            for head, key_head in enumerate(plan.key_heads):
+            for head in range(len(queries)):
+                key_head = (head + grouping.skipped) // grouping.size
                 scores = queries[head] @ keys[:, key_head].T
                 if hidden is not None:
                     numpy.copyto(scores, -numpy.inf, where=hidden)

@@ -26,7 +26,9 @@ def split_attention(q, k, v, layout, key_ranges=None, causal=False):
         y = np.full((*part.shape[:2], v.shape[2]), np.nan, q.dtype)
         lse = np.full(part.shape[:2], np.nan, accumulator(q.dtype))
         if y.size:
-            _attention_cpu.attend(y, lse, part.copy(), keys, values, plan, q.shape[2] ** -0.5)
+            _attention_cpu.attend(
+                y, lse, part.copy(), keys, values, plan.mask, plan.grouping, q.shape[2] ** -0.5
+            )
         results.append((y, lse))
     return [np.concatenate(parts, layout.axis) for parts in zip(*results, strict=True)]
 
@@ -60,7 +62,7 @@ def test_a_pe_needs_exactly_the_keys_its_queries_see(seed):
 def test_a_pe_needs_only_the_key_heads_of_its_groups():
     plan = plan_attention(Layout((4, 9, 8), HEADS, (0, 2, 2, 7, 9)), (4, 3, 8), None, False, 2)
     assert plan.needs == (((0, 1),), (), ((0, 3),), ((2, 3),))
-    assert plan.key_heads.tolist() == [0, 1, 1, 1, 2]
+    assert plan.grouping == (3, 2)
 
 
 def test_there_is_no_matrix_of_all_scores():

@@ -1,0 +1,104 @@
+"""One PE's arithmetic on the CPU, on everything that its callers may hand it."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from pyshmem.ops import _attention_cpu, _conv_cpu, _pool_cpu
+from pyshmem.ops._attention_plan import Grouping, Mask
+from pyshmem.ops._conv_plan import Window
+from pyshmem.ops._local import accumulator, to_device
+from tests import reference
+from tests.reference import DTYPES, assert_close, normal
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def random_geometry(rng):
+    """Input and output lengths, and windows that may start inside the input or miss it altogether."""
+    rank = rng.integers(1, 4)
+    drawn = rng.integers([1, 1, 1, -2], [5, 4, 3, 6], (rank, 4)).tolist()
+    inputs, outputs = rng.integers([[0], [1]], [[36 // rank], [24 // rank]], (2, rank)).tolist()
+    return inputs, outputs, tuple(Window(*window, after=0) for window in drawn)
+
+
+def unfolded(x, outputs, windows, outside):
+    """[batch, channels, *outputs, taps] in float64."""
+    rank = len(windows)
+    x = np.pad(x.astype(np.float64), [(0, 0)] * 2 + [(0, 1)] * rank, constant_values=outside)
+    for axis, (count, w) in enumerate(zip(outputs, windows, strict=True), start=2):
+        at = np.arange(count)[:, None] * w.stride - w.before + np.arange(w.taps) * w.dilation
+        x = np.moveaxis(x.take(np.where((at >= 0) & (at < x.shape[axis]), at, -1), axis), axis + 1, -1)
+    return x.reshape(*x.shape[: 2 + rank], -1)
+
+
+def unwritten(shape, dtype, channels_last=False):
+    return to_device(np.full(shape, np.nan, dtype), "cpu", channels_last)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("seed", range(40))
+def test_convolve(seed, channels_last, monkeypatch):
+    rng, dtype = np.random.default_rng(seed), DTYPES[seed % 4]
+    inputs, outputs, windows = random_geometry(rng)
+    batch, groups, channels, filters = rng.integers(1, 4, 4).tolist()
+    x = to_device(normal(rng, (batch, groups * channels, *inputs), dtype), "cpu", channels_last)
+    weight = normal(rng, (*(w.taps for w in windows[::-1]), channels, groups * filters), dtype).T
+    bias = normal(rng, groups * filters, dtype)
+    y = unwritten((batch, groups * filters, *outputs), dtype, channels_last)
+    _conv_cpu.convolve(y, x, weight, bias, windows)
+
+    seen = unfolded(x, outputs, windows, 0).reshape(batch, groups, channels, np.prod(outputs), -1)
+    matrices = weight.astype(np.float64).reshape(groups, filters, channels, -1)
+    expected = np.einsum("gfct,ngcpt->ngfp", matrices, seen) + bias.astype(np.float64).reshape(groups, -1, 1)
+    assert_close(y, expected.reshape(y.shape))
+
+
+@pytest.mark.parametrize("kind", ["max", "mean", "padded_mean"])
+@pytest.mark.parametrize("seed", range(24))
+def test_pool(seed, kind, monkeypatch):
+    rng, dtype, channels_last = np.random.default_rng(seed), DTYPES[seed % 4], seed % 8 < 4
+    monkeypatch.setattr(_pool_cpu, "_BLOCK_ELEMENTS", 40 + 30 * seed)
+    inputs, outputs, windows = random_geometry(rng)
+    x = to_device(normal(rng, (2, 3, *inputs), dtype), "cpu", channels_last)
+    y = unwritten((2, 3, *outputs), dtype, channels_last)
+    _pool_cpu.pool(y, x, windows, kind)
+
+    if kind == "max":
+        expected = unfolded(x, outputs, windows, -np.inf).max(-1)
+    else:
+        counts = unfolded(np.ones_like(x), outputs, windows, kind == "padded_mean").sum(-1)
+        expected = unfolded(x, outputs, windows, 0).sum(-1) / counts.clip(1)
+    assert_close(y, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_nan_wins_a_maximum(dtype):
+    x, y = np.array([[[1, np.nan, 3, 4]]], dtype), np.empty((1, 1, 3), dtype)
+    _pool_cpu.pool(y, x, (Window(2, 1, 1, 0, 0),), "max")
+    np.testing.assert_array_equal(y.astype(float), [[[np.nan, np.nan, 4]]])
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_attend_on_slices(seed, monkeypatch):
+    monkeypatch.setattr(_attention_cpu, "_TILE_QUERIES", 5)
+    monkeypatch.setattr(_attention_cpu, "_TILE_KEYS", 7)
+    rng, dtype = np.random.default_rng(seed), DTYPES[seed % 4]
+    q, k, v = (
+        normal(rng, (23, 6, 8), dtype),
+        normal(rng, (seed, 3, 8), dtype),
+        normal(rng, (seed, 3, 5), dtype),
+    )
+    spans = np.sort(rng.integers(0, seed + 1, (23, 2, 2), np.int32))
+    spans[spans[..., 0] == spans[..., 1]] = 0
+    y, lse = unwritten((23, 6, 5), dtype), unwritten((23, 6), accumulator(q.dtype))
+    mine = np.s_[2:20, 1:]  # of query heads 1 to 5, the first shares a key head with one that is left out
+    _attention_cpu.attend(
+        y[mine], lse[mine], q[mine], k[:, :2], v[:, :2], Mask(spans[2:20]), Grouping(3, 1), 0.4
+    )
+
+    ranges = np.diff(spans, prepend=0).reshape(-1, 4)
+    expected = reference.attention(q, k[:, :2], v[:, :2], ranges, scale=0.4)
+    for actual, wanted in zip((y, lse), expected, strict=True):
+        assert_close(actual[mine], wanted[mine])
+        assert np.isnan(actual.astype(float)).sum() == actual.size - actual[mine].size
