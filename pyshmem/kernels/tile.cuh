@@ -1,10 +1,11 @@
-// What conv.cu and attention.cu share: the element types, and a block's matrix product in shared memory.
+// What the arithmetic kernels share: the element types, and a block's matrix product in shared memory.
 #pragma once
 
 // 16-bit floats are only stored, never computed in, so they need none of the toolkit's headers.
 struct Half {
   unsigned short bits;
 
+  Half() = default;
   __device__ explicit Half(float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
   __device__ operator float() const {
     float value;
@@ -16,6 +17,7 @@ struct Half {
 struct BFloat16 {
   unsigned short bits;
 
+  BFloat16() = default;
   // Rounds to nearest even by hand: GPUs before Ampere have no instruction for it.
   __device__ explicit BFloat16(float value) {
     const unsigned word = __float_as_uint(value);

@@ -1,0 +1,94 @@
+// One PE's share of pooling. Threads take outputs in memory order, PACK adjacent channels at a time.
+#include "tile.cuh"
+#include "window.cuh"
+
+#ifndef KIND
+#define KIND max
+#endif
+#ifndef PACK
+#define PACK 1
+#endif
+
+enum class Kind { max, mean, padded_mean };
+constexpr Kind kKind = Kind::KIND;
+
+struct alignas(PACK * sizeof(Element)) Pack {
+  Element at[PACK];
+};
+
+// What some of a window's taps come to.
+struct Total {
+  Real values[PACK];
+  long count;
+
+  __device__ static Total none() {
+    Total total = {};
+    for (Real& value : total.values) value = kKind == Kind::max ? __int_as_float(0xff800000) : 0;
+    return total;
+  }
+
+  __device__ void join(int i, Real value) {
+    if (kKind != Kind::max) {
+      values[i] += value;
+    } else if (value > values[i] || value != value) {
+      values[i] = value;
+    }
+  }
+
+  __device__ void add(const Windows& w, const Element* input, const Point& from, const Point& step) {
+    if (!w.holds(from, step)) return;
+    const Pack pack = *reinterpret_cast<const Pack*>(input + from.offset + step.offset);
+    for (int i = 0; i < PACK; ++i) join(i, pack.at[i]);
+    ++count;
+  }
+
+  __device__ void add(const Total& other) {
+    for (int i = 0; i < PACK; ++i) join(i, other.values[i]);
+    count += other.count;
+  }
+
+  __device__ void store(const Windows& w, Element* output) const {
+    const Real divisor = kKind == Kind::mean ? max(count, 1L) : w.taps();
+    Pack pack;
+    for (int i = 0; i < PACK; ++i) pack.at[i] = Element(kKind == Kind::max ? values[i] : values[i] / divisor);
+    *reinterpret_cast<Pack*>(output) = pack;
+  }
+};
+
+// A thread for each window.
+extern "C" __global__ void __launch_bounds__(kThreads)
+    pool_narrow(Element* __restrict__ output, const Element* __restrict__ input, const Windows w) {
+  const long index = (long{blockIdx.x} * kThreads + threadIdx.x) * PACK;
+  const auto [image, channel, pixel] = w.place(index, w.channels);
+  if (image >= w.images) return;
+
+  const Point from = w.origin(image, channel, pixel);
+  Total total = Total::none();
+  for (long z = 0; z < w.z.taps; ++z) {
+    for (long y = 0; y < w.y.taps; ++y) {
+      for (long x = 0; x < w.x.taps; ++x) total.add(w, input, from, w.step(0, z, y, x));
+    }
+  }
+  total.store(w, output + index);
+}
+
+// A block for each window, for those as large as a global mean's.
+extern "C" __global__ void __launch_bounds__(kThreads)
+    pool_wide(Element* __restrict__ output, const Element* __restrict__ input, const Windows w) {
+  __shared__ Total totals[kThreads];
+  const long index = long{blockIdx.x} * PACK;
+  const auto [image, channel, pixel] = w.place(index, w.channels);
+  const Point from = w.origin(image, channel, pixel);
+
+  Total total = Total::none();
+  for (long tap = threadIdx.x; tap < w.taps(); tap += kThreads) {
+    const long line = tap / w.x.taps;
+    total.add(w, input, from, w.step(0, line / w.y.taps, line % w.y.taps, tap % w.x.taps));
+  }
+  for (int half = kThreads / 2; half > 0; half /= 2) {
+    if (threadIdx.x >= half && threadIdx.x < 2 * half) totals[threadIdx.x] = total;
+    __syncthreads();
+    if (threadIdx.x < half) total.add(totals[threadIdx.x + half]);
+  }
+  if (threadIdx.x == 0) total.store(w, output + index);
+}

@@ -1,0 +1,45 @@
+"""One PE's pooling on the GPU: launches the kernels of ``pool.cu``."""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import numpy
+
+from pyshmem.ops._conv_plan import Window
+from pyshmem.ops._layout import Shape
+from pyshmem.ops._local import Array, DType
+from pyshmem.ops._windows_gpu import THREADS, describe, is_channels_last, load
+
+_PACK_BYTES = 16
+
+
+def pool(y: Array, x: Array, windows: tuple[Window, ...], kind: str) -> None:
+    """Fill ``y`` with each window's "max", "mean" or "padded_mean". Only the last counts the padding."""
+    aligned = (y.data.ptr | x.data.ptr) % _PACK_BYTES == 0
+    kernel, blocks, geometry = _plan(
+        y.shape, x.shape, windows, kind, x.dtype, is_channels_last(y, x), aligned, y.data.device_id
+    )
+    kernel((blocks,), (THREADS,), (y, x, geometry))
+
+
+@lru_cache(maxsize=256)
+def _plan(
+    y: Shape,
+    x: Shape,
+    windows: tuple[Window, ...],
+    kind: str,
+    dtype: DType,
+    channels_last: bool,
+    aligned: bool,
+    device: int,
+) -> tuple[Any, int, numpy.void]:
+    packed = channels_last and aligned and x[1] * dtype.itemsize % _PACK_BYTES == 0
+    pack = _PACK_BYTES // dtype.itemsize if packed else 1
+    packs = math.prod(y) // pack
+    if math.prod(w.taps for w in windows) < THREADS:
+        name, blocks = "pool_narrow", -(-packs // THREADS)
+    else:
+        name, blocks = "pool_wide", packs
+    kernel = load("pool.cu", name, dtype, channels_last, f"KIND={kind}", f"PACK={pack}")
+    return kernel, blocks, describe(y, x, windows)

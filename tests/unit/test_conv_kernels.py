@@ -1,0 +1,24 @@
+"""The kernels of convolution and pooling compile, with no GPU. Each option appears once, not in every mix."""
+
+from pathlib import Path
+
+import pytest
+
+import pyshmem
+from tests.nvrtc import compile_source
+
+KERNELS = Path(pyshmem.__file__).parent / "kernels"
+
+
+@pytest.mark.parametrize(
+    ("file", "defines"),
+    [
+        ("conv.cu", "ELEMENT=Half CHANNELS_LAST=1"),
+        ("pool.cu", "ELEMENT=Half CHANNELS_LAST=1 KIND=max PACK=8"),
+        ("pool.cu", "ELEMENT=BFloat16 KIND=mean"),
+        ("pool.cu", "ELEMENT=double CHANNELS_LAST=1 KIND=padded_mean PACK=2"),
+    ],
+)
+def test_compiles(file, defines):
+    options = (f"-D{define}" for define in defines.split())
+    assert compile_source((KERNELS / file).read_text(), f"-I{KERNELS}", *options)
