@@ -19,6 +19,7 @@ from . import _gpu, _job
 from ._heap import GRANULE, Block
 from ._operands import Array, as_array, on_gpu, require_array
 from ._staging import copy_beside
+from ._teams import Team
 
 Shape = SupportsIndex | Sequence[SupportsIndex]
 Order = Literal["C", "F"]
@@ -192,6 +193,11 @@ def _check(
         raise ValueError(f"align is {align}; it must be a power of two up to {GRANULE}")
     if getattr(value, "ndim", 0) and numpy.broadcast_shapes(value.shape, extents) != extents:
         raise ValueError(f"a value of shape {value.shape} does not fill shape {extents}")
+
+
+def team_memory(team: Team, device: str) -> Array:
+    """Symmetric bytes that are the team's for as long as it lives. They hold whatever the last team left."""
+    return _raw_bytes(_job.current().heaps[device].team_block(team._member().slot), device)
 
 
 def _raw_bytes(block: Block, device: str) -> Array:

@@ -12,7 +12,7 @@ import numpy
 from . import _core, _gpu_routes, _job, _kernels
 from ._allocator import round_up
 from ._chunks import Growth
-from ._heap import GRANULE, SymmetricHeap
+from ._heap import GRANULE, TEAMS_BYTES, SymmetricHeap
 
 _FIRST_USE = "for the GPU for the first time"
 _KERNELS: dict[str, tuple[str, ...]] = {
@@ -29,6 +29,7 @@ _SELF_TEST = {"self_test.cu": ("self_test",)}
 class Gpu:
     ordinal: int
     sm_share: int  # the SMs that this PE's waiting kernels may hold without starving its peers'
+    shared: bool  # All PEs are on this one.
     time_sliced: bool  # some PEs share a GPU without MPS, so only one of them runs at a time
 
 
@@ -59,6 +60,12 @@ def obstacles() -> list[str]:
         job.cache[obstacles] = [f"on PE {pe}, {why}" for pe, why in enumerate(job.gather(mine)) if why]
     found: list[str] = job.cache[obstacles]
     return found
+
+
+def decided() -> bool:
+    """Whether the job has started its GPUs or found that it cannot, so that asking waits for nobody."""
+    cache = _job.current().cache
+    return Gpu in cache or bool(cache.get(obstacles))
 
 
 def current() -> Gpu:
@@ -108,7 +115,7 @@ def _start(job: _job.Job) -> Gpu:
     reserved = _core.gpu_reserved_bytes(route == _core.GpuRoute.DIRECT)
     memory = _core.Heap(job.me, job.n, mapped, round_up(max(sizes), GRANULE), device)
     growth = Growth(memory, device, job.mesh, job.gather)
-    growth.add(job.runtime, round_up(reserved, GRANULE))
+    growth.add(job.runtime, round_up(reserved + TEAMS_BYTES, GRANULE))
 
     stream_getter = functools.partial(cupy.cuda.get_current_stream, ordinal)
     job.runtime.start_gpu(
@@ -116,7 +123,7 @@ def _start(job: _job.Job) -> Gpu:
     )
     job.heaps["cuda"] = SymmetricHeap(growth, job.runtime, reserved)
     _job.agree(_FIRST_USE)  # Every PE has cleared its flags.
-    return Gpu(ordinal, sm_share, time_sliced)
+    return Gpu(ordinal, sm_share, len(sharers) == 1, time_sliced)
 
 
 def _load_kernels(cupy: Any, ordinal: int, files: dict[str, tuple[str, ...]]) -> dict[str, int]:

@@ -10,6 +10,9 @@ from ._chunks import Growth
 from ._errors import SharedFailure
 
 GRANULE = _core.WINDOW_ALIGNMENT
+# Only all PEs together can allocate, so each heap starts with some memory for every team that there can be.
+_TEAM_BYTES = 1 << 20
+TEAMS_BYTES = _core.MAX_TEAMS * _TEAM_BYTES
 _VOTE_BITS = 64
 # A busy GPU puts reclaiming off to a later allocation: its kernels may be waiting for this one to end.
 _GPU_PATIENCE_NS = 20_000_000
@@ -36,7 +39,9 @@ class SymmetricHeap:
     def __init__(self, growth: Growth, runtime: _core.Runtime, start: int) -> None:
         self.memory = growth.heap
         self._growth, self._runtime, self._on_gpu = growth, runtime, growth.device is not None
-        self._allocator = Allocator(start)
+        self._teams_start = start
+        self.memory.add_array(start, TEAMS_BYTES)
+        self._allocator = Allocator(start + TEAMS_BYTES)
         self._entries: dict[int, _Entry] = {}  # by offset, in the same order on every PE
         self._dropped: set[int] = set()  # offsets of which this PE has no view left
 
@@ -53,6 +58,9 @@ class SymmetricHeap:
         dropped = self._dropped
         self._entries[offset] = _Entry(size, weakref.ref(block, lambda _: dropped.add(offset)))
         return block
+
+    def team_block(self, slot: int) -> Block:
+        return Block(self.memory, self.memory.base + self._teams_start + slot * _TEAM_BYTES, _TEAM_BYTES)
 
     def size_at(self, offset: int) -> int | None:
         """Of the block that starts there, if one does."""

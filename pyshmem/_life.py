@@ -15,7 +15,7 @@ from ._allocator import round_up
 from ._chunks import Growth
 from ._errors import SharedFailure
 from ._gather import gather
-from ._heap import GRANULE, SymmetricHeap
+from ._heap import GRANULE, TEAMS_BYTES, SymmetricHeap
 from ._mesh import Mesh
 from ._relay import Relay
 
@@ -78,7 +78,7 @@ def _start(world: _bootstrap.World, cast: _hello.Cast) -> _job.Job:
         undo.callback(runtime.close)
         network = _network.start(world, cast, runtime, relay)
         growth.publish(runtime, first, sparse=False)
-        growth.add(runtime, reserved - first, sparse=True)
+        growth.add(runtime, reserved + TEAMS_BYTES - first, sparse=True)
         world.gather(lambda: None)  # No PE may address another that has not committed the chunks.
         _network.check(world, cast, runtime, network)
         undo.pop_all()
@@ -111,6 +111,7 @@ def _close(job: _job.Job) -> None:
         queue_pair.close()
     _job.activate(None)
     job.cache.clear()
+    _teams.stop()
     job.mesh.close()
     job.relay.close()
 

@@ -1,8 +1,8 @@
 """Teams: subsets of the PEs that make collective calls together."""
 
 import operator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
 
 from . import _core, _job
 
@@ -16,7 +16,11 @@ _ALL_SLOTS = 2**_core.MAX_TEAMS - 1
 class _Membership:
     pes: range  # of the job, by rank
     rank: int
+    slot: int
     handle: _core.TeamHandle
+    # The tensor operations': a workspace for each device, and the calls that have run.
+    workspaces: dict[str, Any] = field(default_factory=dict)
+    calls: dict[str, None] = field(default_factory=dict)
 
 
 class Team:
@@ -95,8 +99,11 @@ class Team:
         """Frees the team once its collectives are done. Collective. Does nothing on a false team."""
         if self._name:
             raise ValueError(f"{self._name} cannot be destroyed")
-        if self._membership:
-            self._membership.handle.destroy()
+        if self:
+            member = self._member()
+            while member.workspaces and not _job.current().runtime.reported:
+                member.workspaces.popitem()[1].close()
+            member.handle.destroy()
 
     def __enter__(self) -> Self:
         return self
@@ -121,7 +128,9 @@ class Team:
     def _join(self, pes: range, slot: int) -> None:
         rank = pes.index(_job.current().me)
         stride = pes.step if len(pes) > 1 else 1
-        self._membership = _Membership(pes, rank, _core.TeamHandle(pes.start, stride, len(pes), rank, slot))
+        self._membership = _Membership(
+            pes, rank, slot, _core.TeamHandle(pes.start, stride, len(pes), rank, slot)
+        )
 
     def _split(self, description: str, pes: range) -> "Team":
         """Members need the same slot. Threads that split other teams may take it first, hence the retries."""
@@ -151,6 +160,11 @@ def require_team(team: object) -> Team:
     if not isinstance(team, Team):
         raise TypeError(f"team must be a pyshmem.Team or None, not {type(team).__name__}")
     return team
+
+
+def stop() -> None:
+    """Lets go of what the predefined teams hold."""
+    TEAM_WORLD._membership = TEAM_SHARED._membership = None
 
 
 def start() -> None:

@@ -1,71 +1,119 @@
-// Moves rows between PEs for the tensor operations. ops/_workspace.py describes the protocol.
+// Moves regions between PEs for the tensor operations. ops/_exchange_plan.py writes each block's program, and
+// ops/_workspace.py describes the protocol.
 #include <pyshmem/device.cuh>
 
-// `height` lines of `width` bytes, at byte offsets into two buffers.
-struct Box {
-  long target, target_pitch, source, source_pitch, height, width;
-};
-
-template <class Word>
-__device__ void copy_words(char* target, const char* source, const Box& box) {
-  const long words = box.width / sizeof(Word), threads = long{gridDim.x} * blockDim.x;
-  for (long i = long{blockIdx.x} * blockDim.x + threadIdx.x; i < box.height * words; i += threads) {
-    const long line = i / words, word = i % words;
-    reinterpret_cast<Word*>(target + line * box.target_pitch)[word] =
-        reinterpret_cast<const Word*>(source + line * box.source_pitch)[word];
-  }
-}
-
-// Packs or unpacks messages. Blocks along x share a box; blocks along y take different ones.
-extern "C" __global__ void copy_boxes(char* target, const char* source, const Box* boxes, long count) {
-  for (long i = blockIdx.y; i < count; i += gridDim.y) {
-    const Box box = boxes[i];
-    char* to = target + box.target;
-    const char* from = source + box.source;
-    const long alignment = (long)to | (long)from | box.target_pitch | box.source_pitch | box.width;
-    if (alignment % 16 == 0) {
-      copy_words<uint4>(to, from, box);
-    } else if (alignment % 4 == 0) {
-      copy_words<unsigned>(to, from, box);
-    } else {
-      copy_words<char>(to, from, box);
-    }
-  }
-}
-
-enum Step { kInvite = 1, kSend = 2, kReceive = 4 };
-
+using pyshmem::Block, pyshmem::Cmp, pyshmem::Signal;
 using Flag = unsigned long long;
 
-// Runs `steps` of one round. Every array is indexed by peer, and one block does all the work for a peer.
+constexpr int kDepth = 2, kRank = 3, kArrays = 8, kInFlight = 4;
+constexpr long kSlot = -1;
+
+struct Side {
+  long array, offset, strides[kRank];
+};
+
+struct Box {
+  long width, lines[kRank];
+  Side source, target;
+};
+
+enum Action : long { kCopy, kSend, kReceive };
+
+struct Step {
+  Action action;
+  long peer, size, first_box, end_box;
+};
+
+enum Counter { kArrived, kFreed, kSent, kReceived };
+
+struct Job {
+  Flag* flags;
+  char *inbox, *outbox;
+  long lanes, slot_bytes, me, members, first_pe, pe_stride;
+  const long* first_steps;  // of each lane
+  const Step* steps;
+  const Box* boxes;
+  char* arrays[kArrays];
+
+  __device__ Flag* flag(Counter which, long peer) const {
+    return flags + (which * members + peer) * lanes + blockIdx.x;
+  }
+  __device__ char* slot(char* box, long peer, Flag message) const {
+    return box + ((peer * lanes + blockIdx.x) * kDepth + message % kDepth) * slot_bytes;
+  }
+};
+
+// A box fits a slot, so its units can be counted in 32 bits. Few blocks are at work, so each thread keeps
+// several loads in flight.
+template <class Unit>
+__device__ void copy_units(char* to, const char* from, const Box& box) {
+  const unsigned width = box.width / sizeof(Unit), inner = box.lines[2], middle = box.lines[1];
+  const unsigned count = width * inner * middle * box.lines[0];
+  const auto offset = [&](const Side& side, unsigned i) -> long {
+    if (count == width) return i * sizeof(Unit);
+    const unsigned line = i / width;
+    const long column = i % width * sizeof(Unit);
+    if (count == width * inner) return line * side.strides[2] + column;
+    const unsigned plane = line / inner;
+    return plane / middle * side.strides[0] + plane % middle * side.strides[1] +
+           line % inner * side.strides[2] + column;
+  };
+  for (unsigned first = threadIdx.x; first < count; first += kInFlight * blockDim.x) {
+    Unit held[kInFlight];
+#pragma unroll
+    for (unsigned k = 0, i = first; k < kInFlight; ++k, i += blockDim.x) {
+      if (i < count) held[k] = __ldcg(reinterpret_cast<const Unit*>(from + offset(box.source, i)));
+    }
+#pragma unroll
+    for (unsigned k = 0, i = first; k < kInFlight; ++k, i += blockDim.x) {
+      if (i < count) __stcg(reinterpret_cast<Unit*>(to + offset(box.target, i)), held[k]);
+    }
+  }
+}
+
+__device__ __noinline__ void copy_boxes(const Job& job, long first, long end, char* slot) {
+  for (long i = first; i < end; ++i) {
+    const Box box = job.boxes[i];
+    const auto start = [&](const Side& side) {
+      return (side.array == kSlot ? slot : job.arrays[side.array]) + side.offset;
+    };
+    char *to = start(box.target), *from = start(box.source);
+    long alignment = reinterpret_cast<long>(to) | reinterpret_cast<long>(from) | box.width;
+    for (int axis = 0; axis < kRank; ++axis) alignment |= box.source.strides[axis] | box.target.strides[axis];
+    if (alignment % 16 == 0) {
+      copy_units<uint4>(to, from, box);
+    } else if (alignment % 4 == 0) {
+      copy_units<unsigned>(to, from, box);
+    } else if (alignment % 2 == 0) {
+      copy_units<unsigned short>(to, from, box);
+    } else {
+      copy_units<char>(to, from, box);
+    }
+  }
+}
+
 // A wait returns false once the job has failed; the next blocking host call raises the error.
 extern "C" __global__ void __launch_bounds__(512)
-    swap_messages(pyshmem::Ctx ctx, char* inbox, const char* outbox, long slot, Flag* invited, Flag* arrived,
-                  Flag* epochs, const long* sending, const long* receiving, int steps) {
-  using pyshmem::Block, pyshmem::Cmp, pyshmem::Signal;
-  const int me = ctx.my_pe(), n = ctx.n_pes();
-
-  if (steps & kInvite && threadIdx.x == 0) {
-    for (int pe = blockIdx.x; pe < n; pe += gridDim.x) {
-      ++epochs[pe];
-      // The kernel that last read this slot has finished, so the invitation needs no fence.
-      if (receiving[pe]) ctx.signal(invited + me, epochs[pe], Signal::Set, pe);
+    exchange(pyshmem::Ctx ctx, const __grid_constant__ Job job) {
+  for (long i = job.first_steps[blockIdx.x]; i < job.first_steps[blockIdx.x + 1]; ++i) {
+    const Step step = job.steps[i];
+    if (step.action == kCopy) {
+      copy_boxes(job, step.first_box, step.end_box, nullptr);
+      continue;
     }
-  }
-  __syncthreads();
+    const bool sends = step.action == kSend;
+    const int pe = job.first_pe + step.peer * job.pe_stride;
+    Flag* done = job.flag(sends ? kSent : kReceived, step.peer);
+    const Flag message = *done;
+    const Flag awaited = sends ? max(message + 1, Flag{kDepth}) - kDepth : message + 1;
+    if (!ctx.wait_until<Block>(job.flag(sends ? kFreed : kArrived, step.peer), Cmp::Ge, awaited)) return;
+    if (threadIdx.x == 0) *done = message + 1;
 
-  if (steps & kSend) {
-    for (int pe = blockIdx.x; pe < n; pe += gridDim.x) {
-      if (!sending[pe]) continue;
-      if (!ctx.wait_until<Block>(invited + pe, Cmp::Ge, epochs[pe])) return;
-      ctx.put_signal<Block>(inbox + me * slot, outbox + pe * slot, sending[pe], arrived + me, epochs[pe],
-                            Signal::Set, pe);
-    }
-  }
-
-  if (steps & kReceive && threadIdx.x == 0) {
-    for (int pe = blockIdx.x; pe < n; pe += gridDim.x) {
-      if (receiving[pe] && !ctx.wait_until(arrived + pe, Cmp::Ge, epochs[pe])) return;
-    }
+    char* inbox = job.slot(job.inbox, sends ? job.me : step.peer, message);
+    char* mapped = sends ? ctx.ptr(inbox, pe) : inbox;
+    char* outbox = job.slot(job.outbox, step.peer, message);
+    copy_boxes(job, step.first_box, step.end_box, mapped ? mapped : outbox);
+    ctx.put_signal_nbi<Block>(inbox, outbox, mapped ? 0 : step.size,
+                              job.flag(sends ? kArrived : kFreed, job.me), message + 1, Signal::Set, pe);
   }
 }

@@ -8,6 +8,18 @@ from pyshmem.ops._attention import attention
 from pyshmem.ops._conv import conv
 from pyshmem.ops._halo import halo_exchange
 from pyshmem.ops._key_ranges import KeyRanges
+from pyshmem.ops._pool import average_pool, global_average_pool, max_pool
 from pyshmem.ops._sharded import ShardedArray, from_local, shard
 
-__all__ = ["KeyRanges", "ShardedArray", "attention", "conv", "from_local", "halo_exchange", "shard"]
+__all__ = [
+    "KeyRanges",
+    "ShardedArray",
+    "attention",
+    "average_pool",
+    "conv",
+    "from_local",
+    "global_average_pool",
+    "halo_exchange",
+    "max_pool",
+    "shard",
+]

@@ -4,13 +4,15 @@ import math
 import numbers
 from typing import Any, Literal, overload
 
-import pyshmem as shmem
-from pyshmem._job import agree, refusing
+from pyshmem import _gpu
 from pyshmem.ops import _attention_cpu, _attention_gpu
-from pyshmem.ops._attention_plan import check_layouts, plan_attention
-from pyshmem.ops._exchange import fetch
+from pyshmem.ops._attention_plan import AttentionPlan, check_layouts, plan_attention
+from pyshmem.ops._call import Call
+from pyshmem.ops._exchange import pipeline
 from pyshmem.ops._key_ranges import KeyRanges
-from pyshmem.ops._local import accumulator, check_floats, namespace
+from pyshmem.ops._local import Array, accumulator, check_floats, empty
+from pyshmem.ops._operands import collective
+from pyshmem.ops._scratch import capturing, dense, writing
 from pyshmem.ops._sharded import ShardedArray, check_sharded, sharded_output
 
 
@@ -24,6 +26,7 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
     return_lse: Literal[False] = False,
+    tf32: bool = False,
     out: ShardedArray | None = None,
 ) -> ShardedArray: ...
 
@@ -38,6 +41,7 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
     return_lse: Literal[True],
+    tf32: bool = False,
     out: ShardedArray | None = None,
 ) -> tuple[ShardedArray, ShardedArray]: ...
 
@@ -51,6 +55,7 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
     return_lse: bool = False,
+    tf32: bool = False,
     out: ShardedArray | None = None,
 ) -> ShardedArray | tuple[ShardedArray, ShardedArray]:
     """``softmax(scale * q @ k.T) @ v`` for each head. Collective.
@@ -62,30 +67,67 @@ def attention(
     ``key_ranges`` (see `KeyRanges`) limits each query to two ranges of keys, and ``causal`` further limits
     query ``i`` to keys up to ``i + keys - queries``. A query with no keys gives zeros. ``scale`` defaults to
     ``1 / sqrt(width)``. With ``return_lse``, the ``[tokens, heads]`` log-sum-exp of the scores is returned
-    too.
+    too. With ``tf32``, a GPU may round float32 operands to 11 bits.
     """
-    if isinstance(key_ranges, ShardedArray):
+    if isinstance(key_ranges, ShardedArray) and not (key_ranges.device == "cuda" and capturing()):
         key_ranges = key_ranges.gather()  # senders have to know what their peers need
-    with refusing("attention"):
+    with collective("attention", q=q, k=k, v=v, out=out) as call:
         check_sharded(q=q, k=k, v=v)
         check_floats(q=q, k=k, v=v)
         check_layouts(q._layout, k._layout, v._layout)
-        if not q.device == k.device == v.device:
-            raise ValueError(f"q, k and v are on different devices: {q.device}, {k.device} and {v.device}")
         if key_ranges is not None and not isinstance(key_ranges, KeyRanges):
+            if call.captured:
+                raise TypeError("a CUDA graph can capture key_ranges only as an ops.KeyRanges")
             key_ranges = KeyRanges(key_ranges)
-        causal, scale = bool(causal), _resolve_scale(scale, q.shape[2])
-        plan = plan_attention(q._layout, k.shape, key_ranges, causal, shmem.my_pe())
-        layout = q._layout._replace(shape=(*q.shape[:2], v.shape[2]))
-        y = sharded_output(out, layout, q.local, q=q.local, k=k.local, v=v.local)
-    agree(f"attention({q}, {k}, {v}, {key_ranges}, causal={causal}, scale={scale})")
+        causal, scale, return_lse = bool(causal), _resolve_scale(scale, q.shape[2]), bool(return_lse)
+        layouts = [x._layout._replace(channels_last=False) for x in (q, k, v)]
+        plan = plan_attention(*layouts, q.dtype.itemsize, key_ranges, causal, _worth_balancing(call), call.me)
+        layout = layouts[0]._replace(shape=(*q.shape[:2], v.shape[2]))
+        y = sharded_output(out, layout, q, q=q, k=k, v=v)
+        lse = empty(q.local.shape[:2], accumulator(q.dtype), call.device)
+        call.agree(f"{q}, {k}, {v}, {key_ranges}, causal={causal}, scale={scale}, return_lse={return_lse}")
 
-    keys, values = fetch(k.local, k._layout, plan.needs), fetch(v.local, v._layout, plan.needs)
-    lse = namespace(q.device).empty(q.local.shape[:2], accumulator(q.dtype))
-    if y.local.size:
-        attend = _attention_cpu.attend if q.device == "cpu" else _attention_gpu.attend
-        attend(y.local, lse, q.local, keys, values, plan, scale)
-    return (y, ShardedArray(lse, layout._replace(shape=q.shape[:2]))) if return_lse else y
+        queries, keys, values = (dense(x.local, call.device) for x in (q, k, v))
+        with writing(y.local) as result:
+            if plan.balance:
+                (lent,) = plan.balance.queries.run(call.team, queries)
+                done = [empty((*lent.shape[:2], *a.shape[2:]), a.dtype, call.device) for a in (result, lse)]
+                _attend(call, plan, *done, lent, keys, values, scale, bool(tf32))
+                back = plan.balance.results_and_lse if return_lse else plan.balance.results
+                back.run(call.team, *done[: 1 + return_lse], into=[result, lse][: 1 + return_lse])
+            else:
+                _attend(call, plan, result, lse, queries, keys, values, scale, bool(tf32))
+    return (y, ShardedArray(lse, layout._replace(shape=q.shape[:2]), call.team)) if return_lse else y
+
+
+def _attend(
+    call: Call,
+    plan: AttentionPlan,
+    y: Array,
+    lse: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    scale: float,
+    tf32: bool,
+) -> None:
+    exchanges = [(stage.exchange, (k, v)) for stage in plan.stages if stage.exchange]
+    arrivals = pipeline(call.team, exchanges) if exchanges else [[k, v]]
+    for arrived, stage in zip(arrivals, plan.stages, strict=True):
+        heads, key_heads = slice(*stage.heads), slice(*(head // plan.grouping.size for head in stage.heads))
+        keys, values = (k[:, key_heads], v[:, key_heads]) if plan.own_keys else arrived
+        arguments = (y[:, heads], lse[:, heads], q[:, heads], keys, values, plan.mask, plan.grouping, scale)
+        if not y.size:
+            continue
+        if call.device == "cpu":
+            _attention_cpu.attend(*arguments)
+        else:
+            _attention_gpu.attend(*arguments, tf32)
+
+
+def _worth_balancing(call: Call) -> bool:
+    """A GPU that all PEs share is as busy whichever of them gives it the work."""
+    return call.device == "cpu" or not _gpu.current().shared
 
 
 def _resolve_scale(scale: object, width: int) -> float:

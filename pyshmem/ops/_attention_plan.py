@@ -1,27 +1,36 @@
-"""Which keys each PE needs for its queries, and where they lie once it has fetched them."""
+"""Who attends for which queries, which keys that takes, and where they lie once they have been fetched."""
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy
 
-from pyshmem.ops._exchange_plan import Needs
+from pyshmem.ops._exchange import Exchange
+from pyshmem.ops._fetch import fetch_rows
 from pyshmem.ops._key_ranges import KeyRanges
-from pyshmem.ops._layout import Layout, Shape
+from pyshmem.ops._layout import Interval, Layout
 from pyshmem.ops._local import Array
 
 TOKENS, HEADS = 0, 1
 _MAX_KEYS = 2**31 - 1024  # positions are 32-bit, and a tile may reach past the last key
+
+# Keys travel in stages of heads, so that all but the first stage's overlap with arithmetic.
+LEAST_STAGED_BYTES = 4 << 20
+_STAGE_ENDS = (1 / 8, 1 / 2, 1)
+# Queries move to other PEs only if that spares the busiest a tenth of its work, and this many
+# multiplications.
+LEAST_SPARED = 1 << 26
+_QUERY_COST = 64  # in keys
 
 
 @dataclass(frozen=True, eq=False)
 class Mask:
     """Which keys each of a PE's queries sees. Cached plans hold one, so kernels can cache by its identity."""
 
-    spans: (
-        Array  # int32 [queries, 2, 2]: two [start, stop) among the keys given; (0, 0) if empty; may overlap
-    )
+    spans: Array  # int32 [queries, 2, 2]: two [start, stop) among the keys, may overlap; (0, 0) if empty
 
 
 class Grouping(NamedTuple):
@@ -31,11 +40,25 @@ class Grouping(NamedTuple):
     skipped: int
 
 
-@dataclass(frozen=True, eq=False)
-class AttentionPlan:
-    needs: Needs  # tokens or heads of k and v, whichever is split
+class Stage(NamedTuple):
+    heads: Interval  # of the queries that this PE works on
+    exchange: Exchange | None  # for k and v; None if no PE needs another's
+
+
+class Balance(NamedTuple):
+    """Lends queries to the PEs that have less to do, and brings the results back."""
+
+    queries: Exchange
+    results: Exchange
+    results_and_lse: Exchange
+
+
+class AttentionPlan(NamedTuple):
     mask: Mask
     grouping: Grouping
+    stages: tuple[Stage, ...]
+    own_keys: bool  # This PE's part has all that it needs, so it fetches nothing.
+    balance: Balance | None
 
 
 def check_layouts(q: Layout, k: Layout, v: Layout) -> None:
@@ -58,20 +81,75 @@ def check_layouts(q: Layout, k: Layout, v: Layout) -> None:
 
 
 @lru_cache(maxsize=32)
-def plan_attention(q: Layout, k: Shape, ranges: KeyRanges | None, causal: bool, me: int) -> AttentionPlan:
-    spans = _visible(q.shape[TOKENS], k[TOKENS], ranges, causal)
-    group = q.shape[HEADS] // k[HEADS]
-    skipped = 0
-    mine = slice(*q.parts[me])
-    needs: Needs
+def plan_attention(
+    q: Layout,
+    k: Layout,
+    v: Layout,
+    itemsize: int,
+    ranges: KeyRanges | None,
+    causal: bool,
+    balanced: bool,
+    me: int,
+) -> AttentionPlan:
+    spans = _visible(q.shape[TOKENS], k.shape[TOKENS], ranges, causal)
     if q.axis == HEADS:
-        needs = tuple(((a // group, -(-b // group)),) if a < b else () for a, b in q.parts)
-        skipped = mine.start % group
-    else:
-        unions = [_union(spans[start:stop]) for start, stop in q.parts]
-        needs = tuple(tuple((start, stop) for start, stop in union.tolist()) for union in unions)
-        spans = _compacted(spans[mine], unions[me])
-    return AttentionPlan(needs, Mask(spans.astype(numpy.int32)), Grouping(group, skipped))
+        return _plan_by_heads(q, k, v, itemsize, spans, me)
+
+    bounds = _balanced_bounds(q, v, spans) if balanced else q.bounds
+    unions = [_union(spans[start:stop]) for start, stop in pairwise(bounds)]
+    mine = spans[bounds[me] : bounds[me + 1]]
+    own = [k.parts[pe] == v.parts[pe] and _within(union, k.parts[pe]) for pe, union in enumerate(unions)]
+    mask = Mask(
+        (numpy.maximum(mine - k.bounds[me], 0) if own[me] else _compacted(mine, unions[me])).astype(
+            numpy.int32
+        )
+    )
+
+    heads, group = k.shape[HEADS], q.shape[HEADS] // k.shape[HEADS]
+    needs = [
+        [] if has else [(a, b) for a, b in union.tolist()] for has, union in zip(own, unions, strict=True)
+    ]
+    most_bytes = (
+        max(sum(b - a for a, b in rows) for rows in needs) * heads * (k.shape[2] + v.shape[2]) * itemsize
+    )
+    ends = _STAGE_ENDS if most_bytes >= LEAST_STAGED_BYTES else (1,)
+    stages = []
+    for first, last in pairwise(sorted({0, *(math.ceil(heads * end) for end in ends)})):
+        fetches = (fetch_rows(a, itemsize, needs, within={HEADS: (first, last)}) for a in (k, v))
+        stages.append(Stage((first * group, last * group), None if all(own) else Exchange(*fetches)))
+    balance = None if bounds == q.bounds else _plan_balance(q, v, itemsize, bounds)
+    return AttentionPlan(mask, Grouping(group, 0), tuple(stages), own[me], balance)
+
+
+def _plan_by_heads(q: Layout, k: Layout, v: Layout, itemsize: int, spans: Array, me: int) -> AttentionPlan:
+    group = q.shape[HEADS] // k.shape[HEADS]
+    needs = [[(a // group, -(-b // group))] if a < b else [] for a, b in q.parts]
+    exchange = Exchange(fetch_rows(k, itemsize, needs), fetch_rows(v, itemsize, needs))
+    first, last = q.parts[me]
+    stages = (Stage((0, last - first), exchange),)
+    return AttentionPlan(Mask(spans.astype(numpy.int32)), Grouping(group, first % group), stages, False, None)
+
+
+def _balanced_bounds(q: Layout, v: Layout, spans: Array) -> tuple[int, ...]:
+    """Splits the queries by unmasked area, if that is worth moving them."""
+    starts, stops = spans[..., 0], spans[..., 1]
+    areas = (stops - starts).sum(axis=1) - numpy.maximum(stops.min(axis=1) - starts.max(axis=1), 0)
+    work = numpy.append(0, numpy.cumsum(areas + _QUERY_COST))
+    bounds = [*numpy.searchsorted(work, numpy.linspace(0, work[-1], q.n_pes + 1)[:-1]).tolist(), len(spans)]
+    before, after = (int(numpy.diff(work[list(split)]).max()) for split in (q.bounds, bounds))
+    spared = (before - after) * q.shape[HEADS] * (q.shape[2] + v.shape[2])
+    return tuple(bounds) if after < 0.9 * before and spared >= LEAST_SPARED else q.bounds
+
+
+def _plan_balance(q: Layout, v: Layout, itemsize: int, bounds: tuple[int, ...]) -> Balance:
+    lent, owned = ([[part] for part in pairwise(split)] for split in (bounds, q.bounds))
+    y = fetch_rows(Layout((*q.shape[:2], v.shape[2]), TOKENS, bounds), itemsize, owned)
+    lse = fetch_rows(Layout(q.shape[:2], TOKENS, bounds), max(itemsize, 4), owned)
+    return Balance(Exchange(fetch_rows(q, itemsize, lent)), Exchange(y), Exchange(y, lse))
+
+
+def _within(union: Array, part: Interval) -> bool:
+    return not len(union) or bool(part[0] <= union[0, 0] and union[-1, 1] <= part[1])
 
 
 def _visible(queries: int, keys: int, ranges: KeyRanges | None, causal: bool) -> Array:

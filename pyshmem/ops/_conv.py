@@ -1,21 +1,27 @@
 """Convolution of a split array."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import pyshmem as shmem
-from pyshmem._job import agree, refusing
-from pyshmem._operands import as_array
 from pyshmem.ops import _conv_cpu, _conv_gpu
-from pyshmem.ops._conv_plan import check_shapes, plan_conv, resolve_windows
-from pyshmem.ops._exchange import fetch
-from pyshmem.ops._local import check_floats, to_device
+from pyshmem.ops._call import Call
+from pyshmem.ops._conv_filters_plan import FiltersPlan, plan_filters
+from pyshmem.ops._conv_plan import Window, check_shapes, resolve_windows
+from pyshmem.ops._exchange import pipeline
+from pyshmem.ops._layout import along, even_layout
+from pyshmem.ops._local import Array, check_floats, is_channels_last, is_dense
+from pyshmem.ops._operands import as_operand, collective, described, rows_of
+from pyshmem.ops._scratch import dense, writing
 from pyshmem.ops._sharded import ShardedArray, check_sharded, sharded_output
+from pyshmem.ops._slide import slide
+from pyshmem.ops._slide_plan import plan_slide
+
+Convolve = Callable[[Array, Array, Array, Array | None, tuple[Window, ...]], None]
 
 
 def conv(
-    x: ShardedArray,
+    x: Any,
     weight: Any,
     bias: Any = None,
     *,
@@ -25,20 +31,27 @@ def conv(
     group: int = 1,
     auto_pad: str = "NOTSET",
     kernel_shape: Sequence[int] | None = None,
+    tf32: bool = False,
     out: ShardedArray | None = None,
 ) -> ShardedArray:
     """ONNX Conv with 1, 2 or 3 spatial axes. Collective.
 
-    ``x`` is ``[batch, channels, ...]``, split by batch or along a spatial axis; the result is split on the
-    same axis. ``weight`` is ``[filters, channels / group, ...]`` and ``bias`` is ``[filters]``: ordinary
-    arrays of ``x``'s dtype, the same on every PE. ``pads`` lists all beginnings and then all ends.
+    ``x`` is ``[batch, channels, ...]``, ``weight`` is ``[filters, channels / group, ...]`` and ``bias`` is
+    ``[filters]``. ``pads`` lists all beginnings and then all ends. With ``tf32``, a GPU may round float32
+    operands to 11 bits.
+
+    The result is split on the same axis as ``x``, and evenly if that is the channels'. If ``x`` is whole,
+    ``weight`` must be sharded, and the result is split evenly by filter.
     """
-    with refusing("conv"):
-        check_sharded(x=x)
-        if isinstance(weight, ShardedArray) or isinstance(bias, ShardedArray):
-            raise TypeError("weight and bias must be ordinary arrays, whole on every PE")
-        weight, bias = as_array(weight), None if bias is None else as_array(bias)
-        group = operator.index(group)
+    with collective("conv", x=x, weight=weight, bias=bias, out=out) as call:
+        if not isinstance(weight, ShardedArray):
+            check_sharded(x=x)
+        x, weight, bias, group = (
+            as_operand(x, "x"),
+            as_operand(weight, "weight"),
+            as_operand(bias),
+            operator.index(group),
+        )
         check_floats(x=x, weight=weight, bias=bias)
         check_shapes(x.shape, weight.shape, None if bias is None else bias.shape, group)
         windows = resolve_windows(
@@ -50,13 +63,54 @@ def conv(
             auto_pad=auto_pad,
             kernel_shape=kernel_shape,
         )
-        plan = plan_conv(x._layout, weight.shape[0], windows, shmem.my_pe())
-        y = sharded_output(out, plan.layout, x.local, x=x.local, weight=weight, bias=bias)
-    agree(f"conv({x}, weight={weight.shape}, bias={bias is not None}, group={group}, {windows})")
+        arguments = (
+            f"{described(x)}, weight={described(weight)}, bias={described(bias)}, group={group}, {windows}"
+        )
+        convolve = _arithmetic(call.device, bool(tf32))
+        sharded, filters = isinstance(x, ShardedArray), weight.shape[0]
 
-    weight, bias = to_device(weight, x.device), None if bias is None else to_device(bias, x.device)
-    rows = fetch(x.local, x._layout, plan.needs)
-    if y.local.size:
-        convolve = _conv_cpu.convolve if x.device == "cpu" else _conv_gpu.convolve
-        convolve(y.local, rows, weight, bias, plan.windows)
-    return y
+        if sharded and x.axis != 1:
+            plan = plan_slide(x._layout, x.dtype.itemsize, filters, windows, call.me)
+            y = sharded_output(out, plan.layout, x, x=x, weight=weight, bias=bias)
+            call.agree(arguments)
+            weight, bias = rows_of(weight, call), _dense_bias(rows_of(bias, call), call)
+            slide(y, x, plan, lambda y, x, windows: convolve(y, x, weight, bias, windows))
+            return y
+
+        layout = (
+            x._layout if sharded else even_layout(x.shape, 1, call.n, is_channels_last(x) and not is_dense(x))
+        )
+        by_filter = plan_filters(layout, sharded, x.dtype.itemsize, filters, group, windows, call.me)
+        y = sharded_output(out, by_filter.layout, x if sharded else weight, x=x, weight=weight, bias=bias)
+        call.agree(f"{arguments}, channels_last={layout.channels_last}")
+        _convolve_filters(call, by_filter, convolve, y.local, x, weight, bias)
+        return y
+
+
+def _convolve_filters(
+    call: Call, plan: FiltersPlan, convolve: Convolve, y: Array, x: Any, weight: Any, bias: Any
+) -> None:
+    filters, channels_last = plan.layout.parts, plan.layout.channels_last
+    weight, bias = rows_of(weight, call, filters), _dense_bias(rows_of(bias, call, filters), call)
+    if not isinstance(x, ShardedArray):
+        inputs = iter([[x[along(1, plan.channels)]]])
+    elif plan.slabs[0].exchange is None:
+        inputs = iter([[x.local]])
+    else:
+        inputs = pipeline(call.team, ((slab.exchange, [x.local]) for slab in plan.slabs if slab.exchange))
+
+    for (rows,), slab in zip(inputs, plan.slabs, strict=True):
+        for run in plan.runs if y.size else ():
+            mine, seen = slice(*run.filters), dense(rows[along(1, run.channels)], call.device, channels_last)
+            with writing(y[:, mine, slice(*slab.outputs)], channels_last) as target:
+                convolve(target, seen, weight[mine], None if bias is None else bias[mine], slab.windows)
+
+
+def _dense_bias(bias: Array | None, call: Call) -> Array | None:
+    return None if bias is None else dense(bias, call.device)
+
+
+def _arithmetic(device: str, tf32: bool) -> Convolve:
+    if device == "cpu":
+        return _conv_cpu.convolve
+    return lambda y, x, weight, bias, windows: _conv_gpu.convolve(y, x, weight, bias, windows, tf32)

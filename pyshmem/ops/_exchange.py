@@ -1,46 +1,90 @@
-"""The one way in which tensor operations move data: every PE fetches rows of a split array."""
+"""Carries out fetches, at once or while the caller computes."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
-import pyshmem as shmem
-from pyshmem import _job
-from pyshmem.ops._exchange_plan import Needs, needed_shape, plan_exchange
-from pyshmem.ops._layout import Layout
-from pyshmem.ops._local import Array, device_of, namespace
-from pyshmem.ops._workspace import HostWorkspace
+from pyshmem._teams import Team
+from pyshmem.ops._exchange_plan import MOST_FETCHES, plan_exchange
+from pyshmem.ops._fetch import Fetch
+from pyshmem.ops._local import Array, device_of, empty
+from pyshmem.ops._workspace import Workspace
+from pyshmem.ops._workspace_cpu import HostWorkspace
 
-if TYPE_CHECKING:
-    from pyshmem.ops._workspace_gpu import DeviceWorkspace
-
-_INBOX_BYTES = 16 << 20
-_SLOT_UNIT = 64 << 10
+Arrival: TypeAlias = Callable[[], list[Array]]
 
 
-def fetch(part: Array, layout: Layout, needs: Needs, out: Array | None = None) -> Array:
-    """Return the rows ``needs[my_pe()]`` of the array of which this PE holds ``part``.
+class Exchange:
+    """Fetches that travel together. A cached plan holds one, so that its programs are made only once.
 
-    Collective: the PEs must already have agreed on ``layout`` and ``needs``. Rows outside the array are not
-    written. Without ``out``, a PE that needs exactly its own rows gets ``part`` itself.
+    Its methods are collective, among PEs that have agreed on the call. They take this PE's part of each
+    fetch's array, and return each one's result. A PE that needs just its part gets that part itself.
     """
-    me, device = shmem.my_pe(), device_of(part)
-    if out is None and needs[me] == (layout.parts[me],):
-        out = part
-    elif out is None:
-        out = namespace(device).empty(needed_shape(layout, needs[me]), part.dtype)
-    space = workspace(device)
-    space.run(plan_exchange(layout, part.itemsize, needs, me, space.slot), part, out)
-    return out
+
+    def __init__(self, *fetches: Fetch) -> None:
+        assert 0 < len(fetches) <= MOST_FETCHES
+        self.fetches = fetches
+        self._prepared: dict[Any, tuple[list[tuple[int, ...] | None], Any]] = {}
+
+    def run(self, team: Team, *parts: Array, into: Sequence[Array] | None = None) -> list[Array]:
+        return self._begin(team, parts, into, overlap=False)()
+
+    def start(self, team: Team, *parts: Array) -> Arrival:
+        """Returns the call that waits for the results. The team can make no other exchange before it."""
+        return self._begin(team, parts, None, overlap=True)
+
+    def _begin(
+        self, team: Team, parts: Sequence[Array], into: Sequence[Array] | None, overlap: bool
+    ) -> Arrival:
+        device = device_of(parts[0])
+        space = workspace(team, device)
+        key = (device, space.me, space.geometry, into is None)
+        if key not in self._prepared:
+            in_place = [into is None and fetch.needs_just_its_part(space.me) for fetch in self.fetches]
+            shapes = [
+                None if same else f.shape(space.me) for f, same in zip(self.fetches, in_place, strict=True)
+            ]
+            self._prepared[key] = (
+                shapes,
+                space.load(plan_exchange(self.fetches, in_place, space.me, space.geometry)),
+            )
+        shapes, program = self._prepared[key]
+        results = list(into or ()) or [
+            part if shape is None else empty(shape, part.dtype, device, fetch.layout.channels_last)
+            for part, shape, fetch in zip(parts, shapes, self.fetches, strict=True)
+        ]
+        finish = space.begin(program, [a for pair in zip(parts, results, strict=True) for a in pair], overlap)
+
+        def arrival() -> list[Array]:
+            finish()
+            return results
+
+        return arrival
 
 
-def workspace(device: str) -> "HostWorkspace | DeviceWorkspace":
-    """The job's workspace on ``device``. The first call allocates it, collectively."""
-    spaces: dict[str, HostWorkspace | DeviceWorkspace] = _job.current().cache.setdefault(__name__, {})
+def pipeline(team: Team, stages: Iterable[tuple[Exchange, Sequence[Array]]]) -> Iterator[list[Array]]:
+    """Yields each stage's results, with the next stage's already on their way.
+
+    ``stages`` may compute each one's parts as it is asked for them, which the stage before then overlaps.
+    """
+    pending: Arrival | None = None
+    for exchange, parts in stages:
+        arrived = pending() if pending else None
+        pending = exchange.start(team, *parts)
+        if arrived:
+            yield arrived
+    if pending:
+        yield pending()
+
+
+def workspace(team: Team, device: str) -> Workspace:
+    """The first call for a team and a device is collective."""
+    spaces = team._member().workspaces
     if device not in spaces:
-        slot = max(_INBOX_BYTES // shmem.n_pes() // _SLOT_UNIT, 1) * _SLOT_UNIT
         if device == "cpu":
-            spaces[device] = HostWorkspace(slot)
+            spaces[device] = HostWorkspace(team)
         else:
-            from pyshmem.ops import _workspace_gpu  # imports CuPy
+            from pyshmem.ops._workspace_gpu import DeviceWorkspace  # imports CuPy
 
-            spaces[device] = _workspace_gpu.DeviceWorkspace(slot)
-    return spaces[device]
+            spaces[device] = DeviceWorkspace(team)
+    space: Workspace = spaces[device]
+    return space

@@ -1,107 +1,148 @@
-"""Turn the rows that each PE needs into byte copies and messages.
+"""Turns fetches into one PE's program of copies, sends and receives.
 
-All that one PE sends to another is packed into one message. The workspace has a slot for each peer, and a
-message longer than its slot goes in several rounds.
+All that one PE owes another is packed into messages, which are dealt out to lanes that run side by side. A
+lane has two slots for each peer, so a PE may be two messages ahead of their receiver. ``_workspace`` has the
+protocol.
 """
 
+import itertools
 import math
-from bisect import bisect_right
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from typing import NamedTuple
 
-from pyshmem.ops._layout import Interval, Layout, Shape, replaced
+from pyshmem.ops._fetch import Fetch, Piece
+from pyshmem.ops._layout import Shape, memory_order, replaced
 
-# For each PE, intervals of rows, which it receives end to end. Nobody supplies those outside the array.
-Needs: TypeAlias = tuple[tuple[Interval, ...], ...]
+SLOT = -1  # in place of an array's number
+DEPTH = 2  # slots
+MOST_FETCHES = 4
+_RANK = 3  # of a box: enough for regions that are cut along three axes
+_ALIGNMENT = 16
+
+
+class Side(NamedTuple):
+    array: int  # Fetch f reads array 2f and writes array 2f + 1.
+    offset: int
+    strides: Shape
 
 
 class Box(NamedTuple):
-    """A copy of ``height`` lines of ``width`` bytes between two buffers. ``exchange.cu`` has its twin."""
+    """A copy of lines of ``width`` bytes. ``exchange.cu`` has its twin."""
 
-    target: int
-    target_pitch: int
-    source: int
-    source_pitch: int
-    height: int
     width: int
+    lines: Shape
+    source: Side
+    target: Side
 
 
-@dataclass(frozen=True, eq=False)
-class Round:
-    pack: list[Box]  # from this PE's part to the outbox
-    sending: list[int]  # bytes, by peer
-    receiving: list[int]
-    unpack: list[Box]  # from the inbox to the result
+class Action(IntEnum):
+    COPY = 0
+    SEND = 1
+    RECEIVE = 2
 
 
-@dataclass(frozen=True, eq=False)
-class ExchangePlan:
-    own: list[Box]  # from this PE's part straight to the result
-    rounds: list[Round]  # equally many on every PE
+class Step(NamedTuple):
+    action: Action
+    peer: int
+    size: int  # of the message
+    boxes: list[Box]
 
 
-def needed_shape(layout: Layout, intervals: tuple[Interval, ...]) -> Shape:
-    return replaced(layout.shape, layout.axis, sum(stop - start for start, stop in intervals))
+class Geometry(NamedTuple):
+    lanes: int
+    slot: int  # bytes
 
 
-@lru_cache(maxsize=256)
-def plan_exchange(layout: Layout, itemsize: int, needs: Needs, me: int, slot: int) -> ExchangePlan:
-    """Plan PE ``me``'s share of an exchange through slots of ``slot`` bytes."""
-    n = layout.n_pes
-    messages = _messages(layout, itemsize, needs)
-    own = messages.pop((me, me), [])
-    longest = max(
-        (sum(box.height * box.width for box in boxes) for (a, b), boxes in messages.items() if a != b),
-        default=0,
+def plan_exchange(
+    fetches: Sequence[Fetch], in_place: Sequence[bool], me: int, geometry: Geometry
+) -> list[list[Step]]:
+    """The steps of each lane that has any. Where a fetch is ``in_place``, this PE's part is its result."""
+    n = fetches[0].layout.n_pes
+    queues: dict[tuple[Action, int], list[Step]] = defaultdict(list)
+    for index, fetch in enumerate(fetches):
+        for receiver in range(n):
+            for owner, piece in fetch.pieces(receiver):
+                if me not in (owner, receiver) or (owner == receiver and in_place[index]):
+                    continue
+                action = Action.COPY if owner == receiver else Action.SEND if owner == me else Action.RECEIVE
+                peer = owner + receiver - me
+                for box in _boxes(fetch, index, piece, owner, receiver, geometry.slot):
+                    _pack(queues[action, peer], action, peer, box, geometry.slot)
+    lanes = [_program(queues, me, n, lane, geometry.lanes) for lane in range(geometry.lanes)]
+    return list(itertools.takewhile(bool, lanes))
+
+
+def _program(
+    queues: dict[tuple[Action, int], list[Step]], me: int, n: int, lane: int, lanes: int
+) -> list[Step]:
+    """What needs no answer goes first. Then each PE sends to the one that is receiving from it."""
+    opening, rest = [], []
+    for hop in range(1, n):
+        sends = queues.get((Action.SEND, (me + hop) % n), [])[lane::lanes]
+        receives = queues.get((Action.RECEIVE, (me - hop) % n), [])[lane::lanes]
+        opening += sends[:DEPTH]
+        rest += [step for pair in itertools.zip_longest(receives, sends[DEPTH:]) for step in pair if step]
+    return opening + queues.get((Action.COPY, me), [])[lane::lanes] + rest
+
+
+def _pack(messages: list[Step], action: Action, peer: int, box: Box, slot: int) -> None:
+    size = math.prod(box.lines) * box.width
+    offset = -(-messages[-1].size // _ALIGNMENT) * _ALIGNMENT if messages else slot
+    if offset + size > slot:
+        messages.append(Step(action, peer, 0, []))
+        offset = 0
+    packed = Side(SLOT, offset, _strides(box.lines, box.width))
+    source, target = (
+        packed if action == Action.RECEIVE else box.source,
+        packed if action == Action.SEND else box.target,
     )
-    rounds = [Round([], [0] * n, [0] * n, []) for _ in range(-(-longest // slot))]
-    for peer in range(n):
-        for index, offset, box in _cut(messages.get((me, peer), []), slot):
-            rounds[index].pack.append(box._replace(target=peer * slot + offset, target_pitch=box.width))
-            rounds[index].sending[peer] += box.height * box.width
-        for index, offset, box in _cut(messages.get((peer, me), []), slot):
-            rounds[index].unpack.append(box._replace(source=peer * slot + offset, source_pitch=box.width))
-            rounds[index].receiving[peer] += box.height * box.width
-    return ExchangePlan(own, rounds)
+    messages[-1].boxes.append(_merged(Box(box.width, box.lines, source, target)))
+    messages[-1] = messages[-1]._replace(size=offset + size)
 
 
-def _messages(layout: Layout, itemsize: int, needs: Needs) -> dict[tuple[int, int], list[Box]]:
-    """For each (owner, receiver), the copies from the owner's part to the receiver's result."""
-    shape, axis, bounds = layout
-    height, row = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]) * itemsize
-    messages: dict[tuple[int, int], list[Box]] = {}
-    if height * row == 0:
-        return messages
-    for receiver, intervals in enumerate(needs):
-        target_pitch = needed_shape(layout, intervals)[axis] * row
-        placed = 0
-        for start, stop in intervals:
-            first = max(start, 0)
-            while first < min(stop, shape[axis]):
-                owner = bisect_right(bounds, first) - 1
-                low, high = bounds[owner : owner + 2]
-                last = min(stop, high)
-                target, source = (placed + first - start) * row, (first - low) * row
-                box = Box(target, target_pitch, source, (high - low) * row, height, (last - first) * row)
-                messages.setdefault((owner, receiver), []).append(box)
-                first = last
-            placed += stop - start
-    return messages
+def _boxes(fetch: Fetch, index: int, piece: Piece, owner: int, receiver: int, slot: int) -> Iterator[Box]:
+    """The piece as boxes that each fit a slot. Both its ends cut it alike."""
+    order = memory_order(len(piece.shape), fetch.layout.channels_last)
+    shape = (*(piece.shape[axis] for axis in order), fetch.itemsize)
+    ends = []
+    for array, whole, corner in [
+        (2 * index, fetch.layout.local_shape(owner), piece.source),
+        (2 * index + 1, fetch.shape(receiver), piece.target),
+    ]:
+        strides = _strides(tuple(whole[axis] for axis in order), fetch.itemsize)
+        ends.append(Side(array, _dot([corner[axis] for axis in order], strides), (*strides, 1)))
+
+    cut = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= slot)
+    step = slot // math.prod(shape[cut + 1 :])
+    for corner in itertools.product(*map(range, shape[:cut]), range(0, shape[cut], step)):
+        *lines, width = replaced(shape, cut, min(step, shape[cut] - corner[cut]))[cut:]
+        source, target = (
+            Side(a, offset + _dot(corner, strides), strides[cut:-1]) for a, offset, strides in ends
+        )
+        yield Box(width, tuple(lines), source, target)
 
 
-def _cut(message: list[Box], slot: int) -> Iterator[tuple[int, int, Box]]:
-    """Cut a message wherever a slot is full. Yields the round, the offset in the slot and the piece."""
-    position = 0
-    for box in message:
-        start = position
-        while position < start + box.height * box.width:
-            index, offset = divmod(position, slot)
-            line, column = divmod(position - start, box.width)
-            width = min(box.width - column, slot - offset)
-            height = min(box.height - line, (slot - offset) // width) if width == box.width else 1
-            target = box.target + line * box.target_pitch + column
-            source = box.source + line * box.source_pitch + column
-            yield index, offset, box._replace(target=target, source=source, height=height, width=width)
-            position += height * width
+def _merged(box: Box) -> Box:
+    """The same with exactly _RANK axes of lines, and as wide as it can be."""
+    axes = [(box.width, 1, 1)]  # from the innermost: the count, and the two strides
+    for count, source, target in zip(
+        box.lines[::-1], box.source.strides[::-1], box.target.strides[::-1], strict=True
+    ):
+        inner, inner_source, inner_target = axes[-1]
+        if (source, target) == (inner * inner_source, inner * inner_target):
+            axes[-1] = (inner * count, inner_source, inner_target)
+        elif count > 1:
+            axes.append((count, source, target))
+    assert len(axes) <= 1 + _RANK
+    lines, sources, targets = zip(*[(1, 0, 0)] * (1 + _RANK - len(axes)), *axes[:0:-1], strict=True)
+    return Box(axes[0][0], lines, box.source._replace(strides=sources), box.target._replace(strides=targets))
+
+
+def _strides(shape: Shape, itemsize: int) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
+
+
+def _dot(corner: Sequence[int], strides: Shape) -> int:
+    return sum(map(int.__mul__, corner, strides))

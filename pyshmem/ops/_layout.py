@@ -4,6 +4,7 @@ from typing import NamedTuple, TypeAlias
 
 Shape: TypeAlias = tuple[int, ...]
 Interval: TypeAlias = tuple[int, int]  # [start, stop)
+Region: TypeAlias = tuple[Interval, ...]  # one for each axis
 
 
 class Layout(NamedTuple):
@@ -12,6 +13,7 @@ class Layout(NamedTuple):
     shape: Shape
     axis: int
     bounds: tuple[int, ...]
+    channels_last: bool = False  # Every part has axis 1 innermost in memory.
 
     @property
     def n_pes(self) -> int:
@@ -24,11 +26,15 @@ class Layout(NamedTuple):
     def local_shape(self, pe: int) -> Shape:
         return replaced(self.shape, self.axis, self.bounds[pe + 1] - self.bounds[pe])
 
+    def region(self, intervals: dict[int, Interval]) -> Region:
+        """All of the array, but for these intervals of some axes."""
+        return tuple(intervals.get(axis, (0, length)) for axis, length in enumerate(self.shape))
 
-def even_layout(shape: Shape, axis: int, n_pes: int) -> Layout:
+
+def even_layout(shape: Shape, axis: int, n_pes: int, channels_last: bool = False) -> Layout:
     """Split as ``numpy.array_split`` does: the first PEs take one row more."""
     rows, extra = divmod(shape[axis], n_pes)
-    return Layout(shape, axis, tuple(pe * rows + min(pe, extra) for pe in range(n_pes + 1)))
+    return Layout(shape, axis, tuple(pe * rows + min(pe, extra) for pe in range(n_pes + 1)), channels_last)
 
 
 def replaced(values: tuple[int, ...], index: int, value: int) -> tuple[int, ...]:
@@ -38,3 +44,8 @@ def replaced(values: tuple[int, ...], index: int, value: int) -> tuple[int, ...]
 def memory_order(ndim: int, channels_last: bool) -> tuple[int, ...]:
     """The axes, from the outermost in memory to the innermost."""
     return (0, *range(2, ndim), 1) if channels_last else tuple(range(ndim))
+
+
+def along(axis: int, rows: Interval) -> tuple[slice, ...]:
+    """The index that takes these rows."""
+    return (*(slice(None),) * axis, slice(*rows))

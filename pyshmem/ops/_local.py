@@ -39,6 +39,14 @@ def is_dense(array: Array, channels_last: bool = False) -> bool:
     return bool(in_memory_order(array, channels_last).flags.c_contiguous)
 
 
+def is_channels_last(array: Array) -> bool:
+    return array.ndim > 2 and is_dense(array, True)
+
+
+def copied(array: Array, channels_last: bool) -> Array:
+    return from_memory_order(in_memory_order(array, channels_last).copy(order="C"), channels_last)
+
+
 def empty(shape: Shape, dtype: DType, device: str, channels_last: bool = False) -> Array:
     stored = tuple(shape[axis] for axis in memory_order(len(shape), True)) if channels_last else shape
     return from_memory_order(namespace(device).empty(stored, dtype), channels_last)
@@ -70,22 +78,27 @@ def check_floats(**arrays: Array) -> None:
             raise TypeError(f"{first} is {dtype}, but {name} is {other}")
 
 
-def output(out: Array | None, shape: Shape, like: Array, **inputs: Array) -> Array:
-    """The array to write a result to: ``out`` if it is fit for that, or a new one if it is None."""
+def output(
+    out: Array | None, shape: Shape, like: Array, channels_last: bool = False, /, **inputs: Array
+) -> Array:
+    """The array to write a result to: ``out`` if it is fit for that, in either order, or else a new one."""
     device = device_of(like)
     xp = namespace(device)
     if out is None:
-        return xp.empty(shape, like.dtype)
-    if as_array(out) is not out:
-        raise TypeError(f"out must be a NumPy or CuPy array, not {type(out).__name__}")
+        return empty(shape, like.dtype, device, channels_last)
+    if not hasattr(out, "__dlpack__"):
+        raise TypeError(f"out must be an array, not {type(out).__name__}")
+    out = as_array(out)
     if out.dtype != like.dtype:
         raise TypeError(f"out is {out.dtype}, but the result is {like.dtype}")
     if device_of(out) != device:
         raise ValueError(f"out is on {device_of(out)}, but the result is on {device}")
     if out.shape != shape:
         raise ValueError(f"out has shape {out.shape} on this PE, but the result has {shape}")
-    if not out.flags.c_contiguous:
-        raise ValueError(f"out must be C-contiguous, but has shape {out.shape} and strides {out.strides}")
+    if not is_dense(out) and not is_channels_last(out):
+        raise ValueError(
+            f"out must be C-contiguous or channels last, but has shape {out.shape} and strides {out.strides}"
+        )
     if device == "cpu" and not out.flags.writeable:
         raise ValueError("out is read-only")
     for name, array in inputs.items():

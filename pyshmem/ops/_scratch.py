@@ -4,7 +4,9 @@ A captured CUDA graph holds addresses, and CuPy's pool would hand a temporary's 
 as the call returned. So whatever a call uses during a capture is kept until finalize.
 """
 
-from typing import TypeVar
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
 
 from pyshmem import _job
 from pyshmem.ops._layout import Shape
@@ -22,10 +24,25 @@ def capturing() -> bool:
 
 
 def keep(owner: T) -> T:
-    """Call this on whatever owns GPU memory that a launch uses and the caller does not hold, cached or not."""
+    """For whatever owns GPU memory that a launch uses and the caller does not hold, cached or not."""
     if capturing():
         _job.current().cache.setdefault(__name__, {})[id(owner)] = owner
     return owner
+
+
+def keeping() -> AbstractContextManager[Any]:
+    """Within this, `keep` applies to all that CuPy allocates on this thread."""
+    import cupy
+
+    allocate, kept = cupy.cuda.get_allocator(), _job.current().cache.setdefault(__name__, {})
+
+    def allocate_and_keep(size: int) -> Any:
+        memory = allocate(size)
+        kept[id(memory)] = memory
+        return memory
+
+    manager: AbstractContextManager[Any] = cupy.cuda.using_allocator(allocate_and_keep)
+    return manager
 
 
 def scratch(shape: Shape, dtype: DType, device: str, channels_last: bool = False) -> Array:
@@ -34,7 +51,7 @@ def scratch(shape: Shape, dtype: DType, device: str, channels_last: bool = False
 
 
 def dense(array: Array, device: str, channels_last: bool = False) -> Array:
-    """``array`` on ``device`` without gaps, in that order: itself if it is so already, or else a temporary."""
+    """``array`` on ``device`` without gaps, in that order: itself, or else a temporary."""
     if device_of(array) != device:
         if device == "cuda" and capturing():
             raise RuntimeError("a CUDA graph cannot capture an operation with an operand on the host")
@@ -44,3 +61,14 @@ def dense(array: Array, device: str, channels_last: bool = False) -> Array:
     copy = scratch(array.shape, array.dtype, device, channels_last)
     copy[...] = array
     return copy
+
+
+@contextmanager
+def writing(target: Array, channels_last: bool = False) -> Iterator[Array]:
+    """Yields an array without gaps, in that order, whose values end up in ``target``."""
+    if is_dense(target, channels_last):
+        yield target
+        return
+    stand_in = scratch(target.shape, target.dtype, device_of(target), channels_last)
+    yield stand_in
+    target[...] = stand_in

@@ -1,5 +1,6 @@
-"""Arrays that are split over the PEs along one axis."""
+"""Arrays that are split over the PEs of a team along one axis."""
 
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -7,24 +8,29 @@ import numpy
 from numpy.lib.array_utils import normalize_axis_index
 
 import pyshmem as shmem
+from pyshmem import _gpu, _job
 from pyshmem._arrays import resolve_device
-from pyshmem._job import agree, refusing
 from pyshmem._operands import as_array
-from pyshmem.ops._exchange import fetch
-from pyshmem.ops._layout import Layout, Shape, even_layout, replaced
-from pyshmem.ops._local import Array, DType, device_of, output, to_device
+from pyshmem._teams import Team, require_team
+from pyshmem.ops._call import Call
+from pyshmem.ops._exchange import Exchange
+from pyshmem.ops._fetch import fetch_rows
+from pyshmem.ops._layout import Interval, Layout, Shape, along, even_layout, replaced
+from pyshmem.ops._local import Array, DType, copied, device_of, is_channels_last, is_dense, output, to_device
+from pyshmem.ops._scratch import dense, writing
+
+_C_ORDER, _CHANNELS_LAST = 1, 2  # votes
 
 
 class ShardedArray:
-    """An array of which each PE holds a slice. Make one with `shard` or `from_local`."""
+    """An array of which each PE of a team holds a slice. Make one with `shard` or `from_local`."""
 
-    def __init__(self, local: Array, layout: Layout) -> None:
-        self._local = local
-        self._layout = layout
+    def __init__(self, local: Array, layout: Layout, team: Team) -> None:
+        self._local, self._layout, self._team = local, layout, team
 
     @property
     def local(self) -> Array:
-        """This PE's part: an ordinary, C-contiguous NumPy or CuPy array."""
+        """This PE's part: an ordinary NumPy or CuPy array, C-contiguous or channels last."""
         return self._local
 
     @property
@@ -39,8 +45,13 @@ class ShardedArray:
 
     @property
     def bounds(self) -> tuple[int, ...]:
-        """PE ``p`` holds indices ``bounds[p]`` up to ``bounds[p + 1]`` of the split axis."""
+        """The team's PE ``p`` holds indices ``bounds[p]`` up to ``bounds[p + 1]`` of the split axis."""
         return self._layout.bounds
+
+    @property
+    def team(self) -> Team:
+        """The PEs that hold it."""
+        return self._team
 
     @property
     def dtype(self) -> DType:
@@ -53,90 +64,96 @@ class ShardedArray:
         """Where the parts are: ``"cpu"`` or ``"cuda"``."""
         return device_of(self._local)
 
-    def gather(self, *, out: Array | None = None) -> Array:
+    def gather(self, *, out: Any = None) -> Array:
         """Return the whole array on every PE. Collective."""
-        with refusing("gather"):
-            whole = output(out, self.shape, self._local, x=self._local)
-        agree(f"gather({self})")
-        return _gather(self._local, self._layout, whole)
+        with Call("gather", self._team, self.device).guarded() as call:
+            whole = output(out, self.shape, self._local, self._layout.channels_last, x=self._local)
+            call.agree(repr(self))
+            return _rows_into(whole, self, self.axis, ((0, self.shape[self.axis]),) * call.n)
+
+    def reshard(self, axis: int, *, out: "ShardedArray | None" = None) -> "ShardedArray":
+        """Return a copy that is split evenly along ``axis``, which may be the same one. Collective."""
+        with Call("reshard", self._team, self.device).guarded() as call:
+            axis = normalize_axis_index(axis, len(self.shape))
+            layout = even_layout(self.shape, axis, call.n, self._layout.channels_last)
+            result = sharded_output(out, layout, self, x=self)
+            call.agree(f"{self}, axis={axis}")
+            _rows_into(result.local, self, axis, layout.parts)
+            return result
 
     def with_local(self, array: Any) -> "ShardedArray":
         """Return an array that is split like this one, with ``array`` as this PE's part. Not collective.
 
-        The dtype and the lengths of the other axes may change, if they do on every PE.
+        The dtype and the other axes may change, if they do on every PE. The order in memory stays, so a part
+        in another is copied.
         """
         part = _checked(array)
-        rows = self._local.shape[self.axis]
-        if part.ndim != len(self.shape) or part.shape[self.axis] != rows:
+        if part.ndim <= self.axis or part.shape[self.axis] != self._local.shape[self.axis]:
             raise ValueError(
                 f"a part of shape {part.shape} cannot replace one of shape {self._local.shape}, "
                 f"which is split on axis {self.axis}"
             )
-        layout = self._layout._replace(shape=replaced(part.shape, self.axis, self.shape[self.axis]))
-        return ShardedArray(to_device(part, device_of(part)), layout)
+        channels_last = self._layout.channels_last and part.ndim == len(self.shape)
+        layout = Layout(
+            replaced(part.shape, self.axis, self.bounds[-1]), self.axis, self.bounds, channels_last
+        )
+        return ShardedArray(dense(part, device_of(part), channels_last), layout, self._team)
 
     def __array__(self, dtype: object = None, copy: object = None) -> Array:
         raise TypeError("a ShardedArray is not an ordinary array: use its .local or .gather()")
 
     def __repr__(self) -> str:
         # The same on every PE, so that operations can use it to compare their arguments.
-        return (
-            f"ShardedArray(shape={self.shape}, dtype={self.dtype}, axis={self.axis}, "
-            f"bounds={self.bounds}, device={self.device})"
-        )
+        return _described(self._layout, self.dtype, self.device)
 
 
-def shard(array: Any, axis: int = 0, *, team: None = None, device: str | None = None) -> ShardedArray:
+@lru_cache(maxsize=256)
+def _described(layout: Layout, dtype: DType, device: str) -> str:
+    shape, axis, bounds, channels_last = layout
+    order = ", channels last" if channels_last else ""
+    return f"ShardedArray(shape={shape}, dtype={dtype}, axis={axis}, bounds={bounds}, device={device}{order})"
+
+
+def shard(array: Any, axis: int = 0, *, team: Team | None = None, device: str | None = None) -> ShardedArray:
     """Split ``array`` evenly along ``axis``. Every PE passes the whole array and keeps a copy of its part.
 
     ``device`` is ``"cpu"``, ``"cuda"`` or ``"auto"``; by default the part stays where the array is.
     """
-    with refusing("shard"):
+    team = shmem.TEAM_WORLD if team is None else require_team(team)
+    with _job.refusing("shard", team._handle):
         whole, axis, device = _check_split(array, axis, team, device)
-    agree(f"shard(shape={whole.shape}, dtype={whole.dtype}, axis={axis}, device={device})")
-    layout = even_layout(whole.shape, axis, shmem.n_pes())
-    part = whole[(slice(None),) * axis + (slice(*layout.parts[shmem.my_pe()]),)]
-    local = to_device(part, resolve_device(device))
-    return ShardedArray(part.copy() if local is part else local, layout)
+    channels_last = _agree(
+        team, f"shard(shape={whole.shape}, dtype={whole.dtype}, axis={axis}, device={device})", whole
+    )
+    layout = even_layout(whole.shape, axis, team.n_pes(), channels_last)
+    part = whole[along(axis, layout.parts[team.my_pe()])]
+    local = to_device(part, resolve_device(device), channels_last)
+    return ShardedArray(copied(part, channels_last) if local is part else local, layout, team)
 
 
-def from_local(part: Any, axis: int = 0, *, team: None = None, device: str | None = None) -> ShardedArray:
+def from_local(
+    part: Any, axis: int = 0, *, team: Team | None = None, device: str | None = None
+) -> ShardedArray:
     """Join every PE's ``part`` along ``axis``, in PE order. Parts may have any length, zero too.
 
-    A C-contiguous part that is already on ``device`` is not copied.
+    Parts that are already on ``device``, and all C-contiguous or all channels last, are not copied.
     """
-    with refusing("from_local"):
+    team = shmem.TEAM_WORLD if team is None else require_team(team)
+    with _job.refusing("from_local", team._handle):
         part, axis, device = _check_split(part, axis, team, device)
     pattern = ", ".join("*" if i == axis else str(length) for i, length in enumerate(part.shape))
-    agree(f"from_local(shape=({pattern}), dtype={part.dtype}, device={device})")
-    n = shmem.n_pes()
-    lengths = _gather(numpy.array([part.shape[axis]]), even_layout((n,), 0, n))
+    channels_last = _agree(team, f"from_local(shape=({pattern}), dtype={part.dtype}, device={device})", part)
+    lengths = numpy.empty(team.n_pes(), numpy.int64)
+    shmem.fcollect(lengths, [part.shape[axis]], team=team)
     bounds = (0, *accumulate(lengths.tolist()))
-    layout = Layout(replaced(part.shape, axis, bounds[-1]), axis, bounds)
-    return ShardedArray(to_device(part, resolve_device(device)), layout)
+    layout = Layout(replaced(part.shape, axis, bounds[-1]), axis, bounds, channels_last)
+    return ShardedArray(to_device(part, resolve_device(device), channels_last), layout, team)
 
 
-def check_sharded(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if not isinstance(value, ShardedArray):
-            raise TypeError(f"{name} must be a ShardedArray (see ops.shard), not {type(value).__name__}")
-
-
-def sharded_output(out: ShardedArray | None, layout: Layout, like: Array, **inputs: Array) -> ShardedArray:
-    """The array to write a result to: ``out`` if it is fit for that, or a new one if it is None."""
-    shape = layout.local_shape(shmem.my_pe())
-    if out is None:
-        return ShardedArray(output(None, shape, like), layout)
-    check_sharded(out=out)
-    if out._layout != layout:
-        raise ValueError(f"out has {out._layout}, but the result has {layout}")
-    output(out.local, shape, like, **inputs)
-    return out
-
-
-def _gather(part: Array, layout: Layout, out: Array | None = None) -> Array:
-    everything = ((0, layout.shape[layout.axis]),)
-    return fetch(part, layout, (everything,) * layout.n_pes, out)
+def _agree(team: Team, description: str, array: Array) -> bool:
+    """Returns whether the parts are to be channels last. A thin or empty one is in both orders."""
+    votes = _C_ORDER * is_dense(array) + _CHANNELS_LAST * is_channels_last(array)
+    return team._handle.agree(description, votes) == _CHANNELS_LAST
 
 
 def _checked(obj: Any) -> Array:
@@ -146,10 +163,53 @@ def _checked(obj: Any) -> Array:
     return array
 
 
-def _check_split(obj: Any, axis: int, team: object, device: str | None) -> tuple[Array, int, str]:
-    if team is not None:
-        raise ValueError(f"arrays are split over all PEs: team must be None, not {team!r}")
+def _check_split(obj: Any, axis: int, team: Team, device: str | None) -> tuple[Array, int, str]:
     if device not in (None, "cpu", "cuda", "auto"):
         raise ValueError(f"device must be 'cpu', 'cuda' or 'auto', not {device!r}")
     array = _checked(obj)
-    return array, normalize_axis_index(axis, array.ndim), device or device_of(array)
+    device = device or device_of(array)
+    if device != "cpu" and team.n_pes() < shmem.n_pes() and not _gpu.decided():
+        if device == "cuda" or not _gpu.obstacle():
+            raise RuntimeError(
+                "a job's first use of the GPU takes all its PEs, not a team: "
+                "have them call pyshmem.device_ctx() first"
+            )
+        device = "cpu"
+    return array, normalize_axis_index(axis, array.ndim), device
+
+
+def _rows_into(target: Array, x: ShardedArray, axis: int, rows: tuple[Interval, ...]) -> Array:
+    with writing(target, x._layout.channels_last) as result:
+        plan_rows(x._layout, x.dtype.itemsize, axis, rows).run(x.team, x.local, into=[result])
+    return target
+
+
+@lru_cache(maxsize=256)
+def plan_rows(layout: Layout, itemsize: int, axis: int, rows: tuple[Interval, ...]) -> Exchange:
+    return Exchange(fetch_rows(layout, itemsize, ([interval] for interval in rows), axis))
+
+
+def check_sharded(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, ShardedArray):
+            raise TypeError(f"{name} must be a ShardedArray (see ops.shard), not {type(value).__name__}")
+
+
+def sharded_output(
+    out: ShardedArray | None, layout: Layout, like: ShardedArray, **inputs: Any
+) -> ShardedArray:
+    """The array to write a result to: ``out`` if it is fit for that, in either order, or else a new one."""
+    shape = layout.local_shape(like.team.my_pe())
+    if out is None:
+        return ShardedArray(output(None, shape, like.local, layout.channels_last), layout, like.team)
+    check_sharded(out=out)
+    if out.team is not like.team:
+        raise ValueError(f"out is split over {out.team}, but the result over {like.team}")
+    if out._layout[:3] != layout[:3]:
+        wanted = "shape {}, axis {} and bounds {}"
+        raise ValueError(
+            f"out has {wanted.format(*out._layout)}, but the result has {wanted.format(*layout)}"
+        )
+    arrays = {name: x.local if isinstance(x, ShardedArray) else x for name, x in inputs.items()}
+    output(out.local, shape, like.local, **arrays)
+    return out

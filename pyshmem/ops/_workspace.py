@@ -1,68 +1,67 @@
-"""The symmetric memory that exchanges pass through, and the protocol of a round.
+"""A team's symmetric memory for exchanges, and the protocol by which messages pass through it.
 
-Every PE has an outbox slot and an inbox slot for each peer. In a round, a PE
-
-1. packs its messages, and invites the peers it expects one from, which tells them that their slot is free;
-2. puts each message, with a signal, once it is invited to;
-3. waits for the signals of the messages it expects, and unpacks them.
-
-A flag has one writer, who sets it to the number of the round, so flags are never reset. No step waits for
-a later step of a peer, and nothing is left in flight after a round.
+For each peer and lane, a PE has two inbox slots, and two outbox slots for peers that stores do not reach. To
+send its kth message there, it waits until the peer has freed message k - 2, fills the slot and signals. The
+peer waits for that, empties the slot and signals back. Each flag has one writer and counts messages, so none
+is ever reset, and a replayed graph still counts.
 """
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy
 
 import pyshmem as shmem
-from pyshmem.ops._exchange_plan import Box, ExchangePlan, Round
+from pyshmem._arrays import team_memory
+from pyshmem._teams import Team
+from pyshmem.ops._exchange_plan import DEPTH, Geometry, Step
 from pyshmem.ops._local import Array
 
+ARRIVED, FREED, SENT, RECEIVED = range(4)  # A peer writes the first two. As in exchange.cu.
 
-class Workspace:
-    """Allocated once, collectively, and never moved."""
-
-    def __init__(self, slot: int, device: str) -> None:
-        n = shmem.n_pes()
-        self.slot = slot
-        self.outbox, self.inbox = shmem.empty((2, n, slot), numpy.uint8, device=device)
-        self.invited, self.arrived = shmem.zeros((2, n), numpy.uint64, device=device)
+_WORLD_BYTES = 64 << 20
+_LEAST_SLOT = 32 << 10  # A smaller one would spend more time on signals than on bytes.
 
 
-class HostWorkspace(Workspace):
-    def __init__(self, slot: int) -> None:
-        super().__init__(slot, "cpu")
-        self._epoch = 0
+class Workspace(ABC):
+    """Made once, collectively, and never moved."""
 
-    def run(self, plan: ExchangePlan, part: Array, result: Array) -> None:
-        if result is not part:
-            copy_boxes(result, part, plan.own)
-        for round_ in plan.rounds:
-            copy_boxes(self.outbox, part, round_.pack)
-            self._swap(round_)
-            copy_boxes(result, self.inbox, round_.unpack)
+    def __init__(self, team: Team, device: str, most: Geometry) -> None:
+        self.me, self.pes = team.my_pe(), team._member().pes
+        n = len(self.pes)
+        slots = 2 * n * DEPTH  # of a lane
+        if n == 1:  # It only copies.
+            self.geometry = most
+            return
+        if team is shmem.TEAM_WORLD:
+            size = min(max(_WORLD_BYTES, slots * _LEAST_SLOT), slots * most.lanes * most.slot)
+            memory = shmem.empty(size + _flag_bytes(n, most.lanes), numpy.uint8, device=device)
+        else:
+            memory = team_memory(team, device)  # Only the world can allocate.
+        lanes = min(max(memory.size // (slots * _LEAST_SLOT), 1), most.lanes)
+        start = _flag_bytes(n, lanes)
+        self.geometry = Geometry(lanes, min((memory.size - start) // (slots * lanes) // 128 * 128, most.slot))
+        shape = (2, n, lanes, DEPTH, self.geometry.slot)
+        self.flags = memory[: 4 * n * lanes * 8].view(numpy.uint64).reshape(4, n, lanes)
+        self.inbox, self.outbox = memory[start : start + math.prod(shape)].reshape(shape)
+        self.flags.fill(0)
+        shmem.quiet()
+        team.sync()
 
-    def _swap(self, round_: Round) -> None:
-        me, n = shmem.my_pe(), shmem.n_pes()
-        peers = [(me + step) % n for step in range(1, n)]  # staggered, so that no PE is everyone's first
-        self._epoch += 1
-        for pe in peers:
-            if round_.receiving[pe]:
-                shmem.atomic_set(self.invited[me : me + 1], self._epoch, pe)
-        for pe in peers:
-            if size := round_.sending[pe]:
-                shmem.signal_wait_until(self.invited[pe : pe + 1], ">=", self._epoch)
-                target, source = self.inbox[me, :size], self.outbox[pe, :size]
-                shmem.put_signal(target, source, pe, self.arrived[me : me + 1], self._epoch, shmem.SIGNAL_SET)
-        for pe in peers:
-            if round_.receiving[pe]:
-                shmem.signal_wait_until(self.arrived[pe : pe + 1], ">=", self._epoch)
+    @abstractmethod
+    def load(self, lanes: list[list[Step]]) -> Any:
+        """Returns the program for `begin`."""
+
+    @abstractmethod
+    def begin(self, program: Any, arrays: Sequence[Array], overlap: bool) -> Callable[[], None]:
+        """Returns the call that finishes it. With ``overlap``, the caller has work to do before that."""
+
+    def close(self) -> None:
+        """The last signals must land before another team takes this memory."""
+        shmem.quiet()
 
 
-def copy_boxes(target: Array, source: Array, boxes: list[Box]) -> None:
-    def lines(array: Array, offset: int, pitch: int, box: Box) -> Array:
-        data = array.reshape(-1).view(numpy.uint8)
-        return numpy.ndarray((box.height, box.width), numpy.uint8, data, offset, (pitch, 1))
-
-    for box in boxes:
-        lines(target, box.target, box.target_pitch, box)[...] = lines(
-            source, box.source, box.source_pitch, box
-        )
+def _flag_bytes(n: int, lanes: int) -> int:
+    return -(-4 * n * lanes * 8 // 256) * 256

@@ -1,102 +1,84 @@
-"""The workspace in GPU memory: the same rounds, run by the kernels of ``exchange.cu`` in stream order."""
+"""The workspace in GPU memory. Each lane is a block of the kernel in ``exchange.cu``."""
 
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import cupy
 import numpy
 
 import pyshmem as shmem
 from pyshmem import _gpu, _kernels
-from pyshmem.ops._exchange_plan import Box, ExchangePlan
+from pyshmem._teams import Team
+from pyshmem.ops._exchange_plan import MOST_FETCHES, Box, Geometry, Step
 from pyshmem.ops._local import Array, to_device
+from pyshmem.ops._scratch import keep
 from pyshmem.ops._workspace import Workspace
 
-_INVITE, _SEND, _RECEIVE = 1, 2, 4  # `Step` in exchange.cu
 _THREADS = 512
-_BYTES_PER_BLOCK = 32 << 10
-_MAX_BLOCKS = 1024
+_MOST_LANES, _COPYING_LANES = 32, 256
+_SLOT = 256 << 10
+
+_Arguments = numpy.dtype([("words", numpy.int64, 12 + 2 * MOST_FETCHES)])  # `Job` in exchange.cu
 
 
-class _Copy(NamedTuple):
-    grid: tuple[int, int]
-    boxes: Array
-
-
-class _Round(NamedTuple):
-    pack: _Copy
-    sending: Array
-    receiving: Array
-    unpack: _Copy
+class _Program(NamedTuple):
+    lanes: int
+    tables: list[Array]
 
 
 class DeviceWorkspace(Workspace):
-    def __init__(self, slot: int) -> None:
+    def __init__(self, team: Team) -> None:
         # Loading a module can wait for running kernels, so do it before any of ours is waiting.
-        self._copy_boxes = _kernels.load("exchange.cu", "copy_boxes")
-        self._swap_messages = _kernels.load("exchange.cu", "swap_messages")
-        super().__init__(slot, "cuda")
-        self._epochs = _table([0] * shmem.n_pes())
-        self._idle = cupy.cuda.Event(disable_timing=True)
-        self._uploaded: WeakKeyDictionary[ExchangePlan, tuple[_Copy, list[_Round]]] = WeakKeyDictionary()
+        self._kernel = _kernels.load("exchange.cu", "exchange")
+        # Blocks that wait must all be resident.
+        alone = team.n_pes() == 1
+        lanes = _COPYING_LANES if alone else min(_MOST_LANES, _gpu.current().sm_share)
+        super().__init__(team, "cuda", Geometry(lanes, _SLOT))
+        addresses = [0] * 3 if alone else [array.data.ptr for array in (self.flags, self.inbox, self.outbox)]
+        self._constants = (*addresses, *self.geometry, self.me, len(self.pes), self.pes.start, self.pes.step)
+        self._stream = cupy.cuda.Stream(
+            non_blocking=True, priority=-1
+        )  # ahead of the arithmetic that it overlaps
 
-    def run(self, plan: ExchangePlan, part: Array, result: Array) -> None:
-        if plan not in self._uploaded:
-            self._uploaded[plan] = _upload(plan)
-        own, rounds = self._uploaded[plan]
-        stream = cupy.cuda.get_current_stream()
-        stream.wait_event(self._idle)  # the previous exchange may be on another stream
-        if result is not part:
-            self._copy(result, part, own)
-        for round_ in rounds:
-            self._copy(self.outbox, part, round_.pack)
-            self._swap(round_, stream)
-            self._copy(result, self.inbox, round_.unpack)
-        self._idle.record(stream)
-
-    def _copy(self, target: Array, source: Array, copy: _Copy) -> None:
-        if count := len(copy.boxes):
-            self._copy_boxes(copy.grid, (_THREADS,), (target, source, copy.boxes, numpy.int64(count)))
-
-    def _swap(self, round_: _Round, stream: Any) -> None:
-        gpu = _gpu.current()
-        grid = (min(shmem.n_pes(), gpu.sm_share),)  # these blocks wait, so all must be resident
-        workspace = (
-            self.inbox,
-            self.outbox,
-            numpy.int64(self.slot),
-            self.invited,
-            self.arrived,
-            self._epochs,
+    def load(self, lanes: list[list[Step]]) -> _Program:
+        steps = [step for lane in lanes for step in lane]
+        ends = itertools.accumulate(len(step.boxes) for step in steps)
+        tables = (
+            [0, *itertools.accumulate(map(len, lanes))],
+            [(*step[:3], end - len(step.boxes), end) for step, end in zip(steps, ends, strict=True)],
+            [_flat(box) for step in steps for box in step.boxes],
         )
-        arguments = (shmem.device_ctx(), *workspace, round_.sending, round_.receiving)
+        return _Program(len(lanes), [to_device(numpy.array(table, numpy.int64), "cuda") for table in tables])
 
-        def launch(steps: int) -> None:
-            self._swap_messages(grid, (_THREADS,), (*arguments, numpy.int32(steps)))
+    def begin(self, program: _Program, arrays: Sequence[Array], overlap: bool) -> Callable[[], None]:
+        if not program.lanes:
+            return lambda: None
+        addresses = [array.data.ptr for array in (*keep(program).tables, *arrays)]
+        words = (*self._constants, *addresses, *[0] * (2 * MOST_FETCHES - len(arrays)))
+        arguments = (shmem.device_ctx(), numpy.array((words,), _Arguments)[()])
+        if not overlap:
+            self._kernel((program.lanes,), (_THREADS,), arguments)
+            return lambda: None
 
-        if not gpu.time_sliced:
-            launch(_INVITE | _SEND | _RECEIVE)
-            return
-        # A kernel that spun would keep its peer off the GPU for a whole time slice. Let the stream wait.
-        launch(_INVITE)
-        shmem.barrier_all(stream=stream)
-        launch(_SEND)
-        shmem.barrier_all(stream=stream)
-        launch(_RECEIVE)
+        caller = cupy.cuda.get_current_stream()
+        self._stream.wait_event(caller.record(cupy.cuda.Event(disable_timing=True)))
+        with self._stream:
+            self._kernel((program.lanes,), (_THREADS,), arguments)
+        done = self._stream.record(cupy.cuda.Event(disable_timing=True))
+        # The pool would give the arrays' memory to the caller's next kernel, so they live until it waits.
+        return functools.partial(_join, caller, done, (program, arrays))
 
-
-def _upload(plan: ExchangePlan) -> tuple[_Copy, list[_Round]]:
-    return _upload_copy(plan.own), [
-        _Round(_upload_copy(r.pack), _table(r.sending), _table(r.receiving), _upload_copy(r.unpack))
-        for r in plan.rounds
-    ]
-
-
-def _upload_copy(boxes: list[Box]) -> _Copy:
-    largest = max((box.height * box.width for box in boxes), default=0)
-    grid = (min(-(-largest // _BYTES_PER_BLOCK), _MAX_BLOCKS), min(len(boxes), _MAX_BLOCKS))
-    return _Copy(grid, _table(boxes))
+    def close(self) -> None:
+        with self._stream:
+            super().close()
 
 
-def _table(values: list[int] | list[Box]) -> Array:
-    return to_device(numpy.array(values, numpy.int64), "cuda")
+def _join(caller: Any, done: Any, in_use: object) -> None:
+    caller.wait_event(done)
+
+
+def _flat(box: Box) -> tuple[int, ...]:
+    sides = ((side.array, side.offset, *side.strides) for side in (box.source, box.target))
+    return (box.width, *box.lines, *itertools.chain(*sides))

@@ -63,7 +63,7 @@ def test_halo_exchange(before, after, periodic, me, n, device, xp):
 
 
 def test_a_message_larger_than_its_slot_goes_in_rounds(me, n, device):
-    rows = workspace(device).slot * 5 // 2 // 24
+    rows = workspace(shmem.TEAM_WORLD, device).geometry.slot * 5 // 2 // 24
     whole = np.arange(3 * rows).reshape(3, rows)
     x = ops.from_local(whole[:, : rows if me == 0 else 0], axis=1, device=device)
     assert np.array_equal(to_device(x.gather(), "cpu"), whole)

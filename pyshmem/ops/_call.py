@@ -1,0 +1,69 @@
+"""What every operation starts with: its PEs make sure that they are making the same call."""
+
+import contextlib
+from collections.abc import Iterator
+
+import pyshmem as shmem
+from pyshmem import _core, _job
+from pyshmem._teams import Team
+from pyshmem.ops._scratch import capturing, keeping
+
+_REMEMBERED_CALLS = 4096
+
+
+class Call:
+    """A collective call, in a `with` block that checks the arguments, calls `agree`, and then does the work.
+
+    If every PE raises before `agree`, the job goes on. If only some do, or any does after it, the job fails.
+    """
+
+    def __init__(self, name: str, team: Team | None, device: str) -> None:
+        self.name, self.device = name, device
+        self.team = shmem.TEAM_WORLD if team is None else team
+        self._member = self.team._member()
+        self.me, self.n = self._member.rank, len(self._member.pes)
+        self.captured = device == "cuda" and capturing()
+        self._agreed = False
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator["Call"]:
+        try:
+            with keeping() if self.captured else contextlib.nullcontext():
+                yield self
+        except BaseException as error:
+            if self._agreed and self.n > 1:
+                _job.current().runtime.fail(
+                    f"PE {shmem.my_pe()} failed in {self.name}: {type(error).__name__}: {error}"
+                )
+            elif isinstance(error, Exception) and not isinstance(error, shmem.Error) and not self.captured:
+                with contextlib.suppress(shmem.MismatchError):
+                    self._compare(f"{self.name}() with a bad argument ({type(error).__name__})", on_host=True)
+            raise
+
+    def agree(self, arguments: str) -> None:
+        """``arguments`` must say all that decides who sends what.
+
+        On the GPU, only the first such call waits for the other hosts. Later ones compare on the stream
+        alone.
+        """
+        description, calls = f"{self.name}({arguments})", self._member.calls
+        known = self.device == "cuda" and description in calls
+        if self.captured and not known:
+            raise RuntimeError(f"run {self.name} once with such arguments before a CUDA graph captures it")
+        self._compare(description, on_host=not known)
+        self._agreed = True
+        if self.device == "cuda":
+            # Every PE makes the same calls, so all forget the same ones.
+            calls[description] = calls.pop(description, None)
+            if len(calls) > _REMEMBERED_CALLS:
+                del calls[next(iter(calls))]
+
+    def _compare(self, description: str, on_host: bool) -> None:
+        if self.n == 1:
+            _job.current().runtime.check()
+            return
+        # A PE cannot tell whether the others find their calls new, so the stream always compares.
+        if self.device == "cuda":
+            _core.agree_on_stream(self.team, description)
+        if on_host:
+            self._member.handle.agree(description, 0)
