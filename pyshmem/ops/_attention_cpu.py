@@ -1,61 +1,88 @@
 """One PE's attention on the CPU: an online softmax over tiles of queries and keys."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy
 
 from pyshmem.ops._attention_plan import Grouping, Mask
+from pyshmem.ops._blocks import blocks
 from pyshmem.ops._local import Array
 
 _TILE_QUERIES, _TILE_KEYS = 256, 512
+
+
+class _Tile(NamedTuple):
+    keys: slice
+    partial: slice  # of those keys; every query sees the rest
+    hidden: Array  # bool [queries, partial keys]
 
 
 def attend(
     y: Array, lse: Array, q: Array, k: Array, v: Array, mask: Mask, grouping: Grouping, scale: float
 ) -> None:
     """Fill ``y`` and ``lse``. Arithmetic is in ``lse``'s dtype."""
-    dtype = lse.dtype
-    floor = numpy.log(numpy.finfo(dtype).tiny) / 2
-    for first in range(0, len(q), _TILE_QUERIES):
-        rows = slice(first, first + _TILE_QUERIES)
-        queries = q[rows].transpose(1, 0, 2).astype(dtype, order="C") * scale
-        # A finite start spares rows that have seen no key yet from computing inf - inf.
-        peak = numpy.full((*queries.shape[:2], 1), numpy.finfo(dtype).min)
-        total = numpy.zeros_like(peak)
-        sums = numpy.zeros((*queries.shape[:2], v.shape[2]), dtype)
-
-        for columns, hidden in _key_tiles(mask.spans[rows]):
-            keys, values = k[columns].astype(dtype, copy=False), v[columns].astype(dtype, copy=False)
-            for head in range(len(queries)):
-                key_head = (head + grouping.skipped) // grouping.size
-                scores = queries[head] @ keys[:, key_head].T
-                if hidden is not None:
-                    numpy.copyto(scores, -numpy.inf, where=hidden)
-                new_peak = numpy.maximum(peak[head], scores.max(axis=1, keepdims=True))
-                scores -= new_peak
-                # Subnormal weights would slow the product many times over. The floor is far below rounding.
-                weights = numpy.exp(numpy.maximum(scores, floor, out=scores), out=scores)
-                if hidden is not None:
-                    numpy.copyto(weights, 0, where=hidden)
-                decay = numpy.exp(peak[head] - new_peak)
-                total[head] = total[head] * decay + weights.sum(axis=1, keepdims=True)
-                sums[head] = sums[head] * decay + weights @ values[:, key_head]
-                peak[head] = new_peak
-
-        y[rows] = numpy.divide(sums, total, out=numpy.zeros_like(sums), where=total != 0).transpose(1, 0, 2)
-        with numpy.errstate(divide="ignore"):
-            lse[rows] = (peak + numpy.log(total))[..., 0].T
+    for (rows,) in blocks((len(q),), _TILE_QUERIES):
+        tiles = list(_key_tiles(mask.spans[rows]))
+        widest = max((tile.keys.stop - tile.keys.start for tile in tiles), default=1)
+        # Few queries or few keys leave room in a tile for more heads.
+        room = _TILE_QUERIES * _TILE_KEYS // ((rows.stop - rows.start) * max(widest, q.shape[2], v.shape[2]))
+        for heads, key_heads in _head_batches(q.shape[1], grouping, max(room, 1)):
+            queries = numpy.multiply(q[rows, heads].swapaxes(0, 1), scale, dtype=lse.dtype, order="C")
+            means, logs = _softmax_product(queries, k[:, key_heads], v[:, key_heads], tiles)
+            y[rows, heads], lse[rows, heads] = means.swapaxes(0, 1), logs.T
 
 
-def _key_tiles(spans: Array) -> Iterator[tuple[slice, Array | None]]:
-    """The tiles of keys that some query sees, each with its mask of hidden pairs if there are any."""
+def _softmax_product(queries: Array, k: Array, v: Array, tiles: list[_Tile]) -> tuple[Array, Array]:
+    """The result and log-sum-exp of ``[heads, queries, width]``, whose heads share out those of ``k``."""
+    (heads, rows, width), dtype = queries.shape, queries.dtype
+    queries = queries.reshape(k.shape[1], -1, width)
+    limits = numpy.finfo(dtype)
+    floor = numpy.log(limits.tiny) / 2
+    # A finite start spares rows that have seen no key yet from computing inf - inf.
+    peak = numpy.full((*queries.shape[:2], 1), limits.min)
+    total, sums = numpy.zeros_like(peak), numpy.zeros((*queries.shape[:2], v.shape[2]), dtype)
+
+    for tile in tiles:
+        keys, values = (a[tile.keys].astype(dtype, copy=False).swapaxes(0, 1) for a in (k, v))
+        scores = queries @ keys.mT
+        partial = scores.reshape(heads, rows, -1)[..., tile.partial]
+        numpy.copyto(partial, -numpy.inf, where=tile.hidden)
+        new_peak = numpy.maximum(peak, scores.max(axis=2, keepdims=True))
+        scores -= new_peak
+        # Subnormal weights would slow the product many times over. The floor is far below rounding.
+        weights = numpy.exp(scores.clip(floor, 0, out=scores), out=scores)
+        numpy.copyto(partial, 0, where=tile.hidden)
+        decay, peak = numpy.exp(peak - new_peak), new_peak
+        total = total * decay + weights @ numpy.ones((weights.shape[2], 1), dtype)  # faster than sum
+        sums = sums * decay + weights @ values
+
+    means = numpy.divide(sums, total, out=numpy.zeros_like(sums), where=total != 0)
+    with numpy.errstate(divide="ignore"):
+        return means.reshape(heads, rows, -1), (peak + numpy.log(total)).reshape(heads, rows)
+
+
+def _head_batches(heads: int, grouping: Grouping, limit: int) -> Iterator[tuple[slice, slice]]:
+    """Runs of at most ``limit`` query heads, with their key heads: whole groups, or a part of one."""
+    first = 0
+    while first < heads:
+        key_head, within = divmod(first + grouping.skipped, grouping.size)
+        count = min(limit, heads - first)
+        groups = 0 if within else count // grouping.size
+        count = groups * grouping.size or min(count, grouping.size - within)
+        yield slice(first, first + count), slice(key_head, key_head + max(groups, 1))
+        first += count
+
+
+def _key_tiles(spans: Array) -> Iterator[_Tile]:
+    """Tiles that begin and end with a key that some query sees."""
     starts, stops = spans[..., :1], spans[..., 1:]
     end, last = stops.max(), 0
     while last < end:
-        first = max(starts[stops > last].min(), last)
-        last = min(first + _TILE_KEYS, end)
-        if ((starts <= first) & (last <= stops)).any(axis=1).all():
-            yield slice(first, last), None
-        else:
-            keys = numpy.arange(first, last, dtype=spans.dtype)
-            yield slice(first, last), ((keys < starts) | (stops <= keys)).all(axis=1)
+        first = int(max(starts[stops > last].min(), last))
+        last = int(min(first + _TILE_KEYS, stops[starts < first + _TILE_KEYS].max()))
+        reach = numpy.where(starts <= first, stops, 0).max(axis=1)  # of each query, unbroken from first
+        common = min(max(int(reach.min()), first), last)
+        keys = numpy.arange(common, last, dtype=spans.dtype)
+        hidden = (keys < starts) | (stops <= keys)
+        yield _Tile(slice(first, last), slice(common - first, None), hidden[:, 0] & hidden[:, 1])

@@ -1,5 +1,7 @@
 """One PE's arithmetic on the CPU, on everything that its callers may hand it."""
 
+import tracemalloc
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -37,11 +39,18 @@ def unwritten(shape, dtype, channels_last=False):
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize("seed", range(40))
-def test_convolve(seed, channels_last, monkeypatch):
-    rng, dtype = np.random.default_rng(seed), DTYPES[seed % 4]
-    inputs, outputs, windows = random_geometry(rng)
-    batch, groups, channels, filters = rng.integers(1, 4, 4).tolist()
+@pytest.mark.parametrize(("groups", "channels", "filters"), [(1, 6, 3), (2, 4, 1), (3, 1, 1), (2, 1, 3)])
+@pytest.mark.parametrize("seed", range(16))
+def test_convolve(seed, groups, channels, filters, channels_last, monkeypatch):
+    for name, value in (
+        ("SLAB_ELEMENTS", 900),
+        ("BLOCK_ELEMENTS", 900),
+        ("MIN_BLOCK_PIXELS", 24),
+        ("MIN_RUN", 2),
+    ):
+        monkeypatch.setattr(_conv_cpu, f"_{name}", value)
+    rng, dtype = np.random.default_rng([seed, channels, filters]), DTYPES[seed % 4]
+    batch, (inputs, outputs, windows) = rng.integers(1, 3), random_geometry(rng)
     x = to_device(normal(rng, (batch, groups * channels, *inputs), dtype), "cpu", channels_last)
     weight = normal(rng, (*(w.taps for w in windows[::-1]), channels, groups * filters), dtype).T
     bias = normal(rng, groups * filters, dtype)
@@ -52,6 +61,20 @@ def test_convolve(seed, channels_last, monkeypatch):
     matrices = weight.astype(np.float64).reshape(groups, filters, channels, -1)
     expected = np.einsum("gfct,ngcpt->ngfp", matrices, seen) + bias.astype(np.float64).reshape(groups, -1, 1)
     assert_close(y, expected.reshape(y.shape))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("groups", [1, 32])
+def test_convolve_in_bounded_memory(groups, dtype, channels_last):
+    x = to_device(np.ones((1, 32, 2048, 256), dtype), "cpu", channels_last)
+    y, weight = np.empty_like(x), np.ones((32, 32 // groups, 3, 1), dtype)
+    tracemalloc.start()
+    _conv_cpu.convolve(y, x, weight, None, (Window(3, 1, 1, 1, 1), Window(1, 1, 1, 0, 0)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 << 20
+    np.testing.assert_array_equal(y[0, -1, :, -1] * groups / 32, [2, *[3] * 2046, 2])
 
 
 @pytest.mark.parametrize("kind", ["max", "mean", "padded_mean"])
@@ -81,8 +104,8 @@ def test_nan_wins_a_maximum(dtype):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_attend_on_slices(seed, monkeypatch):
-    monkeypatch.setattr(_attention_cpu, "_TILE_QUERIES", 5)
-    monkeypatch.setattr(_attention_cpu, "_TILE_KEYS", 7)
+    monkeypatch.setattr(_attention_cpu, "_TILE_QUERIES", [5, 20, 40][seed % 3])  # larger ones take more heads
+    monkeypatch.setattr(_attention_cpu, "_TILE_KEYS", 7 + seed // 12 * 6)
     rng, dtype = np.random.default_rng(seed), DTYPES[seed % 4]
     q, k, v = (
         normal(rng, (23, 6, 8), dtype),
@@ -102,3 +125,13 @@ def test_attend_on_slices(seed, monkeypatch):
     for actual, wanted in zip((y, lse), expected, strict=True):
         assert_close(actual[mine], wanted[mine])
         assert np.isnan(actual.astype(float)).sum() == actual.size - actual[mine].size
+
+
+def test_keys_between_distant_spans_are_not_read():
+    q, k = normal(0, (3, 2, 8)), normal(1, (2000, 2, 8))
+    y, lse = unwritten(q.shape, q.dtype), unwritten((3, 2), q.dtype)
+    expected, _ = reference.attention(q, k, k, [0, 4, 1990, 5], scale=1)
+    k[4:1990] = k[1995:] = np.nan
+    spans = np.tile(np.int32([[0, 4], [1990, 1995]]), (3, 1, 1))
+    _attention_cpu.attend(y, lse, q, k, k, Mask(spans), Grouping(1, 0), 1)
+    assert_close(y, expected)
