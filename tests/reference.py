@@ -33,10 +33,13 @@ def assert_close(actual, expected):
 
 def onnx_conv(x, weight, bias=None, **attributes):
     """ONNX Runtime's Conv, which takes float32 only."""
-    inputs = {"x": x, "w": weight} | ({} if bias is None else {"b": bias})
+    return onnx("Conv", {"x": x, "w": weight} | ({} if bias is None else {"b": bias}), **attributes)
+
+
+def onnx(operator, inputs, **attributes):
     graph = helper.make_graph(
-        [helper.make_node("Conv", list(inputs), ["y"], **attributes)],
-        "conv",
+        [helper.make_node(operator, list(inputs), ["y"], **attributes)],
+        operator,
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, a.shape) for name, a in inputs.items()],
         [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
     )

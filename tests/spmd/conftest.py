@@ -11,6 +11,7 @@ import numpy
 import pytest
 
 import pyshmem as shmem
+from pyshmem.ops import _attention, _attention_plan, _conv_filters_plan, _slide_plan
 from tests.support import has_gpu
 
 DEVICES = os.environ.get("PYSHMEM_TEST_DEVICES", "cpu,cuda" if has_gpu() else "cpu").split(",")
@@ -89,3 +90,19 @@ def device(request):
 @pytest.fixture
 def xp(device):
     return numpy if device == "cpu" else __import__("cupy")
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Small arrays take the ways of large ones: overlapped edges, slabs, stages and balancing."""
+    plans = (_slide_plan.plan_slide, _conv_filters_plan.plan_filters, _attention_plan.plan_attention)
+    monkeypatch.setattr(_slide_plan, "LEAST_OVERLAPPED_BYTES", 0)
+    monkeypatch.setattr(_conv_filters_plan, "LEAST_SLAB_BYTES", 64)
+    monkeypatch.setattr(_attention_plan, "LEAST_STAGED_BYTES", 0)
+    monkeypatch.setattr(_attention_plan, "LEAST_SPARED", 0)
+    monkeypatch.setattr(_attention, "_worth_balancing", lambda call: True)
+    for plan in plans:
+        plan.cache_clear()
+    yield
+    for plan in plans:
+        plan.cache_clear()

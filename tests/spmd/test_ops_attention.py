@@ -7,6 +7,7 @@ from pyshmem import ops
 from pyshmem.ops._local import to_device
 from tests import reference
 from tests.reference import assert_close, normal
+from tests.spmd.ops_helpers import random_split
 
 
 def check(arrays, split, **keywords):
@@ -22,12 +23,18 @@ def check_even(arrays, device, **keywords):
     return check(arrays, [ops.shard(a, device=device) for a in arrays], **keywords)
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_random_masks_and_splits(seed, me, n, device):
+@pytest.mark.parametrize("seed", range(9))
+def test_random_masks_and_splits(seed, device, eager):
     rng, axis = np.random.default_rng(seed), int(seed % 3 == 2)
     *arrays, keywords = reference.random_attention(rng, most_tokens=200)
-    parts = [np.split(a, reference.random_bounds(rng, a.shape[axis], n)[1:-1], axis)[me] for a in arrays]
-    check(arrays, [ops.from_local(part, axis, device=device) for part in parts], **keywords)
+    check(arrays, [random_split(rng, a, device, axis) for a in arrays], **keywords)
+
+
+def test_a_balanced_call_keeps_the_bounds_of_q(device, eager):
+    arrays = normal(0, (3, 400, 3, 8))
+    y, _ = check_even(arrays, device, causal=True)
+    plain = ops.attention(*(ops.shard(a, device=device) for a in arrays), causal=True)
+    assert plain.bounds == y.bounds and (plain.local == y.local).all()
 
 
 @pytest.mark.parametrize("tokens", [7, 3])

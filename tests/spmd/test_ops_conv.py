@@ -4,24 +4,39 @@ import numpy as np
 import pytest
 
 from pyshmem import ops
-from pyshmem.ops._local import to_device
 from tests import reference
 from tests.reference import assert_close, normal
+from tests.spmd.ops_helpers import random_split, whole
 
 
-def whole(y):
-    return to_device(y.gather(), "cpu")
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_random_attributes_and_splits(seed, me, n, device):
+@pytest.mark.parametrize("seed", range(16))
+def test_random_attributes_and_splits(seed, device, eager):
+    """Any axis of x, or none; weight and bias whole, or split on any axis."""
     rng = np.random.default_rng(seed)
     x, weight, bias, attributes = reference.random_conv(rng)
-    axis = 0 if seed == 0 else int(rng.integers(2, x.ndim))
-    part = np.split(x, reference.random_bounds(rng, x.shape[axis], n)[1:-1], axis)[me]
-    y = ops.conv(ops.from_local(part, axis, device=device), weight, bias, **attributes)
-    assert y.axis == axis
-    assert_close(whole(y), reference.onnx_conv(x, weight, bias, **attributes))
+    expected = reference.onnx_conv(x, weight, bias, **attributes)
+    axis = [None, 0, 1, 1, 2, 2, x.ndim - 1, x.ndim - 1][seed % 8]
+    if axis is not None:
+        x = random_split(rng, x, device, axis)
+    if axis is None or seed % 3 == 0:
+        weight, bias = (None if a is None else random_split(rng, a, device) for a in (weight, bias))
+    y = ops.conv(x, weight, bias, **attributes)
+    assert y.axis == (1 if axis is None else axis)
+    assert y.axis != 1 or y.bounds == ops.shard(expected, 1).bounds
+    assert_close(whole(y), expected)
+
+
+def test_channels_last_stays_so(device, xp, n, eager):
+    image, weight = normal(0, (2, 8 * n, 9, 6)).transpose(0, 3, 1, 2), normal(1, (8, 6, 3, 3))
+    x = ops.shard(image, 2, device=device)
+    assert xp.may_share_memory(ops.from_local(x.local, 2).local, x.local)
+    y = ops.conv(x, weight, pads=[1] * 4)
+    y = y.with_local(xp.maximum(y.local, 0))
+    assert all(a.local.transpose(0, 2, 3, 1).flags.c_contiguous for a in (x, y))
+    expected = reference.conv(image, weight, pads=[1] * 4)
+    assert_close(whole(y), expected.clip(0))
+    out = ops.shard(np.zeros(y.shape, np.float32), 2, device=device)
+    assert_close(whole(ops.conv(x, weight, pads=[1] * 4, out=out)), expected)
 
 
 @pytest.mark.parametrize("rows", [37, 5, 2], ids=["halo", "halo-wider-than-a-part", "pe-without-output"])
@@ -49,8 +64,8 @@ def test_auto_pad(width, auto_pad, attributes, pads, device):
 @pytest.mark.parametrize("dtype", reference.DTYPES)
 def test_a_dense_and_a_depthwise_layer_round_only_once(dtype, device):
     x, bias = normal(0, (1, 32, 9, 10), dtype), normal(1, 32, dtype)
-    split = ops.shard(x, 3, device=device)
-    for group in (1, 32):
+    for group, axis in [(1, 3), (32, 3), (1, 1)]:
+        split = ops.shard(x, axis, device=device)
         weight = normal(2, (32, 32 // group, 3, 3), dtype)
         y = ops.conv(split, weight, bias, pads=[1] * 4, group=group)
         assert (y.dtype, y.bounds) == (dtype, split.bounds)
@@ -74,7 +89,8 @@ def test_out(device, xp):
         (2, np.ones((2, 3, 1)), {}, ValueError, "2 channels.*takes 3"),
         (2, np.ones((2, 2, 1)), {"pads": (0, 0), "auto_pad": "VALID"}, ValueError, "auto_pad"),
         (2, np.ones((2, 2, 3)), {}, ValueError, r"out has.*\(1, 2, 16\).*\(1, 2, 14\)"),
-        (1, np.ones((2, 2, 1)), {}, ValueError, "split by channel"),
+        (1, np.ones((3, 1, 1)), {"group": 2}, ValueError, "does not divide"),
+        (1, None, {}, TypeError, "weight must be an array"),
     ],
 )
 def test_bad_arguments_write_nothing(axis, weight, attributes, error, message):

@@ -8,6 +8,7 @@ from pyshmem import ops
 from pyshmem.ops._exchange import workspace
 from pyshmem.ops._local import to_device
 from tests.reference import normal, random_bounds
+from tests.spmd.ops_helpers import random_split
 
 
 def assert_equal(actual, expected):
@@ -39,6 +40,32 @@ def test_from_local_takes_uneven_and_empty_parts(me, n, device):
     assert_equal(x.gather(), np.hstack(parts))
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_reshard(seed, me, n, device):
+    rng = np.random.default_rng(seed)
+    whole = rng.integers(0, 100, (5, 7, 3, 9)).astype(["u1", "f2", "f4", "i8", "c16"][seed])
+    x = random_split(rng, whole, device)
+    for axis in (seed % 4, -1, x.axis):
+        x = x.reshard(axis)
+        assert_equal(x.local, np.array_split(whole, n, axis)[me])
+
+
+def test_teams_work_apart_and_hand_their_memory_on(me, n, device):
+    shmem.zeros(0, device=device)
+    for width in (2, 3, 2):
+        row, column = shmem.TEAM_WORLD.split_2d(width)
+        with row, column:
+            for team in (row, column):
+                whole = normal(team.translate_pe(0), (4, 70_000 if team is row and width == 3 else 9))
+                x = ops.shard(whole, 1, team=team, device=device)
+                assert x.team is team and len(x.bounds) == team.n_pes() + 1
+                assert_equal(x.reshard(0).gather(), whole)
+            with pytest.raises(ValueError, match="split over"):
+                x.reshard(0, out=ops.shard(whole, team=row, device=device))
+    with pytest.raises(ValueError, match="destroyed"):
+        x.gather()
+
+
 def test_with_local(device):
     whole = normal(0, (5, 4))
     x = ops.shard(whole, device=device)
@@ -62,15 +89,17 @@ def test_halo_exchange(before, after, periodic, me, n, device, xp):
     assert_equal(out, expected)
 
 
-def test_a_message_larger_than_its_slot_goes_in_rounds(me, n, device):
-    rows = workspace(shmem.TEAM_WORLD, device).geometry.slot * 5 // 2 // 24
+def test_a_message_larger_than_its_slot_goes_in_pieces(me, n, device):
+    shmem.zeros(0, device=device)
+    lanes, slot = workspace(shmem.TEAM_WORLD, device).geometry
+    rows = lanes * slot * 5 // 2 // 24
     whole = np.arange(3 * rows).reshape(3, rows)
     x = ops.from_local(whole[:, : rows if me == 0 else 0], axis=1, device=device)
     assert np.array_equal(to_device(x.gather(), "cpu"), whole)
 
 
 def test_back_to_back_exchanges_do_not_overwrite_each_other(me, n, device):
-    # Data flows one way, so nothing but the invitations holds a sender back.
+    # Data flows one way, so nothing but the freeing of slots holds a sender back.
     wholes = [normal(step, (n, 500)) for step in range(12)]
     arrays = [ops.shard(whole, device=device) for whole in wholes]
     results = [ops.halo_exchange(x, 1, 0) for x in arrays]

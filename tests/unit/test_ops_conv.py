@@ -1,4 +1,4 @@
-"""Conv's plan and CPU arithmetic, run for all PEs in one process."""
+"""Conv's attributes, and its arithmetic on the CPU."""
 
 import tracemalloc
 
@@ -6,29 +6,18 @@ import numpy as np
 import pytest
 
 from pyshmem.ops import _conv_cpu
-from pyshmem.ops._conv_plan import check_shapes, plan_conv, resolve_windows
-from pyshmem.ops._layout import Layout, even_layout
+from pyshmem.ops._conv_plan import check_shapes, resolve_windows
+from pyshmem.ops._slide_plan import output_shape
 from tests import reference
 from tests.reference import assert_close, normal
 
 
-def split_conv(x, weight, bias, layout, group=1, **attributes):
+def conv(x, weight, bias, group=1, **attributes):
     check_shapes(x.shape, weight.shape, None if bias is None else bias.shape, group)
     windows = resolve_windows(x.shape[2:], weight.shape[2:], **attributes)
-    parts = []
-    for pe in range(layout.n_pes):
-        plan = plan_conv(layout, len(weight), windows, pe)
-        ((start, stop),) = plan.needs[pe]
-        parts.append(np.full(plan.layout.local_shape(pe), np.nan, x.dtype))
-        if parts[-1].size:
-            rows = x.take(np.arange(start, stop), layout.axis)
-            _conv_cpu.convolve(parts[-1], rows, weight, bias, plan.windows)
-    return np.concatenate(parts, layout.axis)
-
-
-def random_layout(rng, shape):
-    axis = int(rng.choice([0, *range(2, len(shape))]))
-    return Layout(shape, axis, reference.random_bounds(rng, shape[axis], rng.integers(1, 9)))
+    y = np.full(output_shape(x.shape, len(weight), windows), np.nan, x.dtype)
+    _conv_cpu.convolve(y, x, weight, bias, windows)
+    return y
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -40,7 +29,7 @@ def test_agrees_with_onnx_runtime(seed):
         del attributes["pads"], attributes["dilations"]  # ONNX Runtime refuses dilation with SAME padding
         attributes["strides"] = np.minimum(attributes["strides"], weight.shape[2:]).tolist()
         attributes["auto_pad"] = str(rng.choice(["VALID", "SAME_UPPER", "SAME_LOWER"]))
-    y = split_conv(x, weight, bias, random_layout(rng, x.shape), **attributes)
+    y = conv(x, weight, bias, **attributes)
     assert_close(y, reference.onnx_conv(x, weight, bias, **attributes))
 
 
@@ -52,7 +41,7 @@ def test_agrees_with_float64_in_small_blocks(seed, dtype, monkeypatch):
     rng = np.random.default_rng(seed)
     *arrays, attributes = reference.random_conv(rng)
     x, weight, bias = (None if a is None else a.astype(dtype) for a in arrays)
-    y = split_conv(x, weight, bias, random_layout(rng, x.shape), **attributes)
+    y = conv(x, weight, bias, **attributes)
     assert_close(y, reference.conv(x, weight, bias, **attributes))
 
 
@@ -69,19 +58,6 @@ def test_agrees_with_float64_in_small_blocks(seed, dtype, monkeypatch):
 def test_auto_pad(width, taps, attributes, pads, outputs):
     (window,) = resolve_windows((width,), (taps,), **attributes)
     assert ((window.before, window.after), window.outputs(width)) == (pads, outputs)
-
-
-@pytest.mark.parametrize("pads", [(2, 1), (1, 2), (3, 0)])
-def test_padding_that_keeps_the_length_keeps_the_bounds(pads):
-    layout = Layout((1, 1, 20), 2, (0, 0, 1, 9, 9, 20, 20))
-    assert plan_conv(layout, 1, resolve_windows((20,), (4,), pads=pads), 0).layout == layout
-
-
-def test_a_pe_needs_only_its_halo():
-    windows = resolve_windows((32,), (7,), strides=[2], pads=[3, 3])
-    plan = plan_conv(even_layout((1, 1, 32), 2, 4), 1, windows, 0)
-    assert plan.layout.bounds == (0, 4, 8, 12, 16)
-    assert plan.needs == (((0, 10),), ((5, 18),), ((13, 26),), ((21, 32),))
 
 
 def test_the_input_is_never_unfolded_whole():

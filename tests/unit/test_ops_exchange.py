@@ -1,83 +1,116 @@
-"""Exchange plans, run for all PEs in one process."""
+"""Exchange programs, run for all PEs in one process."""
+
+from collections import defaultdict, deque
 
 import numpy as np
 import pytest
 
-from pyshmem.ops._exchange_plan import needed_shape, plan_exchange
+from pyshmem.ops._exchange_plan import DEPTH, Action, Geometry, plan_exchange
+from pyshmem.ops._fetch import fetch_rows
 from pyshmem.ops._halo import plan_halo
 from pyshmem.ops._layout import Layout, even_layout
-from pyshmem.ops._workspace import copy_boxes
+from pyshmem.ops._local import empty, to_device
+from pyshmem.ops._workspace_cpu import copy_boxes
 from tests.reference import random_bounds
 
 
-def exchange(whole, layout, needs, slot):
-    pes = range(layout.n_pes)
-    parts = [part.copy() for part in np.split(whole, layout.bounds[1:-1], layout.axis)]
-    plans = [plan_exchange(layout, whole.itemsize, needs, pe, slot) for pe in pes]
-    results = [np.zeros(needed_shape(layout, needs[pe]), whole.dtype) for pe in pes]
-    for pe in pes:
-        copy_boxes(results[pe], parts[pe], plans[pe].own)
-    for rounds in zip(*(plan.rounds for plan in plans), strict=True):
-        outboxes, inboxes = np.full((2, len(pes), len(pes), slot), 0xEE, np.uint8)
-        for pe in pes:
-            copy_boxes(outboxes[pe], parts[pe], rounds[pe].pack)
-            for peer, size in enumerate(rounds[pe].sending):
-                assert size == rounds[peer].receiving[pe] <= slot
-                inboxes[peer, pe, :size] = outboxes[pe, peer, :size]
-        for pe in pes:
-            copy_boxes(results[pe], inboxes[pe], rounds[pe].unpack)
+def exchange(whole, fetch, geometry, rng):
+    """Takes the lanes' steps in a random order that the slots allow. None may be left over."""
+    layout, pes = fetch.layout, range(fetch.layout.n_pes)
+    parts = [
+        to_device(p, "cpu", layout.channels_last) for p in np.split(whole, layout.bounds[1:-1], layout.axis)
+    ]
+    results = [empty(fetch.shape(pe), whole.dtype, "cpu", layout.channels_last) for pe in pes]
+    for result in results:
+        result.fill(0)
+    buffers = [[a.ravel("K").view(np.uint8) for a in pair] for pair in zip(parts, results, strict=True)]
+    programs = {
+        (pe, lane): deque(steps)
+        for pe in pes
+        for lane, steps in enumerate(plan_exchange([fetch], [False], pe, geometry))
+    }
+    slots = defaultdict(deque)
+
+    def ready(pe, lane, step):
+        if step.action == Action.SEND:
+            return len(slots[pe, step.peer, lane]) < DEPTH
+        return step.action == Action.COPY or slots[step.peer, pe, lane]
+
+    while runnable := [key for key, steps in programs.items() if steps and ready(*key, steps[0])]:
+        pe, lane = runnable[rng.integers(len(runnable))]
+        step, slot = programs[pe, lane].popleft(), None
+        assert step.size <= geometry.slot
+        if step.action == Action.SEND:
+            slots[pe, step.peer, lane].append(slot := np.full(step.size, 0xEE, np.uint8))
+        elif step.action == Action.RECEIVE:
+            slot = slots[step.peer, pe, lane].popleft()
+            assert slot.size == step.size
+        copy_boxes(step.boxes, buffers[pe], slot)
+    assert not any(programs.values()) and not any(slots.values())
     return results
 
 
 def random_split(rng):
-    shape = tuple(rng.integers(1, 8, rng.integers(1, 5)).tolist())
+    shape = tuple(rng.integers(1, 8, rng.integers(1, 6)).tolist())
     axis = int(rng.integers(len(shape)))
     whole = rng.integers(1, 100, shape).astype(rng.choice(["u1", "f2", "i4", "c16"]))
-    return whole, Layout(shape, axis, random_bounds(rng, shape[axis], rng.integers(1, 7)))
+    bounds = random_bounds(rng, shape[axis], rng.integers(1, 7))
+    return whole, Layout(shape, axis, bounds, len(shape) > 2 and bool(rng.integers(2)))
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_every_pe_gets_the_rows_it_asked_for(seed):
+def random_intervals(rng, length, count):
+    return [tuple(pair) for pair in np.sort(rng.integers(0, length + 1, (count, 2))).tolist()]
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_every_pe_gets_the_regions_it_asked_for(seed):
     rng = np.random.default_rng(seed)
     whole, layout = random_split(rng)
-    rows = layout.shape[layout.axis]
-    needs = tuple(
-        tuple(map(tuple, np.sort(rng.integers(0, rows + 1, (rng.integers(4), 2))).tolist()))
-        for _ in layout.parts
-    )
-    results = exchange(whole, layout, needs, slot=int(rng.choice([24, 50, 256, 4096])))
+    axis, other = rng.integers(whole.ndim, size=2).tolist()
+    within = {other: random_intervals(rng, whole.shape[other], 1)[0]} if other != axis else {}
+    needs = [random_intervals(rng, whole.shape[axis], rng.integers(1, 4)) for _ in layout.parts]
+    geometry = Geometry(int(rng.integers(1, 4)), int(rng.choice([16, 48, 256, 4096])))
+    results = exchange(whole, fetch_rows(layout, whole.itemsize, needs, axis, within), geometry, rng)
+    expected = whole.take(range(*within[other]), other) if within else whole
     for result, intervals in zip(results, needs, strict=True):
         indices = np.array([row for interval in intervals for row in range(*interval)], int)
-        np.testing.assert_array_equal(result, whole.take(indices, layout.axis), strict=True)
+        np.testing.assert_array_equal(result, expected.take(indices, axis), strict=True)
 
 
 @pytest.mark.parametrize("periodic", [False, True])
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(15))
 def test_halos_of_any_width(seed, periodic):
     rng = np.random.default_rng(seed)
     whole, layout = random_split(rng)
     before, after = rng.integers(0, 12, 2).tolist()
     widths = [(before, after) if axis == layout.axis else (0, 0) for axis in range(whole.ndim)]
     padded = np.pad(whole, widths, "wrap" if periodic else "constant")
-    results = exchange(whole, layout, plan_halo(layout, before, after, periodic), slot=512)
-    for result, (start, stop) in zip(results, layout.parts, strict=True):
+    (fetch,) = plan_halo(layout, whole.itemsize, before, after, periodic).fetches
+    for result, (start, stop) in zip(
+        exchange(whole, fetch, Geometry(2, 512), rng), layout.parts, strict=True
+    ):
         np.testing.assert_array_equal(
             result, padded.take(np.arange(start, stop + before + after), layout.axis)
         )
 
 
-def test_a_strided_halo_is_one_message_to_each_neighbour():
-    layout = even_layout((2, 64, 40, 30), 2, 4)
-    (round_,) = plan_exchange(layout, 4, plan_halo(layout, 1, 1, False), 1, 1 << 20).rounds
+def test_a_strided_halo_is_one_message_to_each_neighbour_and_both_leave_first():
+    fetches = plan_halo(even_layout((2, 64, 40, 30), 2, 4), 4, 1, 1, False).fetches
+    (steps,) = plan_exchange(fetches, [False], 1, Geometry(8, 1 << 20))
     halo = 2 * 64 * 30 * 4
-    assert round_.sending == round_.receiving == [halo, 0, halo, 0]
+    assert [step[:3] for step in steps if step.action != Action.COPY] == [
+        (Action.SEND, 2, halo),
+        (Action.SEND, 0, halo),
+        (Action.RECEIVE, 0, halo),
+        (Action.RECEIVE, 2, halo),
+    ]
 
 
 def test_offsets_pass_four_gibibytes():
     layout = even_layout((3, 1 << 32), 1, 2)
-    (round_,) = plan_exchange(layout, 8, plan_halo(layout, 1, 0, False), 0, 64).rounds
-    (box,) = round_.pack
-    assert (box.source, box.source_pitch, box.height) == ((8 << 31) - 8, 8 << 31, 3)
+    fetch = fetch_rows(layout, 8, [[], [((1 << 31) - 1, 1 << 31)]])
+    (((*_, (box,)),),) = plan_exchange([fetch], [False], 0, Geometry(1, 64))
+    assert (box.source.offset, box.source.strides[-1], box.lines[-1]) == ((8 << 31) - 8, 8 << 31, 3)
 
 
 @pytest.mark.parametrize("rows", [0, 3, 8, 10])
