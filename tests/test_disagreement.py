@@ -194,3 +194,24 @@ def test_finalize_completes_contexts_and_ends_their_use(job, transport):
     """
     said = lines(job(2, program, PYSHMEM_TRANSPORT=transport))
     assert len(said) == 6 and all(re.match("ValueError|RuntimeError", line) for line in said), said
+
+
+OPERATIONS = """
+    from pyshmem import ops
+
+    def convolve(pad, repeats=0):
+        # Into `private`, unless calls on which all agree come first.
+        x, weight = ops.shard(numpy.ones((1, 1, 12)), 2, device=DEVICE), numpy.ones((1, 1, 3))
+        for _ in range(repeats):
+            ops.conv(x, weight, pads=(1, 1)), ops.conv(x, weight, pads=(2, 0))
+        out = None if repeats else x.with_local(private[: x.local.size].view("float64").reshape(x.local.shape))
+        ops.conv(x, weight, pads=(pad, 2 - pad), out=out)
+"""
+
+
+def test_tensor_operations(job, device):
+    """On the GPU, PEs that repeat a call compare it on the stream, and learn of a difference later."""
+    calls = [f"convolve({pad} if odd else 1, {repeats})" for repeats in (0, 1) for pad in (0, 2, -1)]
+    for call, said in outcomes(job, 3, calls, device, "direct", OPERATIONS).items():
+        assert all(later.startswith("MismatchError") for _, later in said), (call, said)
+        assert said[-1][0].startswith("ValueError") == ("-1 if" in call), (call, said)
