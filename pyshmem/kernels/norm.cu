@@ -148,7 +148,7 @@ extern "C" __global__ void __launch_bounds__(kBlock)
   }
 }
 
-// A warp for each row. `parts` is [count, rows], and an empty part is all zeros.
+// A warp for each row. `parts` is [count, rows].
 extern "C" __global__ void merge(Moments* moments, const Moments* parts, long rows, long count) {
   const long row = (blockIdx.x * long{blockDim.x} + threadIdx.x) / kWarp;
   if (row >= rows) return;

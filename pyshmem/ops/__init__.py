@@ -8,6 +8,8 @@ from pyshmem.ops._attention import attention
 from pyshmem.ops._conv import conv
 from pyshmem.ops._halo import halo_exchange
 from pyshmem.ops._key_ranges import KeyRanges
+from pyshmem.ops._linear import linear
+from pyshmem.ops._norm import layer_norm, rms_norm
 from pyshmem.ops._pool import average_pool, global_average_pool, max_pool
 from pyshmem.ops._sharded import ShardedArray, from_local, shard
 
@@ -20,6 +22,9 @@ __all__ = [
     "from_local",
     "global_average_pool",
     "halo_exchange",
+    "layer_norm",
+    "linear",
     "max_pool",
+    "rms_norm",
     "shard",
 ]

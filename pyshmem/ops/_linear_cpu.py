@@ -34,9 +34,7 @@ def add_up(y: Array, partials: Array, bias: Array | None) -> None:
     """Fill ``y`` with the sum of ``partials``, in their order, and ``bias``, rounded once."""
     bias = None if bias is None else bias.astype(partials.dtype, copy=False)
     for rows in _slices(len(y), max(_SUM_ELEMENTS // y.shape[1], 1)):
-        sums = partials[0, rows].copy()
-        for partial in partials[1:]:
-            sums += partial[rows]
+        sums = partials[:, rows].sum(axis=0)
         if bias is not None:
             sums += bias
         y[rows] = sums

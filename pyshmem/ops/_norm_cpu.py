@@ -79,7 +79,7 @@ def _statistics(values: Array, centered: bool, work: Array | None) -> tuple[Arra
 
 
 def _merge(parts: Array) -> Array:
-    """The moments of whole rows from those of their parts. An empty part is all zeros."""
+    """The moments of whole rows from those of their parts."""
     counts, means, variances = parts.transpose(2, 0, 1)
     count = counts.sum(axis=0)
     mean = (counts * means).sum(axis=0) / count

@@ -68,8 +68,8 @@ def test_a_nan_stays_in_its_row():
 def test_rows_in_parts(centered):
     x = normal(0, (5, 20_064)) + np.float32(10_000)
     pieces = [cupy.asarray(piece) for piece in np.split(x, [64], axis=1)]
-    parts = cupy.zeros((3, 5, 3))
-    for moments, piece in zip(parts[::2], pieces, strict=True):
+    parts = cupy.empty((2, 5, 3))
+    for moments, piece in zip(parts, pieces, strict=True):
         _norm_gpu.measure(moments, piece, centered)
     results = [cupy.empty_like(piece) for piece in pieces]
     for y, piece in zip(results, pieces, strict=True):

@@ -11,7 +11,15 @@ import numpy
 import pytest
 
 import pyshmem as shmem
-from pyshmem.ops import _attention, _attention_plan, _conv_filters_plan, _slide_plan
+from pyshmem.ops import (
+    _attention,
+    _attention_plan,
+    _conv_filters_plan,
+    _linear_plan,
+    _norm,
+    _slide_plan,
+    _stages,
+)
 from tests.support import has_gpu
 
 DEVICES = os.environ.get("PYSHMEM_TEST_DEVICES", "cpu,cuda" if has_gpu() else "cpu").split(",")
@@ -96,10 +104,12 @@ def xp(device):
 def eager(monkeypatch):
     """Small arrays take the ways of large ones: overlapped edges, slabs, stages and balancing."""
     plans = (_slide_plan.plan_slide, _conv_filters_plan.plan_filters, _attention_plan.plan_attention)
+    plans += (_linear_plan.plan_linear, _norm.plan_norm)
     monkeypatch.setattr(_slide_plan, "LEAST_OVERLAPPED_BYTES", 0)
     monkeypatch.setattr(_conv_filters_plan, "LEAST_SLAB_BYTES", 64)
     monkeypatch.setattr(_attention_plan, "LEAST_STAGED_BYTES", 0)
     monkeypatch.setattr(_attention_plan, "LEAST_SPARED", 0)
+    monkeypatch.setattr(_stages, "LEAST_STAGE_BYTES", 0)
     monkeypatch.setattr(_attention, "_worth_balancing", lambda call: True)
     for plan in plans:
         plan.cache_clear()

@@ -1,0 +1,84 @@
+"""The plans and the CPU's arithmetic of linear and the norms, in one process."""
+
+import numpy as np
+import pytest
+
+from pyshmem.ops import _linear_cpu, _norm_cpu, _stages
+from pyshmem.ops._layout import Layout, even_layout
+from pyshmem.ops._linear_plan import Way, plan_linear
+from pyshmem.ops._norm import plan_norm
+from tests import reference_dense as reference
+from tests.reference import DTYPES, assert_close, normal, random_bounds
+
+
+def traffic(stage):
+    """The elements that each PE sends to each other one."""
+    (fetch,) = stage.exchange.fetches
+    sent = np.zeros((fetch.layout.n_pes,) * 2, int)
+    for receiver in range(len(sent)):
+        for owner, piece in fetch.pieces(receiver):
+            sent[owner, receiver] += np.prod(piece.shape) * (owner != receiver)
+    return sent
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_stages_cover_every_row_once(seed, monkeypatch):
+    monkeypatch.setattr(_stages, "LEAST_STAGE_BYTES", 64)
+    rng = np.random.default_rng(seed)
+    shape, axis, n = tuple(rng.integers(0, 300, 2).tolist()), seed % 2, int(rng.integers(1, 9))
+    layout = Layout(shape, axis, random_bounds(rng, shape[axis], n))
+    for stages in (
+        _stages.gather_stages(layout, 2, [True] * n, int(rng.integers(n))),
+        _stages.stack_stages(*shape, 4, [True] * n, even_layout(shape, 1, n).parts),
+    ):
+        assert sorted(row for stage in stages for row in range(shape[0])[stage.rows]) == [*range(shape[0])]
+
+
+def test_a_large_weight_travels_in_stages_that_load_every_owner_alike():
+    split = even_layout((8192, 8192), 0, 4)
+    plan = plan_linear(split.shape, split, split, 2, 1)
+    assert plan.way is Way.ROWS and [stage.rows.start // 1024 for stage in plan.stages] == [
+        2,
+        3,
+        4,
+        5,
+        6,
+        7,
+        0,
+        1,
+    ]
+    assert [traffic(stage).sum(axis=1).tolist() for stage in plan.stages] == [[0] * 4] * 2 + [
+        [1024 * 8192] * 4
+    ] * 6
+
+
+def test_nothing_travels_where_the_other_operand_is_whole():
+    split = even_layout((64, 64), 0, 4)
+    assert not plan_linear((64, 64), split, None, 2, 0).stages
+    assert not plan_linear((64, 64), None, split, 2, 0).stages
+    assert not plan_norm(split) and not plan_norm(Layout((64, 64), 1, (0, 0, 64, 64)))
+
+
+def test_a_pe_with_an_empty_part_is_left_out():
+    by_rows, by_columns = (Layout((6, 6), axis, (0, 5, 6, 6)) for axis in (0, 1))
+    (gathering,) = plan_linear((6, 6), by_rows, even_layout((6, 6), 0, 3), 4, 0).stages
+    assert traffic(gathering).sum(axis=0).tolist() == [24, 24, 0]
+    (summing,) = plan_linear((6, 6), by_columns, None, 4, 0).stages
+    assert traffic(summing).sum(axis=1).tolist() == [24, 24, 0]
+    assert traffic(*plan_norm(by_columns)).tolist() == [[0, 18, 0], [18, 0, 0], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_arithmetic_in_many_blocks(dtype, monkeypatch):
+    monkeypatch.setattr(_linear_cpu, "_TILE", 8)
+    monkeypatch.setattr(_norm_cpu, "_BLOCK_ELEMENTS", 64)
+    for width in (21, 150):
+        x, weight, bias = (
+            normal(i, shape, dtype) for i, shape in enumerate([(19, width), (width, width), width])
+        )
+        y = np.empty_like(x)
+        _linear_cpu.multiply(y, x, weight, bias, False)
+        assert_close(y, reference.linear(x, weight, bias))
+        for centered in (True, False):
+            _norm_cpu.normalize(y, x, weight[0], bias, 1e-5, centered)
+            assert_close(y, reference.norm(x, weight[0], bias, centered=centered))
