@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-Unit = Literal["us", "ms", "MiB", "% core", "GB/s", "M/s"]
-RATES = ("GB/s", "M/s")  # where more is better
+Unit = Literal["us", "ms", "MiB", "% core", "GB/s", "M/s", "TFLOP/s"]
+RATES = ("GB/s", "M/s", "TFLOP/s")  # where more is better
 
 _COLUMNS = "{:<46} {:>6} {:>13} {:>13} {:<14} {:>7} {:>8} {}"
 HEADING = _COLUMNS.format("case", "unit", "ours", "peer", "", "ratio", "target", "").rstrip()

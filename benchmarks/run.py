@@ -72,6 +72,8 @@ GPU = {
     "posting": Part("queue_pair.py", ("posting",)),
     "loopback": Part("kernel.py", ("loopback", "loopback-sizes")),
     **GPU_SUM,
+    "dense": Part("dense.py", pes=1, mps=False),
+    "dense-split": Part("dense.py", ("split",)),
     "ops-shared-2": Part("ops_shared.py"),
     "ops-shared-4": Part("ops_shared.py", pes=4),
     "gpu-idle": Part("idle.py", ("cuda",)),

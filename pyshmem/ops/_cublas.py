@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib
 import math
 import threading
 import weakref
@@ -130,8 +131,7 @@ def _handle(gpu: int) -> c_void_p:
 @functools.cache
 def _library() -> ctypes.CDLL:
     """The copy that the process has loaded already, or else the one that CuPy would."""
-    from cuda import pathfinder
-
+    pathfinder = importlib.import_module("cuda.pathfinder")  # CuPy depends on it.
     try:
         library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublasLt").abs_path)
     except pathfinder.DynamicLibNotFoundError as error:

@@ -49,5 +49,5 @@ def plan_linear(shape: Shape, x: Layout | None, weight: Layout | None, itemsize:
         return LinearPlan(Way.FEATURES, layout, stages)
 
     # Partial sums travel unrounded, so the error does not grow with the number of PEs.
-    stages = stack_stages(*shape, max(itemsize, 4), occupied(split.parts), layout.parts)
+    stages = stack_stages(shape[0], shape[1], max(itemsize, 4), occupied(split.parts), layout.parts)
     return LinearPlan(Way.TERMS, layout, stages, split.parts)
