@@ -9,7 +9,7 @@ from pyshmem.ops._attention_plan import Grouping, Mask
 from pyshmem.ops._blocks import blocks
 from pyshmem.ops._local import Array
 
-_TILE_QUERIES, _TILE_KEYS = 256, 512
+_TILE_QUERIES, _TILE_KEYS = 512, 512
 
 
 class _Tile(NamedTuple):
@@ -22,18 +22,23 @@ def attend(
     y: Array, lse: Array, q: Array, k: Array, v: Array, mask: Mask, grouping: Grouping, scale: float
 ) -> None:
     """Fill ``y`` and ``lse``. Arithmetic is in ``lse``'s dtype."""
-    for (rows,) in blocks((len(q),), _TILE_QUERIES):
+    # Tall tiles suit BLAS, but compute more hidden pairs along the edges of a mask.
+    height = _TILE_QUERIES if (mask.spans == mask.spans[:1]).all() else _TILE_QUERIES // 2
+    memory = numpy.empty(height * _TILE_KEYS, lse.dtype)  # for every tile's scores, so it stays in cache
+    for (rows,) in blocks((len(q),), height):
         tiles = list(_key_tiles(mask.spans[rows]))
         widest = max((tile.keys.stop - tile.keys.start for tile in tiles), default=1)
         # Few queries or few keys leave room in a tile for more heads.
-        room = _TILE_QUERIES * _TILE_KEYS // ((rows.stop - rows.start) * max(widest, q.shape[2], v.shape[2]))
+        room = len(memory) // ((rows.stop - rows.start) * max(widest, q.shape[2], v.shape[2]))
         for heads, key_heads in _head_batches(q.shape[1], grouping, max(room, 1)):
             queries = numpy.multiply(q[rows, heads].swapaxes(0, 1), scale, dtype=lse.dtype, order="C")
-            means, logs = _softmax_product(queries, k[:, key_heads], v[:, key_heads], tiles)
+            means, logs = _softmax_product(queries, k[:, key_heads], v[:, key_heads], tiles, memory)
             y[rows, heads], lse[rows, heads] = means.swapaxes(0, 1), logs.T
 
 
-def _softmax_product(queries: Array, k: Array, v: Array, tiles: list[_Tile]) -> tuple[Array, Array]:
+def _softmax_product(
+    queries: Array, k: Array, v: Array, tiles: list[_Tile], memory: Array
+) -> tuple[Array, Array]:
     """The result and log-sum-exp of ``[heads, queries, width]``, whose heads share out those of ``k``."""
     (heads, rows, width), dtype = queries.shape, queries.dtype
     queries = queries.reshape(k.shape[1], -1, width)
@@ -45,7 +50,8 @@ def _softmax_product(queries: Array, k: Array, v: Array, tiles: list[_Tile]) -> 
 
     for tile in tiles:
         keys, values = (a[tile.keys].astype(dtype, copy=False).swapaxes(0, 1) for a in (k, v))
-        scores = queries @ keys.mT
+        scores = memory[: heads * rows * keys.shape[1]].reshape(*queries.shape[:2], -1)
+        numpy.matmul(queries, keys.mT, out=scores)
         partial = scores.reshape(heads, rows, -1)[..., tile.partial]
         numpy.copyto(partial, -numpy.inf, where=tile.hidden)
         new_peak = numpy.maximum(peak, scores.max(axis=2, keepdims=True))
