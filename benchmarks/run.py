@@ -38,6 +38,10 @@ HOST = {
     "histogram": Part("histogram.py"),
     "host-idle": Part("idle.py", ("cpu",)),
 }
+OPS_CPU = {
+    "ops-cpu-peers": Part("ops_cpu.py", ("peers",), pes=1, env={"OMP_NUM_THREADS": "1"}),
+    "ops-cpu-scaling": Part("ops_cpu.py", ("scaling",), env={"OMP_NUM_THREADS": "1"}),
+}
 MPI_ON_TCP = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,tcp",
@@ -78,9 +82,10 @@ GPU = {
     "ops-shared-4": Part("ops_shared.py", pes=4),
     "gpu-idle": Part("idle.py", ("cuda",)),
 }
-PARTS = HOST | NETWORK | GPU
+PARTS = HOST | OPS_CPU | NETWORK | GPU
 SUITES = {
     "cpu": list(HOST),
+    "ops-cpu": list(OPS_CPU),
     "network": list(NETWORK),
     "scale": list(SCALE),
     "gpu": list(GPU),
@@ -116,7 +121,7 @@ def run(part: Part, arguments: list[str], limit: float) -> tuple[list[report.Row
 
 
 def possible_suites() -> list[str]:
-    suites = ["cpu"]
+    suites = ["cpu", "ops-cpu"]
     if libfabric_peer.can_build():
         suites.append("network")
     else:
