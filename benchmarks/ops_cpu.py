@@ -67,7 +67,7 @@ def beside_peers(options: Options) -> Iterator[Case]:
 
 def together(work: Work, call: Callable[[], Array]) -> float:
     WORLD.Barrier()
-    return max(WORLD.allgather(timed(work, call)))
+    return float(max(WORLD.allgather(timed(work, call))))
 
 
 def alone(work: Work, call: Callable[[], Array]) -> float:

@@ -104,7 +104,7 @@ def test_nan_wins_a_maximum(dtype):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_attend_on_slices(seed, monkeypatch):
-    monkeypatch.setattr(_attention_cpu, "_TILE_QUERIES", [10, 40, 80][seed % 3])  # larger ones take more heads
+    monkeypatch.setattr(_attention_cpu, "_TILE_QUERIES", [10, 40, 80][seed % 3])  # more heads fit the larger
     monkeypatch.setattr(_attention_cpu, "_TILE_KEYS", 7 + seed // 12 * 6)
     rng, dtype = np.random.default_rng(seed), DTYPES[seed % 4]
     q, k, v = (
