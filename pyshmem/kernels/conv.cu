@@ -1,5 +1,4 @@
 // One PE's share of ONNX Conv, on any GPU and in any type.
-#include "tile.cuh"
 #include "window.cuh"
 
 struct Geometry {

@@ -1,20 +1,12 @@
 // One PE's share of pooling. Threads take outputs in memory order, PACK adjacent channels at a time.
-#include "tile.cuh"
 #include "window.cuh"
 
 #ifndef KIND
 #define KIND max
 #endif
-#ifndef PACK
-#define PACK 1
-#endif
 
 enum class Kind { max, mean, padded_mean };
 constexpr Kind kKind = Kind::KIND;
-
-struct alignas(PACK * sizeof(Element)) Pack {
-  Element at[PACK];
-};
 
 // What some of a window's taps come to.
 struct Total {

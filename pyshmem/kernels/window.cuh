@@ -2,11 +2,21 @@
 // of length one. The input and the output are dense, and both in C order or both channels last.
 #pragma once
 
+#include "tile.cuh"
+
 #ifndef CHANNELS_LAST
 #define CHANNELS_LAST 0
 #endif
+#ifndef PACK
+#define PACK 1
+#endif
 
 constexpr bool kChannelsLast = CHANNELS_LAST;
+
+// Adjacent elements that move in one load or store.
+struct alignas(PACK * sizeof(Element)) Pack {
+  Element at[PACK];
+};
 
 struct Axis {
   long inputs, outputs, taps, stride, dilation, before;

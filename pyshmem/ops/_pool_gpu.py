@@ -9,16 +9,14 @@ import numpy
 from pyshmem.ops._conv_plan import Window
 from pyshmem.ops._layout import Shape
 from pyshmem.ops._local import Array, DType
-from pyshmem.ops._windows_gpu import THREADS, describe, is_channels_last, load
-
-_PACK_BYTES = 16
+from pyshmem.ops._windows_gpu import PACK_BYTES, THREADS, both_channels_last, describe, load
 
 
 def pool(y: Array, x: Array, windows: tuple[Window, ...], kind: str) -> None:
     """Fill ``y`` with each window's "max", "mean" or "padded_mean". Only the last counts the padding."""
-    aligned = (y.data.ptr | x.data.ptr) % _PACK_BYTES == 0
+    aligned = (y.data.ptr | x.data.ptr) % PACK_BYTES == 0
     kernel, blocks, geometry = _plan(
-        y.shape, x.shape, windows, kind, x.dtype, is_channels_last(y, x), aligned, y.data.device_id
+        y.shape, x.shape, windows, kind, x.dtype, both_channels_last(y, x), aligned, y.data.device_id
     )
     kernel((blocks,), (THREADS,), (y, x, geometry))
 
@@ -34,8 +32,8 @@ def _plan(
     aligned: bool,
     device: int,
 ) -> tuple[Any, int, numpy.void]:
-    packed = channels_last and aligned and x[1] * dtype.itemsize % _PACK_BYTES == 0
-    pack = _PACK_BYTES // dtype.itemsize if packed else 1
+    packed = channels_last and aligned and x[1] * dtype.itemsize % PACK_BYTES == 0
+    pack = PACK_BYTES // dtype.itemsize if packed else 1
     packs = math.prod(y) // pack
     if math.prod(w.taps for w in windows) < THREADS:
         name, blocks = "pool_narrow", -(-packs // THREADS)

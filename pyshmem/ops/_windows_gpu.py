@@ -1,5 +1,6 @@
 """What convolution and pooling share on the GPU: the host's side of ``window.cuh``."""
 
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -11,16 +12,21 @@ from pyshmem.ops._layout import Shape
 from pyshmem.ops._local import KERNEL_TYPES, Array, DType
 
 THREADS = 256  # as in tile.cuh
+PACK_BYTES = 16  # the widest load
 
 
-def is_channels_last(y: Array, x: Array) -> bool:
+def both_channels_last(y: Array, x: Array) -> bool:
     """The memory order of two dense arrays. One with a single channel or a single pixel has both."""
     return not (y.flags.c_contiguous and x.flags.c_contiguous)
 
 
 def load(file: str, name: str, dtype: DType, channels_last: bool, *defines: str) -> Any:
-    variant = f"ELEMENT={KERNEL_TYPES[str(dtype)]}", f"CHANNELS_LAST={channels_last:d}"
-    return _kernels.load(file, name, (*variant, *defines))
+    return _kernels.load(file, name, (*_variant(dtype, channels_last), *defines))
+
+
+@cache
+def _variant(dtype: DType, channels_last: bool) -> tuple[str, str]:
+    return f"ELEMENT={KERNEL_TYPES[str(dtype)]}", f"CHANNELS_LAST={channels_last:d}"
 
 
 def describe(y: Shape, x: Shape, windows: tuple[Window, ...], *more: int) -> numpy.void:

@@ -14,6 +14,10 @@ KERNELS = Path(pyshmem.__file__).parent / "kernels"
     ("file", "defines"),
     [
         ("conv.cu", "ELEMENT=Half CHANNELS_LAST=1"),
+        ("conv_mma.cu", "ELEMENT=Half CHANNELS_LAST=1 TILE_FILTERS=32 OUTPUT_LAST=0"),
+        ("conv_mma.cu", "ELEMENT=BFloat16 CHANNELS_LAST=1 TILE_FILTERS=128 OUTPUT_LAST=1"),
+        ("chunks.cu", "ELEMENT=Half"),
+        ("bias.cu", "ELEMENT=float PACK=4"),
         ("pool.cu", "ELEMENT=Half CHANNELS_LAST=1 KIND=max PACK=8"),
         ("pool.cu", "ELEMENT=BFloat16 KIND=mean"),
         ("pool.cu", "ELEMENT=double CHANNELS_LAST=1 KIND=padded_mean PACK=2"),

@@ -1,0 +1,81 @@
+"""Finding cuDNN, its constants, and fitting a PE's geometry to it. None of this needs a GPU."""
+
+import enum
+import re
+import sys
+from importlib import metadata
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from pyshmem.ops import _cudnn, _cudnn_api
+from pyshmem.ops._cudnn_conv import fit
+from tests.reference import normal
+from tests.unit.test_ops_cpu import random_geometry, unfolded
+
+
+def header():
+    wheels = (d for d in metadata.distributions() if (d.name or "").startswith("nvidia-cudnn-cu"))
+    folders = [Path(wheel.locate_file("nvidia/cudnn/include")) for wheel in wheels]
+    for folder in [*folders, Path("/usr/include"), *Path("/usr/include").glob("*-linux-gnu")]:
+        if (path := folder / "cudnn_graph.h").exists():
+            return path.read_text()
+    pytest.skip("cuDNN's headers are not installed")
+
+
+def test_the_constants_are_the_headers():
+    theirs = dict(re.findall(r"(CUDNN_\w+)(?:\s+CUDNN_DEPRECATED_ENUM)?\s*= (\d+)", header()))
+    ours = {
+        f"CUDNN{re.sub('(?=[A-Z])', '_', name).upper()}_{member.name}": str(member.value)
+        for name, kind in vars(_cudnn_api).items()
+        if isinstance(kind, enum.EnumType)
+        for member in kind
+    }
+    assert len(ours) > 80
+    assert ours == {name: theirs.get(name) for name in ours}
+
+
+@pytest.fixture
+def library(monkeypatch, tmp_path):
+    """Looks for a cuDNN that the system lacks, with ``tmp_path`` for a place of wheels."""
+    runtime = SimpleNamespace(runtimeGetVersion=lambda: 99000)
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=SimpleNamespace(runtime=runtime)))
+    monkeypatch.setattr(_cudnn, "_SONAME", "libcudnn.so.99")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def find(setting):
+        monkeypatch.setenv("PYSHMEM_CUDNN", setting)
+        return _cudnn.library.__wrapped__()
+
+    return find
+
+
+def test_a_missing_cudnn_is_an_error_only_if_it_is_required(library):
+    assert library("") is None
+    with pytest.raises(RuntimeError, match="pip install nvidia-cudnn-cu99"):
+        library("1")
+    with pytest.raises(ValueError, match="PYSHMEM_CUDNN is 'yes'"):
+        library("yes")
+
+
+def test_a_broken_cudnn_is_an_error_unless_it_is_switched_off(library, tmp_path):
+    (wheel := tmp_path / "nvidia_cudnn_cu99-9.0.dist-info").mkdir()
+    (wheel / "METADATA").write_text("Name: nvidia-cudnn-cu99\n")
+    with pytest.raises(RuntimeError, match=r"installed, but does not load .*PYSHMEM_CUDNN=0"):
+        library("auto")
+    assert library("0") is None
+
+
+def test_fitted_windows_see_the_same_inputs():
+    rng, fitted = np.random.default_rng(0), 0
+    for inputs, outputs, windows in (random_geometry(rng) for _ in range(2000)):
+        x = normal(rng, (1, 1, *inputs))
+        if found := fit((1, 1, *outputs), x.shape, windows):
+            kept, exact = x[found[0]], found[1]
+            assert [w.outputs(size) for w, size in zip(exact, kept.shape[2:], strict=True)] == outputs
+            assert all(0 <= pad < w.extent for w in exact for pad in (w.before, w.after))
+            np.testing.assert_array_equal(unfolded(kept, outputs, exact, 0), unfolded(x, outputs, windows, 0))
+            fitted += 1
+    assert fitted > 100
