@@ -81,6 +81,8 @@ GPU = {
     "conv": Part("conv.py", pes=1),
     "conv-bias": Part("conv.py", ("bias",), pes=1),
     "conv-own": Part("conv.py", pes=1, env={"PYSHMEM_CUDNN": "0"}),
+    "attention": Part("attention.py", ("dense",), pes=1, mps=False),
+    "attention-sparse": Part("attention.py", ("sparse",), pes=1, mps=False),
     "ops-shared-2": Part("ops_shared.py"),
     "ops-shared-4": Part("ops_shared.py", pes=4),
     "gpu-idle": Part("idle.py", ("cuda",)),

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,27 @@ def load(file: str, name: str, defines: tuple[str, ...] = ()) -> Any:
     return _function(file, name, defines, cupy.cuda.runtime.getDevice())
 
 
+def load_for(arch: str, file: str, name: str, defines: tuple[str, ...]) -> Any:
+    """Like `load`, but uncached and for a target such as sm_90a.
+
+    CuPy always names the GPU's plain target, and CUDA 12's NVRTC refuses a second one.
+    """
+    import cupy
+    from cupy.cuda import nvrtc
+
+    program = nvrtc.createProgram((_SOURCES / file).read_text(), file, [], [])
+    try:
+        nvrtc.compileProgram(program, [f"-arch={arch}", "-ftz=true", *_options(defines)])
+        code = nvrtc.getCUBIN(program)
+    except nvrtc.NVRTCError as error:
+        raise RuntimeError(f"{file} does not compile for {arch}:\n{nvrtc.getProgramLog(program)}") from error
+    finally:
+        nvrtc.destroyProgram(program)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        Path(cubin.name).write_bytes(code)
+        return cupy.RawModule(path=cubin.name).get_function(name)
+
+
 @functools.cache
 def _function(file: str, name: str, defines: tuple[str, ...], device: int) -> Any:
     return _module(file, defines).get_function(name)
@@ -47,5 +69,8 @@ def _function(file: str, name: str, defines: tuple[str, ...], device: int) -> An
 def _module(file: str, defines: tuple[str, ...]) -> Any:
     import cupy
 
-    options = (*kernel_options(), f"-I{_SOURCES}", *(f"-D{define}" for define in defines))
-    return cupy.RawModule(code=(_SOURCES / file).read_text(), options=options)
+    return cupy.RawModule(code=(_SOURCES / file).read_text(), options=_options(defines))
+
+
+def _options(defines: tuple[str, ...]) -> tuple[str, ...]:
+    return (*kernel_options(), f"-I{_SOURCES}", *(f"-D{define}" for define in defines))

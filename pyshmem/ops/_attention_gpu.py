@@ -1,10 +1,11 @@
-"""One PE's attention on the GPU: launches the kernel of ``attention.cu``."""
+"""One PE's attention on the GPU: Hopper's kernel where it applies, or else that of ``attention.cu``."""
 
 from weakref import WeakKeyDictionary
 
 import numpy
 
 from pyshmem import _kernels
+from pyshmem.ops import _attention_hopper
 from pyshmem.ops._attention_plan import Grouping, Mask
 from pyshmem.ops._local import KERNEL_TYPES, Array
 from pyshmem.ops._scratch import dense, keep
@@ -25,11 +26,17 @@ def attend(
     scale: float,
     tf32: bool,
 ) -> None:
-    """Fill ``y`` and ``lse``. Arithmetic is in ``lse``'s dtype, even where ``tf32`` would allow less."""
-    if not y.size:
-        return
+    """Fill ``y`` and ``lse``. float32 keeps its precision even where ``tf32`` would allow less."""
+    if y.size and not _attention_hopper.try_attend(y, lse, q, k, v, mask, grouping, scale):
+        attend_portably(y, lse, q, k, v, mask, grouping, scale)
+
+
+def attend_portably(
+    y: Array, lse: Array, q: Array, k: Array, v: Array, mask: Mask, grouping: Grouping, scale: float
+) -> None:
+    """For any GPU, element type, width and alignment. Arithmetic is in ``lse``'s dtype."""
     if mask not in _spans:
-        _spans[mask] = dense(mask.spans, "cuda")
+        _spans.setdefault(mask, dense(mask.spans, "cuda"))  # another thread may have launched on its own copy
     (queries, heads, width), value_width = q.shape, v.shape[2]
     columns = 64 if value_width <= 64 else 128
     defines = (f"ELEMENT={KERNEL_TYPES[str(q.dtype)]}", f"VALUE_COLUMNS={columns}")

@@ -1,0 +1,237 @@
+"""One PE's attention on the GPU, by both kernels, against float64."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import pyshmem as shmem
+from pyshmem.ops import _attention_gpu, _attention_hopper
+from pyshmem.ops._attention_plan import Grouping, Mask
+from pyshmem.ops._local import accumulator
+from tests.reference import DTYPES, normal
+from tests.reference_attention import PATTERNS, random_spans, visible
+from tests.support import has_gpu
+
+pytestmark = pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
+cupy = __import__("cupy") if has_gpu() else None
+
+BFLOAT16 = ml_dtypes.bfloat16
+FILLER = 7
+
+
+def hopper(*arguments):
+    if cupy.cuda.Device().compute_capability != "90":
+        pytest.skip("needs a Hopper GPU")
+    assert _attention_hopper.try_attend(*arguments)
+
+
+def either(*arguments):
+    _attention_gpu.attend(*arguments, tf32=False)
+
+
+portable = _attention_gpu.attend_portably
+both_kernels = pytest.mark.parametrize("kernel", [portable, hopper], ids=["portable", "hopper"])
+
+
+class Problem:
+    """Random operands on the host, which a test may change before it runs a kernel on them."""
+
+    def __init__(self, seed, dtype=BFLOAT16, widths=(128, 128), pattern="scattered", tokens=None, heads=None):
+        self.rng = rng = np.random.default_rng(seed)
+        queries, keys = tokens or rng.integers(1, 700, 2).tolist()
+        heads, group = heads or int(rng.integers(1, 6)), int(rng.integers(1, 4))
+        self.grouping = Grouping(group, int(rng.integers(group)))
+        self.key_heads = (np.arange(heads) + self.grouping.skipped) // group
+        self.q = normal(rng, (queries, heads, widths[0]), dtype)
+        self.k, self.v = (normal(rng, (keys, self.key_heads[-1] + 1, width), dtype) for width in widths)
+        self.mask = Mask(random_spans(rng, queries, keys, pattern))
+        self.scale = widths[0] ** -0.5
+
+    def arguments(self, offset=0):
+        """Slices of larger arrays on the GPU, with NaN around the inputs and FILLER around the outputs."""
+        y = np.ones((*self.q.shape[:2], self.v.shape[2]), self.q.dtype)
+        lse = np.ones(y.shape[:2], accumulator(y.dtype))
+        outputs = [self._placed(array, FILLER, offset) for array in (y, lse)]
+        inputs = [self._placed(array, np.nan, offset) for array in (self.q, self.k, self.v)]
+        return (*outputs, *inputs, self.mask, self.grouping, self.scale)
+
+    def _placed(self, array, filler, offset):
+        margins = self.rng.integers(0, 3, (2, 2))
+        padded = np.pad(array, [*margins, (0, 0)][: array.ndim], constant_values=filler)
+        memory = cupy.asarray(np.pad(padded.ravel(), (offset, 0), constant_values=filler))
+        (token, _), (head, _) = margins
+        return memory[offset:].reshape(padded.shape)[token : token + len(array), head : head + array.shape[1]]
+
+    def expected(self):
+        q, k, v = (a.astype(np.float64).swapaxes(0, 1) for a in (self.q, self.k, self.v))
+        seen = visible(self.mask.spans, len(self.k))
+        scores = np.where(seen, q @ k[self.key_heads].swapaxes(1, 2) * self.scale, -np.inf)
+        peak = scores.max(axis=2, keepdims=True, initial=-1e300)
+        weights = np.exp(scores - peak)
+        total = weights.sum(axis=2, keepdims=True)
+        with np.errstate(divide="ignore"):
+            lse = peak + np.log(total)
+        return (weights @ v[self.key_heads] / np.maximum(total, 1)).swapaxes(0, 1), lse[..., 0].T
+
+    def check(self, y, lse, expected=None):
+        expected_y, expected_lse = expected or self.expected()
+        rough, fine = (float(ml_dtypes.finfo(array.dtype).eps) for array in (y, lse))
+        tolerance = max(2 * rough, 100 * fine)
+        np.testing.assert_allclose(y.get().astype(np.float64), expected_y, tolerance, tolerance / 2)
+        np.testing.assert_allclose(lse.get(), expected_lse, 100 * fine, 100 * fine)
+        assert not y.get()[np.isneginf(expected_lse)].any()
+        for output in (y, lse):
+            assert (output.base.get() != FILLER).sum() == (output.get() != FILLER).sum()
+
+    def run(self, kernel, offset=0, expected=None):
+        arguments = self.arguments(offset)
+        kernel(*arguments)
+        self.check(*arguments[:2], expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("widths", [(1, 1), (33, 7), (64, 64), (100, 300), (260, 128)], ids=str)
+def test_portable_kernel(widths, dtype):
+    for seed, pattern in enumerate(PATTERNS):
+        tokens = np.random.default_rng([seed, *widths]).integers(1, 200, 2).tolist()
+        Problem([seed, *widths], dtype, widths, pattern, tokens).run(portable)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "widths"),
+    [(BFLOAT16, w) for w in [(8, 8), (64, 64), (80, 96), (128, 128), (192, 128), (40, 136), (256, 256)]]
+    + [(np.float16, w) for w in [(64, 64), (128, 128), (128, 56), (160, 192), (200, 64)]],
+    ids=str,
+)
+def test_hopper_kernel(dtype, widths):
+    for seed, pattern in enumerate(PATTERNS):
+        Problem([seed, *widths], dtype, widths, pattern).run(hopper)
+
+
+@both_kernels
+@pytest.mark.parametrize(
+    "tokens", [(1, 1), (1, 1000), (1000, 1), (128, 128), (129, 257), (384, 127)], ids=str
+)
+def test_edges_of_tiles(tokens, kernel):
+    for width in (64, 128):
+        Problem(0, widths=(width, width), pattern="full", tokens=tokens, heads=1).run(kernel)
+
+
+@pytest.mark.parametrize("width", [64, 128])
+@pytest.mark.parametrize(("pattern", "keys"), [("full", 20), ("gaps", 300), ("causal", 700)])
+def test_blocks_take_many_tasks_and_leave_early(pattern, keys, width, monkeypatch):
+    problem = Problem(1, widths=(width, width), pattern=pattern, tokens=(700, keys), heads=37)
+    expected = problem.expected()
+    monkeypatch.setattr(_attention_hopper, "_hopper_processors", lambda device: 3)
+    monkeypatch.setattr(_attention_hopper, "_SECTION_BYTES", 5 * keys * width * 4)
+    for quota in (1, 7, 10**6):
+        monkeypatch.setattr(_attention_hopper, "_QUOTA", quota)
+        problem.run(hopper, expected=expected)
+
+
+@both_kernels
+@pytest.mark.parametrize("scale", [0.0, -0.2, 1e-60, 3.0])
+def test_scales(scale, kernel):
+    problem = Problem(2, pattern="window")
+    problem.scale = scale
+    problem.run(kernel)
+
+
+@both_kernels
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float16])
+@pytest.mark.parametrize("ends", [(-100, 100), (100, -100), (-1000, -980)], ids=str)
+def test_scores_far_apart(ends, dtype, kernel):
+    problem = Problem(3, dtype, tokens=(200, 1500))
+    problem.q[...], problem.scale = np.eye(1, 128), 1.0
+    problem.k[:, :, 0] = np.linspace(*ends, 1500)[:, None]
+    problem.run(kernel)
+
+
+@both_kernels
+def test_keys_far_from_every_span_are_not_read(kernel):
+    problem = Problem(4, tokens=(400, 1024))
+    problem.mask.spans[...] = 0
+    problem.mask.spans[300:] = (130, 256), (768, 896)
+    expected = problem.expected()
+    for array in (problem.k, problem.v):
+        array[:128] = array[384:768] = array[896:] = np.nan
+    problem.run(kernel, expected=expected)
+
+
+@both_kernels
+def test_a_nan_stays_with_its_query(kernel):
+    problem = Problem(5, pattern="full", tokens=(300, 300))
+    problem.q[17, 0, 3] = np.nan
+    problem.run(kernel)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "widths", "offset"),
+    [((70, 0), (64, 64), 0), ((70, 90), (64, 64), 1), ((70, 90), (60, 64), 0), ((70, 90), (64, 264), 0)],
+    ids=["no keys", "misaligned", "odd width", "too wide"],
+)
+def test_what_only_the_portable_kernel_takes(tokens, widths, offset):
+    problem = Problem(6, widths=widths, tokens=tokens)
+    assert not _attention_hopper.try_attend(*problem.arguments(offset))
+    problem.run(either, offset)
+
+
+@both_kernels
+def test_offsets_past_32_bits(kernel):
+    problem = Problem(7, tokens=(130, 130), heads=1)
+    y, lse, *inputs, mask, grouping, scale = problem.arguments()
+    memory = cupy.empty((130, 1 << 18, 128), BFLOAT16)
+    far_y, *far_inputs = (memory[:, head : head + 1] for head in range(4))
+    for far, near in zip(far_inputs, inputs, strict=True):
+        far.view(np.int16)[...] = near.view(np.int16)
+    kernel(far_y, lse, *far_inputs, mask, grouping, scale)
+    y.view(np.int16)[...] = far_y.view(np.int16)
+    problem.check(y, lse)
+
+
+def test_threads_and_streams_share_a_mask():
+    problem = Problem(8, pattern="causal", tokens=(1000, 1000), heads=4)
+    calls = [problem.arguments() for _ in range(4)]
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in calls]
+    cupy.cuda.Device().synchronize()
+
+    def repeat(arguments, stream):
+        with stream:
+            for _ in range(50):
+                either(*arguments)
+        stream.synchronize()
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        list(pool.map(repeat, calls, streams))
+    expected = problem.expected()
+    for y, lse, *_ in calls:
+        problem.check(y, lse, expected)
+
+
+@pytest.fixture(scope="module")
+def job():
+    shmem.init()
+    yield
+    shmem.finalize()
+
+
+@both_kernels
+def test_a_graph_replays_on_new_values_after_its_mask_is_gone(kernel, job):
+    problem = Problem(9, pattern="documents")
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        y, lse, q, k, v, mask, *rest = problem.arguments()
+        mask = Mask(mask.spans)
+        kernel(y, lse, q, k, v, mask, *rest)
+        stream.begin_capture()
+        kernel(y, lse, q, k, v, mask, *rest)
+        graph = stream.end_capture()
+        del mask
+        litter = [cupy.full(1 << size, -1, np.int8) for size in range(9, 15) for _ in range(8)]
+        for seed in range(3):
+            problem.q = normal(seed, q.shape, q.dtype)
+            q.view(np.int16)[...] = cupy.asarray(problem.q.view(np.int16))
+            graph.launch(stream)
+            problem.check(y, lse)
+        assert all((array == -1).all() for array in litter)
