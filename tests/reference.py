@@ -36,14 +36,14 @@ def onnx_conv(x, weight, bias=None, **attributes):
     return onnx("Conv", {"x": x, "w": weight} | ({} if bias is None else {"b": bias}), **attributes)
 
 
-def onnx(operator, inputs, **attributes):
+def onnx(operator, inputs, opset=17, **attributes):
     graph = helper.make_graph(
         [helper.make_node(operator, list(inputs), ["y"], **attributes)],
         operator,
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, a.shape) for name, a in inputs.items()],
         [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, inputs)[0]
@@ -105,3 +105,17 @@ def random_attention(rng, most_tokens=40):
     keywords = {"key_ranges": [None, ranges[0], ranges[1:]][rng.integers(3)], "causal": rng.random() < 0.5}
     shapes = (queries, key_heads * group, width), (keys, key_heads, width), (keys, key_heads, value_width)
     return *(normal(rng, shape) for shape in shapes), keywords
+
+
+def linear(x, weight, bias=None):
+    y = x.astype(np.float64) @ weight.astype(np.float64).T
+    return y if bias is None else y + bias.astype(np.float64)
+
+
+def norm(x, scale=None, bias=None, eps=1e-5, *, centered):
+    x = x.astype(np.float64)
+    if centered:
+        x = x - x.mean(axis=-1, keepdims=True)
+    y = x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + eps)
+    y = y if scale is None else y * scale.astype(np.float64)
+    return y if bias is None else y + bias.astype(np.float64)

@@ -31,10 +31,11 @@ def multiply(y: Array, x: Array, weight: Array, bias: Array | None, tf32: bool) 
     (weight, a), (x, b) = _operand(weight), _operand(x.T)
     d = _columns(y.T, False)
     assert d is not None
-    add = False
-    if bias is not None and y.itemsize == 2 and not (a.aligned and b.aligned and d.aligned):
-        y[...] = bias  # Some of the kernels for such operands would round the sum before they added a bias.
-        bias, add = None, True
+    # Some of the kernels for misaligned operands round the sum before they add a bias, so y starts as it.
+    aligned = bias is None or (a.aligned and b.aligned and d.aligned and _alignment(bias) == MAX_ALIGNMENT)
+    if add := y.itemsize == 2 and not aligned:
+        y[...] = bias
+        bias = None
     product = _product(cupy.cuda.runtime.getDevice(), d, a, b, 0 if bias is None else _alignment(bias), tf32)
     # The pool hands memory back to the stream that it was taken on, so streams never share a workspace.
     workspace = scratch((product.workspace_bytes,), _BYTE, "cuda") if product.workspace_bytes else None

@@ -7,7 +7,7 @@ import pytest
 
 from pyshmem.ops import _linear_gpu
 from pyshmem.ops._local import accumulator
-from tests import reference_dense as reference
+from tests import reference
 from tests.reference import DTYPES, assert_close, normal
 from tests.support import has_gpu
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from pyshmem.ops import _norm_gpu
-from tests import reference_dense as reference
+from tests import reference
 from tests.reference import DTYPES, assert_close, normal
 from tests.support import has_gpu
 

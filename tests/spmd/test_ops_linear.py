@@ -7,7 +7,7 @@ import pytest
 import pyshmem as shmem
 from pyshmem import ops
 from pyshmem.ops._local import to_device
-from tests import reference_dense as reference
+from tests import reference
 from tests.reference import DTYPES, assert_close, normal
 from tests.spmd.ops_helpers import random_split, whole
 from tests.spmd.test_ops_repeats import Meter
@@ -55,7 +55,7 @@ def test_axes_shorter_than_the_job(axes, shape, device):
 def test_it_is_onnx_gemm(device):
     x, weight, bias = operands(0, 9, 70, 33)
     y = ops.linear(ops.shard(x, 1, device=device), weight, bias)
-    assert_close(whole(y), reference.onnx("Gemm", x, weight, bias, transB=1))
+    assert_close(whole(y), reference.onnx("Gemm", {"x": x, "w": weight, "b": bias}, transB=1))
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])

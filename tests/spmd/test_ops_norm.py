@@ -7,7 +7,7 @@ import pytest
 
 import pyshmem as shmem
 from pyshmem import ops
-from tests import reference_dense as reference
+from tests import reference
 from tests.reference import DTYPES, assert_close, normal
 from tests.spmd.ops_helpers import random_split, whole
 
@@ -36,7 +36,7 @@ def test_random_shapes_and_splits(norm, seed, eager, device):
 def test_it_is_the_onnx_operator(norm, operator, device):
     x, scale = normal(0, (2, 3, 48)), normal(1, 48)
     y = norm(ops.shard(x, 2, device=device), scale)
-    assert_close(whole(y), reference.onnx(f"{operator}Normalization", x, scale))
+    assert_close(whole(y), reference.onnx(f"{operator}Normalization", {"x": x, "scale": scale}, opset=23))
 
 
 @both

@@ -7,7 +7,7 @@ from pyshmem.ops import _linear_cpu, _norm_cpu, _stages
 from pyshmem.ops._layout import Layout, even_layout
 from pyshmem.ops._linear_plan import Way, plan_linear
 from pyshmem.ops._norm import plan_norm
-from tests import reference_dense as reference
+from tests import reference
 from tests.reference import DTYPES, assert_close, normal, random_bounds
 
 
