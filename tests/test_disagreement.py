@@ -204,7 +204,7 @@ OPERATIONS = """
         x, weight = ops.shard(numpy.ones((1, 1, 12)), 2, device=DEVICE), numpy.ones((1, 1, 3))
         for _ in range(repeats):
             ops.conv(x, weight, pads=(1, 1)), ops.conv(x, weight, pads=(2, 0))
-        out = None if repeats else x.with_local(private[: x.local.size].view("float64").reshape(x.local.shape))
+        out = None if repeats else x.with_local(private[:4].view("float64").reshape(1, 1, 4))
         ops.conv(x, weight, pads=(pad, 2 - pad), out=out)
 """
 

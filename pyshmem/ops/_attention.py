@@ -92,7 +92,7 @@ def attention(
             if plan.balance:
                 (lent,) = plan.balance.queries.run(call.team, queries)
                 done = [empty((*lent.shape[:2], *a.shape[2:]), a.dtype, call.device) for a in (result, lse)]
-                _attend(call, plan, *done, lent, keys, values, scale, bool(tf32))
+                _attend(call, plan, done[0], done[1], lent, keys, values, scale, bool(tf32))
                 back = plan.balance.results_and_lse if return_lse else plan.balance.results
                 back.run(call.team, *done[: 1 + return_lse], into=[result, lse][: 1 + return_lse])
             else:

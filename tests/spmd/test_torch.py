@@ -4,6 +4,7 @@ import ml_dtypes
 import pytest
 
 import pyshmem as shmem
+from pyshmem import ops
 from tests.spmd.helpers import host
 
 pytestmark = pytest.mark.large  # Importing PyTorch takes seconds.
@@ -69,3 +70,14 @@ def test_dtypes_must_be_equal(torch, device, right):
         shmem.put(a, torch.ones(2, dtype=torch.bfloat16).to(device), right)
     shmem.barrier_all()
     assert not host(a).any()
+
+
+def test_tensor_operations(torch, device, me, n):
+    torch.manual_seed(0)
+    image, weight = torch.randn(1, 4, 3 * n, 5).double(), torch.randn(6, 4, 3, 3).double()
+    part = image[:, :, 3 * me : 3 * me + 3].to(device).contiguous(memory_format=torch.channels_last)
+    x = ops.from_local(part, 2)
+    assert torch.from_dlpack(x.local).data_ptr() == part.data_ptr()
+    out = torch.empty(1, 6, 3 * n, 5, dtype=torch.float64, device=device)
+    ops.conv(x, torch.nn.Parameter(weight.to(device)), pads=[1] * 4).gather(out=out)
+    torch.testing.assert_close(out.cpu(), torch.conv2d(image, weight, padding=1))
