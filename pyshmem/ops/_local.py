@@ -103,6 +103,7 @@ def output(
         raise ValueError("out is read-only")
     for name, array in inputs.items():
         comparable = array is not None and array.size and out.size and device_of(array) == device
-        if comparable and xp.may_share_memory(out, array):
+        # An empty part overlaps nothing, but its PE should refuse what the others do.
+        if out is array or (comparable and xp.may_share_memory(out, array)):
             raise ValueError(f"out overlaps {name}")
     return out

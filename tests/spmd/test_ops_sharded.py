@@ -149,6 +149,7 @@ def test_a_halo_is_a_few_large_wqes(me, n, device):
         (lambda x: ops.halo_exchange(x.local, 1, 1), TypeError, "ShardedArray"),
         (lambda x: ops.halo_exchange(x, -1, 1), ValueError, "before=-1"),
         (lambda x: ops.halo_exchange(x, 0, 0, out=x.local), ValueError, "overlaps x"),
+        (lambda x: (lone := ops.shard([1.0])).reshard(0, out=lone), ValueError, "overlaps x"),
         (lambda x: x.gather(out=np.zeros(3)), ValueError, r"\(3,\).*\(16,\)"),
         (lambda x: x.gather(out=[0.0] * 16), TypeError, "not list"),
         (lambda x: x.gather(out=np.zeros(16, np.int64)), TypeError, "int64.*float64"),
