@@ -93,7 +93,7 @@ __device__ __noinline__ void copy_boxes(const Job& job, long first, long end, ch
 }
 
 // A wait returns false once the job has failed; the next blocking host call raises the error.
-extern "C" __global__ void __launch_bounds__(512)
+extern "C" __global__ void __launch_bounds__(1024)
     exchange(pyshmem::Ctx ctx, const __grid_constant__ Job job) {
   for (long i = job.first_steps[blockIdx.x]; i < job.first_steps[blockIdx.x + 1]; ++i) {
     const Step step = job.steps[i];

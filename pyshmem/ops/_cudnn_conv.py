@@ -39,7 +39,7 @@ def convolve(
     tf32: bool,
     channels_last: bool,
 ) -> bool:
-    """Fill ``y``, or say that cuDNN cannot. Arrays that are not dense in that order are copied."""
+    """Fill ``y``, or say that cuDNN cannot. Arrays that are not dense in that order, or not aligned, are copied."""
     if (fitted := fit(y.shape, x.shape, windows)) is None:
         return False
     crop, windows = fitted
@@ -49,10 +49,10 @@ def convolve(
             convolve(y_half, x_half, weight, bias, shifted, tf32, channels_last)
             for y_half, x_half, shifted in _halves(y, x, windows)
         )
-    with writing(y, channels_last) as target:
-        arrays = [target, dense(x, "cuda", channels_last), dense(weight, "cuda", channels_last)]
+    with writing(y, channels_last, ALIGNMENT) as target:
+        arrays = [target, *(dense(a, "cuda", channels_last, ALIGNMENT) for a in (x, weight))]
         if bias is not None:
-            arrays.append(dense(bias, "cuda"))
+            arrays.append(dense(bias, "cuda", False, ALIGNMENT))
         return _convolve_dense(arrays, windows, tf32, channels_last)
 
 
@@ -76,10 +76,7 @@ def _convolve_dense(
 ) -> bool:
     """``arrays`` are y, x, the weight and perhaps the bias."""
     y, x, weight, *bias = arrays
-    alignment = math.gcd(ALIGNMENT, *(array.data.ptr for array in arrays))
-    problem = Problem(
-        y.shape, x.shape, weight.shape, windows, x.dtype, channels_last, tf32, alignment, y.data.device_id
-    )
+    problem = Problem(y.shape, x.shape, weight.shape, windows, x.dtype, channels_last, tf32, y.data.device_id)
 
     choice = _choice(problem, bool(bias))
     if not choice.made:

@@ -23,7 +23,7 @@ from pyshmem.ops._cudnn_api import (
 from pyshmem.ops._layout import Shape, memory_order
 from pyshmem.ops._local import DType
 
-ALIGNMENT = 16  # the most that any engine asks for
+ALIGNMENT = 16  # Some engines accept less when they are planned, and then refuse to run.
 _DATA = {"float16": Data.HALF, "bfloat16": Data.BFLOAT16, "float32": Data.FLOAT, "float64": Data.DOUBLE}
 _Y, _X, _WEIGHT, _BIAS, _SUMS = range(5)  # the tensors' ids
 _MOST_CONFIGURATIONS = 64
@@ -31,7 +31,7 @@ _SPARE_WORKSPACE = 4 << 20
 
 
 class Problem(NamedTuple):
-    """A convolution of dense arrays in one order, whose windows' padding gives exactly ``y``'s shape."""
+    """A convolution of dense, aligned arrays in one order, whose padding gives exactly ``y``'s shape."""
 
     y: Shape
     x: Shape
@@ -40,7 +40,6 @@ class Problem(NamedTuple):
     dtype: DType
     channels_last: bool
     tf32: bool
-    alignment: int  # of every operand, in bytes
     device: int
 
 
@@ -52,8 +51,6 @@ class Engine(NamedTuple):
 
 def engines(problem: Problem, fused: bool) -> Iterator[Engine]:
     """In the order of cuDNN's guess at their speed."""
-    if fused and problem.dtype.itemsize == 2 and problem.channels_last and problem.weight[1] < problem.x[1]:
-        return  # no note says where a fused engine rounds, and those for groups are not trusted to do so once
     # Tensor cores take channels last, so other arrays need room for a copy, with their channels padded.
     elements = sum(map(math.prod, (problem.y, problem.x, problem.weight)))
     room = 3 * elements * problem.dtype.itemsize + _SPARE_WORKSPACE
@@ -124,7 +121,7 @@ def _graph(problem: Problem, fused: bool) -> Descriptor:
             TENSOR_IS_VIRTUAL=uid == _SUMS,
             TENSOR_DIMENSIONS=shape,
             TENSOR_STRIDES=[math.prod(shape[axis] for axis in axes) for axes in inner],
-            TENSOR_BYTE_ALIGNMENT=ALIGNMENT if uid == _SUMS else problem.alignment,
+            TENSOR_BYTE_ALIGNMENT=ALIGNMENT,
         )
 
     sums = tensor(_SUMS if fused else _Y, problem.y)

@@ -1,16 +1,27 @@
 """Carries out fetches, at once or while the caller computes."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from pyshmem._teams import Team
 from pyshmem.ops._exchange_plan import MOST_FETCHES, plan_exchange
 from pyshmem.ops._fetch import Fetch
 from pyshmem.ops._local import Array, device_of, empty
-from pyshmem.ops._workspace import Workspace
+from pyshmem.ops._workspace import Finish, Workspace
 from pyshmem.ops._workspace_cpu import HostWorkspace
 
-Arrival: TypeAlias = Callable[[], list[Array]]
+
+class Arrival(NamedTuple):
+    """An exchange that is under way. The team can make no other before `wait`."""
+
+    finish: Finish
+    results: list[Array]
+
+    def wait(self, then: Callable[[list[Array]], None] | None = None) -> list[Array]:
+        """On a GPU, what ``then`` does with the results overlaps too with the caller's work so far."""
+        self.finish(functools.partial(then, self.results) if then else None)
+        return self.results
 
 
 class Exchange:
@@ -26,18 +37,23 @@ class Exchange:
         self._prepared: dict[Any, tuple[list[tuple[int, ...] | None], Any]] = {}
 
     def run(self, team: Team, *parts: Array, into: Sequence[Array] | None = None) -> list[Array]:
-        return self._begin(team, parts, into, overlap=False)()
+        return self._begin(team, parts, into, False, False).wait()
 
-    def start(self, team: Team, *parts: Array) -> Arrival:
-        """Returns the call that waits for the results. The team can make no other exchange before it."""
-        return self._begin(team, parts, None, overlap=True)
+    def start(self, team: Team, *parts: Array, unhurried: bool = False) -> Arrival:
+        """If all PEs say that it is ``unhurried``, it leaves most of a GPU to their other work."""
+        return self._begin(team, parts, None, True, unhurried)
 
     def _begin(
-        self, team: Team, parts: Sequence[Array], into: Sequence[Array] | None, overlap: bool
+        self, team: Team, parts: Sequence[Array], into: Sequence[Array] | None, overlap: bool, unhurried: bool
     ) -> Arrival:
         device = device_of(parts[0])
         space = workspace(team, device)
-        key = (device, space.me, space.geometry, into is None)
+        geometry = (
+            space.geometry._replace(lanes=min(space.geometry.lanes, space.few_lanes))
+            if unhurried
+            else space.geometry
+        )
+        key = (device, space.me, geometry, into is None)
         if key not in self._prepared:
             in_place = [into is None and fetch.needs_just_its_part(space.me) for fetch in self.fetches]
             shapes = [
@@ -45,7 +61,7 @@ class Exchange:
             ]
             self._prepared[key] = (
                 shapes,
-                space.load(plan_exchange(self.fetches, in_place, space.me, space.geometry)),
+                space.load(plan_exchange(self.fetches, in_place, space.me, geometry)),
             )
         shapes, program = self._prepared[key]
         results = list(into or ()) or [
@@ -53,12 +69,7 @@ class Exchange:
             for part, shape, fetch in zip(parts, shapes, self.fetches, strict=True)
         ]
         finish = space.begin(program, [a for pair in zip(parts, results, strict=True) for a in pair], overlap)
-
-        def arrival() -> list[Array]:
-            finish()
-            return results
-
-        return arrival
+        return Arrival(finish, results)
 
 
 def pipeline(team: Team, stages: Iterable[tuple[Exchange, Sequence[Array]]]) -> Iterator[list[Array]]:
@@ -68,12 +79,12 @@ def pipeline(team: Team, stages: Iterable[tuple[Exchange, Sequence[Array]]]) -> 
     """
     pending: Arrival | None = None
     for exchange, parts in stages:
-        arrived = pending() if pending else None
-        pending = exchange.start(team, *parts)
+        arrived = pending.wait() if pending else None
+        pending = exchange.start(team, *parts, unhurried=bool(arrived))
         if arrived:
             yield arrived
     if pending:
-        yield pending()
+        yield pending.wait()
 
 
 def workspace(team: Team, device: str) -> Workspace:

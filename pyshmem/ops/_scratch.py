@@ -50,13 +50,13 @@ def scratch(shape: Shape, dtype: DType, device: str, channels_last: bool = False
     return keep(array) if device == "cuda" else array
 
 
-def dense(array: Array, device: str, channels_last: bool = False) -> Array:
+def dense(array: Array, device: str, channels_last: bool = False, alignment: int = 1) -> Array:
     """``array`` on ``device`` without gaps, in that order: itself, or else a temporary."""
     if device_of(array) != device:
         if device == "cuda" and capturing():
             raise RuntimeError("a CUDA graph cannot capture an operation with an operand on the host")
         return to_device(array, device, channels_last)
-    if is_dense(array, channels_last):
+    if _fit(array, channels_last, alignment):
         return array
     copy = scratch(array.shape, array.dtype, device, channels_last)
     copy[...] = array
@@ -64,11 +64,16 @@ def dense(array: Array, device: str, channels_last: bool = False) -> Array:
 
 
 @contextmanager
-def writing(target: Array, channels_last: bool = False) -> Iterator[Array]:
+def writing(target: Array, channels_last: bool = False, alignment: int = 1) -> Iterator[Array]:
     """Yields an array without gaps, in that order, whose values end up in ``target``."""
-    if is_dense(target, channels_last):
+    if _fit(target, channels_last, alignment):
         yield target
         return
     stand_in = scratch(target.shape, target.dtype, device_of(target), channels_last)
     yield stand_in
     target[...] = stand_in
+
+
+def _fit(array: Array, channels_last: bool, alignment: int) -> bool:
+    """Only GPU arrays may be asked for an alignment."""
+    return is_dense(array, channels_last) and (alignment == 1 or array.data.ptr % alignment == 0)

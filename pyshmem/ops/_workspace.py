@@ -9,7 +9,7 @@ is ever reset, and a replayed graph still counts.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy
 
@@ -21,12 +21,17 @@ from pyshmem.ops._local import Array
 
 ARRIVED, FREED, SENT, RECEIVED = range(4)  # A peer writes the first two. As in exchange.cu.
 
+# Ends an exchange. What it is given runs once the results are there.
+Finish: TypeAlias = Callable[[Callable[[], None] | None], None]
+
 _WORLD_BYTES = 64 << 20
 _LEAST_SLOT = 32 << 10  # A smaller one would spend more time on signals than on bytes.
 
 
 class Workspace(ABC):
     """Made once, collectively, and never moved."""
+
+    few_lanes = 1  # for an exchange that has time
 
     def __init__(self, team: Team, device: str, most: Geometry) -> None:
         self.me, self.pes = team.my_pe(), team._member().pes
@@ -55,8 +60,8 @@ class Workspace(ABC):
         """Returns the program for `begin`."""
 
     @abstractmethod
-    def begin(self, program: Any, arrays: Sequence[Array], overlap: bool) -> Callable[[], None]:
-        """Returns the call that finishes it. With ``overlap``, the caller has work to do before that."""
+    def begin(self, program: Any, arrays: Sequence[Array], overlap: bool) -> Finish:
+        """With ``overlap``, the caller has work to do before it finishes."""
 
     def close(self) -> None:
         """The last signals must land before another team takes this memory."""

@@ -9,7 +9,7 @@ import pyshmem as shmem
 from pyshmem._teams import Team
 from pyshmem.ops._exchange_plan import DEPTH, SLOT, Action, Box, Geometry, Side, Step
 from pyshmem.ops._local import Array
-from pyshmem.ops._workspace import ARRIVED, FREED, RECEIVED, SENT, Workspace
+from pyshmem.ops._workspace import ARRIVED, FREED, RECEIVED, SENT, Finish, Workspace
 
 
 class HostWorkspace(Workspace):
@@ -27,12 +27,16 @@ class HostWorkspace(Workspace):
         split = next(stalls, len(opening))
         return steps[:split], steps[split:]
 
-    def begin(
-        self, program: tuple[list[Step], list[Step]], arrays: Sequence[Array], overlap: bool
-    ) -> Callable[[], None]:
+    def begin(self, program: tuple[list[Step], list[Step]], arrays: Sequence[Array], overlap: bool) -> Finish:
         buffers = [array.ravel(order="K").view(numpy.uint8) for array in arrays]
         self._run(program[0], buffers)
-        return lambda: self._run(program[1], buffers)
+
+        def finish(then: Callable[[], None] | None) -> None:
+            self._run(program[1], buffers)
+            if then:
+                then()
+
+        return finish
 
     def _run(self, steps: list[Step], buffers: list[Array]) -> None:
         for step in steps:

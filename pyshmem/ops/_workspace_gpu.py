@@ -14,10 +14,11 @@ from pyshmem._teams import Team
 from pyshmem.ops._exchange_plan import MOST_FETCHES, Box, Geometry, Step
 from pyshmem.ops._local import Array, to_device
 from pyshmem.ops._scratch import keep
-from pyshmem.ops._workspace import Workspace
+from pyshmem.ops._workspace import Finish, Workspace
 
 _THREADS = 512
 _MOST_LANES, _COPYING_LANES = 32, 256
+_FEW_IN_A_SHARE = 4
 _SLOT = 256 << 10
 
 _Arguments = numpy.dtype([("words", numpy.int64, 12 + 2 * MOST_FETCHES)])  # `Job` in exchange.cu
@@ -36,6 +37,8 @@ class DeviceWorkspace(Workspace):
         alone = team.n_pes() == 1
         lanes = _COPYING_LANES if alone else min(_MOST_LANES, _gpu.current().sm_share)
         super().__init__(team, "cuda", Geometry(lanes, _SLOT))
+        # More would only wait for memory, on SMs that the arithmetic could have.
+        self.few_lanes = max(_gpu.current().sm_share // _FEW_IN_A_SHARE, 1)
         addresses = [0] * 3 if alone else [array.data.ptr for array in (self.flags, self.inbox, self.outbox)]
         self._constants = (*addresses, *self.geometry, self.me, len(self.pes), self.pes.start, self.pes.step)
         self._stream = cupy.cuda.Stream(
@@ -52,31 +55,33 @@ class DeviceWorkspace(Workspace):
         )
         return _Program(len(lanes), [to_device(numpy.array(table, numpy.int64), "cuda") for table in tables])
 
-    def begin(self, program: _Program, arrays: Sequence[Array], overlap: bool) -> Callable[[], None]:
-        if not program.lanes:
-            return lambda: None
-        addresses = [array.data.ptr for array in (*keep(program).tables, *arrays)]
-        words = (*self._constants, *addresses, *[0] * (2 * MOST_FETCHES - len(arrays)))
-        arguments = (shmem.device_ctx(), numpy.array((words,), _Arguments)[()])
-        if not overlap:
-            self._kernel((program.lanes,), (_THREADS,), arguments)
-            return lambda: None
-
+    def begin(self, program: _Program, arrays: Sequence[Array], overlap: bool) -> Finish:
+        if not (overlap and program.lanes):
+            self._launch(program, arrays)
+            return lambda then: then() if then else None
         caller = cupy.cuda.get_current_stream()
         self._stream.wait_event(caller.record(cupy.cuda.Event(disable_timing=True)))
         with self._stream:
-            self._kernel((program.lanes,), (_THREADS,), arguments)
-        done = self._stream.record(cupy.cuda.Event(disable_timing=True))
-        # The pool would give the arrays' memory to the caller's next kernel, so they live until it waits.
-        return functools.partial(_join, caller, done, (program, arrays))
+            self._launch(program, arrays)
+        # The pool would give this memory to the caller's next kernel, so it lives until the caller waits.
+        return functools.partial(self._join, caller, (program, arrays))
+
+    def _launch(self, program: _Program, arrays: Sequence[Array]) -> None:
+        if program.lanes:
+            addresses = [array.data.ptr for array in (*keep(program).tables, *arrays)]
+            words = (*self._constants, *addresses, *[0] * (2 * MOST_FETCHES - len(arrays)))
+            job = numpy.array((words,), _Arguments)[()]
+            self._kernel((program.lanes,), (_THREADS,), (shmem.device_ctx(), job))
+
+    def _join(self, caller: Any, in_use: object, then: Callable[[], None] | None) -> None:
+        if then:
+            with self._stream:
+                then()
+        caller.wait_event(self._stream.record(cupy.cuda.Event(disable_timing=True)))
 
     def close(self) -> None:
         with self._stream:
             super().close()
-
-
-def _join(caller: Any, done: Any, in_use: object) -> None:
-    caller.wait_event(done)
 
 
 def _flat(box: Box) -> tuple[int, ...]:
