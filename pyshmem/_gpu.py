@@ -29,6 +29,7 @@ _SELF_TEST = {"self_test.cu": ("self_test",)}
 class Gpu:
     ordinal: int
     sm_share: int  # the SMs that this PE's waiting kernels may hold without starving its peers'
+    direct: bool  # Loads and stores reach every PE's.
     shared: bool  # All PEs are on this one.
     time_sliced: bool  # some PEs share a GPU without MPS, so only one of them runs at a time
 
@@ -123,7 +124,7 @@ def _start(job: _job.Job) -> Gpu:
     )
     job.heaps["cuda"] = SymmetricHeap(growth, job.runtime, reserved)
     _job.agree(_FIRST_USE)  # Every PE has cleared its flags.
-    return Gpu(ordinal, sm_share, len(sharers) == 1, time_sliced)
+    return Gpu(ordinal, sm_share, route == _core.GpuRoute.DIRECT, len(sharers) == 1, time_sliced)
 
 
 def _load_kernels(cupy: Any, ordinal: int, files: dict[str, tuple[str, ...]]) -> dict[str, int]:

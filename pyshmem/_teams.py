@@ -20,7 +20,7 @@ class _Membership:
     handle: _core.TeamHandle
     # The tensor operations': a workspace for each device, and the calls that have run.
     workspaces: dict[str, Any] = field(default_factory=dict)
-    calls: dict[str, None] = field(default_factory=dict)
+    calls: dict[str, Any] = field(default_factory=dict)
 
 
 class Team:

@@ -4,10 +4,12 @@ import math
 import numbers
 from typing import Any, Literal, overload
 
+import pyshmem as shmem
 from pyshmem import _gpu
 from pyshmem.ops import _attention_cpu, _attention_gpu
 from pyshmem.ops._attention_plan import AttentionPlan, check_layouts, plan_attention
 from pyshmem.ops._call import Call
+from pyshmem.ops._commons import pooled
 from pyshmem.ops._exchange import pipeline
 from pyshmem.ops._key_ranges import KeyRanges
 from pyshmem.ops._local import Array, accumulator, check_floats, empty
@@ -81,13 +83,19 @@ def attention(
             key_ranges = KeyRanges(key_ranges)
         causal, scale, return_lse = bool(causal), _resolve_scale(scale, q.shape[2]), bool(return_lse)
         layouts = [x._layout._replace(channels_last=False) for x in (q, k, v)]
-        plan = plan_attention(*layouts, q.dtype.itemsize, key_ranges, causal, _worth_balancing(call), call.me)
+        plan = plan_attention(
+            *layouts, q.dtype.itemsize, key_ranges, causal, _apart(call), call.me, _may_pool(call)
+        )
         layout = layouts[0]._replace(shape=(*q.shape[:2], v.shape[2]))
         y = sharded_output(out, layout, q, q=q, k=k, v=v)
         lse = empty(q.local.shape[:2], accumulator(q.dtype), call.device)
-        call.agree(f"{q}, {k}, {v}, {key_ranges}, causal={causal}, scale={scale}, return_lse={return_lse}")
+        call.agree(
+            f"{q}, {k}, {v}, {key_ranges}, causal={causal}, scale={scale}, return_lse={return_lse}", plan.mask
+        )
 
         queries, keys, values = (dense(x.local, call.device) for x in (q, k, v))
+        if plan.pooled:
+            keys, values = pooled((keys, k._layout), (values, v._layout))
         with writing(y.local) as result:
             if plan.balance:
                 (lent,) = plan.balance.queries.run(call.team, queries)
@@ -125,9 +133,13 @@ def _attend(
             _attention_gpu.attend(*arguments, tf32)
 
 
-def _worth_balancing(call: Call) -> bool:
-    """A GPU that all PEs share is as busy whichever of them gives it the work."""
+def _apart(call: Call) -> bool:
+    """A GPU that all PEs share is as busy whichever of them gives it the work, and whenever."""
     return call.device == "cpu" or not _gpu.current().shared
+
+
+def _may_pool(call: Call) -> bool:
+    return not _apart(call) and call.team is shmem.TEAM_WORLD and _gpu.current().direct
 
 
 def _resolve_scale(scale: object, width: int) -> float:

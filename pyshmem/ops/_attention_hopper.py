@@ -11,8 +11,8 @@ import numpy
 from pyshmem import _kernels
 from pyshmem.ops._attention_plan import Grouping, Mask
 from pyshmem.ops._attention_schedule import make_schedule
-from pyshmem.ops._local import Array, DType
-from pyshmem.ops._scratch import dense, keep, scratch
+from pyshmem.ops._local import Array, DType, empty
+from pyshmem.ops._scratch import dense, keep
 from pyshmem.ops._tensor_map import PANEL_COLUMNS, tensor_map
 
 ARCH = "sm_90a"
@@ -68,7 +68,7 @@ def try_attend(
         return False
 
     tables = keep(_upload(mask, tile))
-    claimed = scratch((1,), _COUNTER, "cuda")  # one for each call, since streams may overlap
+    claimed = empty((1,), _COUNTER, "cuda")  # one for each call, since streams may overlap
     claimed.data.memset_async(0, claimed.nbytes)
     section_heads = grouping.size * max(_SECTION_BYTES // (keys * (width + value_width) * q.itemsize), 1)
     problem = _PROBLEM.pack(

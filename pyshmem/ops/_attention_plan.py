@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy
 
 from pyshmem.ops._exchange import Exchange
-from pyshmem.ops._fetch import fetch_rows
+from pyshmem.ops._fetch import Fetch, fetch_rows
 from pyshmem.ops._key_ranges import KeyRanges
 from pyshmem.ops._layout import Interval, Layout
 from pyshmem.ops._local import Array
@@ -59,6 +59,7 @@ class AttentionPlan(NamedTuple):
     stages: tuple[Stage, ...]
     own_keys: bool  # This PE's part has all that it needs, so it fetches nothing.
     balance: Balance | None
+    pooled: bool = False  # All PEs read one copy of the keys, and there are no exchanges.
 
 
 def check_layouts(q: Layout, k: Layout, v: Layout) -> None:
@@ -88,43 +89,68 @@ def plan_attention(
     itemsize: int,
     ranges: KeyRanges | None,
     causal: bool,
-    balanced: bool,
+    apart: bool,
     me: int,
+    may_pool: bool = False,
 ) -> AttentionPlan:
+    """Balancing and overlapping gain nothing unless the PEs' processors are ``apart``."""
     spans = _visible(q.shape[TOKENS], k.shape[TOKENS], ranges, causal)
     if q.axis == HEADS:
         return _plan_by_heads(q, k, v, itemsize, spans, me)
 
-    bounds = _balanced_bounds(q, v, spans) if balanced else q.bounds
+    bounds = _balanced_bounds(q, v, spans) if apart else q.bounds
     unions = [_union(spans[start:stop]) for start, stop in pairwise(bounds)]
     mine = spans[bounds[me] : bounds[me + 1]]
     own = [k.parts[pe] == v.parts[pe] and _within(union, k.parts[pe]) for pe, union in enumerate(unions)]
-    mask = Mask(
-        (numpy.maximum(mine - k.bounds[me], 0) if own[me] else _compacted(mine, unions[me])).astype(
-            numpy.int32
-        )
-    )
-
     heads, group = k.shape[HEADS], q.shape[HEADS] // k.shape[HEADS]
     needs = [
         [] if has else [(a, b) for a, b in union.tolist()] for has, union in zip(own, unions, strict=True)
     ]
-    most_bytes = (
-        max(sum(b - a for a, b in rows) for rows in needs) * heads * (k.shape[2] + v.shape[2]) * itemsize
-    )
-    ends = _STAGE_ENDS if most_bytes >= LEAST_STAGED_BYTES else (1,)
+    most_keys = max(sum(b - a for a, b in rows) for rows in needs)
+    large = most_keys * heads * (k.shape[2] + v.shape[2]) * itemsize >= LEAST_STAGED_BYTES
+    # A PE's share of the pool is half of all keys and values, so some PE must need as many.
+    if may_pool and large and most_keys and 2 * most_keys >= k.shape[TOKENS]:
+        return AttentionPlan(
+            Mask(mine.astype(numpy.int32)),
+            Grouping(group, 0),
+            (Stage((0, heads * group), None),),
+            False,
+            None,
+            True,
+        )
+
+    mine = numpy.maximum(mine - k.bounds[me], 0) if own[me] else _compacted(mine, unions[me])
+    ends = _STAGE_ENDS if apart and large else (1,)
     stages = []
     for first, last in pairwise(sorted({0, *(math.ceil(heads * end) for end in ends)})):
         fetches = (fetch_rows(a, itemsize, needs, within={HEADS: (first, last)}) for a in (k, v))
         stages.append(Stage((first * group, last * group), None if all(own) else Exchange(*fetches)))
     balance = None if bounds == q.bounds else _plan_balance(q, v, itemsize, bounds)
-    return AttentionPlan(mask, Grouping(group, 0), tuple(stages), own[me], balance)
+    return AttentionPlan(Mask(mine.astype(numpy.int32)), Grouping(group, 0), tuple(stages), own[me], balance)
 
 
 def _plan_by_heads(q: Layout, k: Layout, v: Layout, itemsize: int, spans: Array, me: int) -> AttentionPlan:
     group = q.shape[HEADS] // k.shape[HEADS]
-    needs = [[(a // group, -(-b // group))] if a < b else [] for a, b in q.parts]
-    exchange = Exchange(fetch_rows(k, itemsize, needs), fetch_rows(v, itemsize, needs))
+    union = _union(spans)
+    seen, needs = [(a, b) for a, b in union.tolist()], []
+    for pe, (a, b) in enumerate(q.parts):
+        heads = (a // group, -(-b // group))
+        has_them = k.parts[pe] == v.parts[pe] == heads
+        needs.append(
+            [(tokens, heads) for tokens in ([(0, k.shape[TOKENS])] if has_them else seen or [(0, 0)])]
+            if a < b
+            else []
+        )
+        if pe == me and not has_them:
+            spans = _compacted(spans, union)
+    exchange = Exchange(
+        *(
+            Fetch(
+                x, itemsize, tuple(tuple((*part, (0, x.shape[2])) for part in mine) for mine in needs), TOKENS
+            )
+            for x in (k, v)
+        )
+    )
     first, last = q.parts[me]
     stages = (Stage((0, last - first), exchange),)
     return AttentionPlan(Mask(spans.astype(numpy.int32)), Grouping(group, first % group), stages, False, None)

@@ -1,6 +1,7 @@
 """What every operation starts with: its PEs make sure that they are making the same call."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 
 import pyshmem as shmem
@@ -8,7 +9,8 @@ from pyshmem import _core, _job
 from pyshmem._teams import Team
 from pyshmem.ops._scratch import capturing, keeping
 
-_REMEMBERED_CALLS = 4096
+SHARDING_TEAMS = "teams other than the world that have sharded arrays"  # a key of the job's cache
+_REMEMBERED_CALLS = 128  # few enough that the caches still have their plans, attention's apart
 
 
 class Call:
@@ -24,6 +26,9 @@ class Call:
         self.me, self.n = self._member.rank, len(self._member.pes)
         self.captured = device == "cuda" and capturing()
         self._agreed = False
+        # With no sharded operand, the call may have been meant for another team, and the world is not
+        # waiting.
+        self._guessed = team is None and any(_job.current().cache.get(SHARDING_TEAMS, ()))
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator["Call"]:
@@ -35,26 +40,31 @@ class Call:
                 _job.current().runtime.fail(
                     f"PE {shmem.my_pe()} failed in {self.name}: {type(error).__name__}: {error}"
                 )
-            elif isinstance(error, Exception) and not isinstance(error, shmem.Error) and not self.captured:
+            elif isinstance(error, Exception) and not (
+                isinstance(error, shmem.Error) or self.captured or self._guessed
+            ):
                 with contextlib.suppress(shmem.MismatchError):
                     self._compare(f"{self.name}() with a bad argument ({type(error).__name__})", on_host=True)
             raise
 
-    def agree(self, arguments: str) -> None:
-        """``arguments`` must say all that decides who sends what.
+    def agree(self, arguments: str, plan: object = None) -> None:
+        """``arguments`` must say all that decides who sends what. A graph needs the ``plan`` to be no new one.
 
         On the GPU, only the first such call waits for the other hosts. Later ones compare on the stream
         alone.
         """
         description, calls = f"{self.name}({arguments})", self._member.calls
         known = self.device == "cuda" and description in calls
-        if self.captured and not known:
-            raise RuntimeError(f"run {self.name} once with such arguments before a CUDA graph captures it")
+        if self.captured and not (known and calls[description]() is plan):
+            raise RuntimeError(
+                f"run {self.name} once with such arguments, shortly before a graph captures it"
+            )
         self._compare(description, on_host=not known)
         self._agreed = True
         if self.device == "cuda":
             # Every PE makes the same calls, so all forget the same ones.
-            calls[description] = calls.pop(description, None)
+            calls.pop(description, None)
+            calls[description] = weakref.ref(plan) if plan else type(None)
             if len(calls) > _REMEMBERED_CALLS:
                 del calls[next(iter(calls))]
 

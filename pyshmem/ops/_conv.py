@@ -6,7 +6,7 @@ from typing import Any
 
 from pyshmem.ops import _conv_cpu, _conv_gpu
 from pyshmem.ops._call import Call
-from pyshmem.ops._conv_filters_plan import FiltersPlan, plan_filters
+from pyshmem.ops._conv_filters_plan import FiltersPlan, Slab, plan_filters
 from pyshmem.ops._conv_plan import Window, check_shapes, resolve_windows
 from pyshmem.ops._exchange import pipeline
 from pyshmem.ops._layout import along, even_layout
@@ -73,7 +73,12 @@ def conv(
             plan = plan_slide(x._layout, x.dtype.itemsize, filters, windows, call.me)
             y = sharded_output(out, plan.layout, x, x=x, weight=weight, bias=bias)
             call.agree(arguments)
-            weight, bias = rows_of(weight, call), _dense_bias(rows_of(bias, call), call)
+            wanted = (
+                tuple((0, filters * (a < b)) for a, b in plan.layout.parts)
+                if isinstance(weight, ShardedArray)
+                else None
+            )
+            weight, bias = rows_of(weight, call, wanted), _dense_bias(rows_of(bias, call), call)
             slide(y, x, plan, lambda y, x, windows: convolve(y, x, weight, bias, windows))
             return y
 
@@ -99,11 +104,14 @@ def _convolve_filters(
     else:
         inputs = pipeline(call.team, ((slab.exchange, [x.local]) for slab in plan.slabs if slab.exchange))
 
-    for (rows,), slab in zip(inputs, plan.slabs, strict=True):
+    def use(slab: Slab, rows: Array) -> None:
         for run in plan.runs if y.size else ():
             mine, seen = slice(*run.filters), dense(rows[along(1, run.channels)], call.device, channels_last)
-            with writing(y[:, mine, slice(*slab.outputs)], channels_last) as target:
+            with writing(y[:, mine][along(plan.axis, slab.outputs)], channels_last) as target:
                 convolve(target, seen, weight[mine], None if bias is None else bias[mine], slab.windows)
+
+    for slab in plan.slabs:
+        use(slab, next(inputs)[0])  # A name for the array would keep a third slab in memory.
 
 
 def _dense_bias(bias: Array | None, call: Call) -> Array | None:

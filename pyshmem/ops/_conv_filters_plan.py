@@ -12,7 +12,6 @@ from pyshmem.ops._layout import Interval, Layout, even_layout
 from pyshmem.ops._slide_plan import output_shape, rows_read, shifted
 
 LEAST_SLAB_BYTES = 1 << 20
-_ROWS = 2  # the axis along which slabs are cut
 
 
 class Run(NamedTuple):
@@ -34,6 +33,7 @@ class FiltersPlan(NamedTuple):
     layout: Layout  # of the result
     channels: Interval  # that this PE's filters read
     runs: tuple[Run, ...]
+    axis: int  # along which the slabs are cut
     slabs: tuple[Slab, ...]
 
 
@@ -61,17 +61,22 @@ def plan_filters(
         for a, b in pairwise(cuts)
     )
 
-    outputs = layout.shape[_ROWS]
+    # Slabs overlap by a window, so they are cut where there is room for the most windows.
+    cuts_along = {0: Window(1, 1, 1, 0, 0), **dict(enumerate(windows, start=2))}
+    axis = max(cuts_along, key=lambda axis: x.shape[axis] / cuts_along[axis].extent)
+    outputs = layout.shape[axis]
     if not sharded or channels == list(x.parts):
-        return FiltersPlan(layout, channels[me], runs, (Slab((0, outputs), windows, None),))
+        return FiltersPlan(layout, channels[me], runs, axis, (Slab((0, outputs), windows, None),))
 
     # Two slabs are in memory at once, and together they should be no larger than an even share of x.
     channel_bytes = prod(x.shape) // x.shape[1] * itemsize
     slab_bytes = max(channel_bytes * x.shape[1] // x.n_pes // 2, LEAST_SLAB_BYTES)
-    count = min(max(-(-channel_bytes * max(b - a for a, b in channels) // slab_bytes), 1), outputs)
+    count = min(max(-(-channel_bytes * max(b - a for a, b in channels) // slab_bytes), 1), max(outputs, 1))
     slabs = []
     for interval in even_layout((outputs,), 0, count).parts:
-        rows = rows_read(windows[0], x.shape[_ROWS], interval)
-        fetch = fetch_rows(x, itemsize, ([mine] for mine in channels), within={_ROWS: rows})
-        slabs.append(Slab(interval, shifted(windows, _ROWS, rows[0], interval[0]), Exchange(fetch)))
-    return FiltersPlan(layout, channels[me], runs, tuple(slabs))
+        rows = rows_read(cuts_along[axis], x.shape[axis], interval)
+        fetch = fetch_rows(x, itemsize, ([mine] for mine in channels), within={axis: rows})
+        slabs.append(
+            Slab(interval, shifted(windows, axis, rows[0], interval[0]) if axis else windows, Exchange(fetch))
+        )
+    return FiltersPlan(layout, channels[me], runs, axis, tuple(slabs))

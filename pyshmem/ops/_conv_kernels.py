@@ -8,8 +8,8 @@ import numpy
 
 from pyshmem.ops._conv_plan import Window
 from pyshmem.ops._layout import Shape
-from pyshmem.ops._local import Array, DType, is_dense
-from pyshmem.ops._scratch import dense, scratch
+from pyshmem.ops._local import Array, DType, empty, is_dense
+from pyshmem.ops._scratch import dense
 from pyshmem.ops._windows_gpu import PACK_BYTES, THREADS, describe, load
 
 _TILE_FILTERS, _TILE_PIXELS = 64, 128  # as in conv.cu
@@ -113,7 +113,7 @@ def _in_chunks(array: Array, channels: int) -> Array:
     array = dense(array, "cuda", channels_last)
     pixels, groups = math.prod(array.shape[2:]), array.shape[1] // channels
     rows, chunks = len(array) * pixels, groups * -(-channels // _CHUNK)
-    chunked = scratch((rows, chunks, _CHUNK), array.dtype, "cuda")
+    chunked = empty((rows, chunks, _CHUNK), array.dtype, "cuda")
     kernel = load("chunks.cu", "to_chunks", array.dtype, channels_last)
     blocks = -(-chunks // 2) * -(-rows // (THREADS // 2))
     kernel((blocks,), (THREADS,), (chunked, array, *map(numpy.int64, (rows, pixels, groups, channels))))

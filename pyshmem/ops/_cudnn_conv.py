@@ -13,8 +13,8 @@ from pyshmem.ops._conv_kernels import add_bias
 from pyshmem.ops._conv_plan import Window
 from pyshmem.ops._cudnn_engines import ALIGNMENT, Engine, Problem, engines
 from pyshmem.ops._layout import Shape, along
-from pyshmem.ops._local import Array
-from pyshmem.ops._scratch import capturing, dense, keep, scratch, writing
+from pyshmem.ops._local import Array, empty
+from pyshmem.ops._scratch import capturing, dense, keep, writing
 
 _MOST_ELEMENTS = 2**31 - 1  # in a tensor: engines may index with 32 bits
 _LARGE_OUTPUTS, _LARGE_PRODUCTS = 1 << 22, 1 << 30  # below both, cuDNN's first guess is taken untimed
@@ -39,7 +39,7 @@ def convolve(
     tf32: bool,
     channels_last: bool,
 ) -> bool:
-    """Fill ``y``, or say that cuDNN cannot. Arrays that are not dense in that order, or not aligned, are copied."""
+    """Fill ``y``, or say that cuDNN cannot. Arrays are copied unless they are dense and aligned."""
     if (fitted := fit(y.shape, x.shape, windows)) is None:
         return False
     crop, windows = fitted
@@ -84,7 +84,7 @@ def _convolve_dense(
     if choice.engine is None:
         return False
     engine = keep(choice.engine)
-    _run(engine, arrays, scratch((engine.workspace,), _BYTE, "cuda") if engine.workspace else None)
+    _run(engine, arrays, empty((engine.workspace,), _BYTE, "cuda") if engine.workspace else None)
     return True
 
 
@@ -130,7 +130,7 @@ def _choose(problem: Problem, arrays: list[Array]) -> Engine | None:
 
 
 def _fastest(lists: list[list[Engine]], arrays: list[Array]) -> Engine:
-    workspace = scratch((max(engine.workspace for engine in chain(*lists)),), _BYTE, "cuda")
+    workspace = empty((max(engine.workspace for engine in chain(*lists)),), _BYTE, "cuda")
     times: dict[Engine, float] = {}
     for candidates in lists:
         spent = 0.0

@@ -37,23 +37,17 @@ class Exchange:
         self._prepared: dict[Any, tuple[list[tuple[int, ...] | None], Any]] = {}
 
     def run(self, team: Team, *parts: Array, into: Sequence[Array] | None = None) -> list[Array]:
-        return self._begin(team, parts, into, False, False).wait()
+        return self._begin(team, parts, into, overlap=False).wait()
 
-    def start(self, team: Team, *parts: Array, unhurried: bool = False) -> Arrival:
-        """If all PEs say that it is ``unhurried``, it leaves most of a GPU to their other work."""
-        return self._begin(team, parts, None, True, unhurried)
+    def start(self, team: Team, *parts: Array) -> Arrival:
+        return self._begin(team, parts, None, overlap=True)
 
     def _begin(
-        self, team: Team, parts: Sequence[Array], into: Sequence[Array] | None, overlap: bool, unhurried: bool
+        self, team: Team, parts: Sequence[Array], into: Sequence[Array] | None, overlap: bool
     ) -> Arrival:
         device = device_of(parts[0])
         space = workspace(team, device)
-        geometry = (
-            space.geometry._replace(lanes=min(space.geometry.lanes, space.few_lanes))
-            if unhurried
-            else space.geometry
-        )
-        key = (device, space.me, geometry, into is None)
+        key = (device, space.me, space.geometry, into is None)
         if key not in self._prepared:
             in_place = [into is None and fetch.needs_just_its_part(space.me) for fetch in self.fetches]
             shapes = [
@@ -61,7 +55,7 @@ class Exchange:
             ]
             self._prepared[key] = (
                 shapes,
-                space.load(plan_exchange(self.fetches, in_place, space.me, geometry)),
+                space.load(plan_exchange(self.fetches, in_place, space.me, space.geometry)),
             )
         shapes, program = self._prepared[key]
         results = list(into or ()) or [
@@ -80,7 +74,7 @@ def pipeline(team: Team, stages: Iterable[tuple[Exchange, Sequence[Array]]]) -> 
     pending: Arrival | None = None
     for exchange, parts in stages:
         arrived = pending.wait() if pending else None
-        pending = exchange.start(team, *parts, unhurried=bool(arrived))
+        pending = exchange.start(team, *parts)
         if arrived:
             yield arrived
     if pending:

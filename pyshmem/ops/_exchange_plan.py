@@ -63,12 +63,13 @@ def plan_exchange(
     queues: dict[tuple[Action, int], list[Step]] = defaultdict(list)
     for index, fetch in enumerate(fetches):
         for receiver in range(n):
+            result = fetch.shape(receiver)
             for owner, piece in fetch.pieces(receiver):
                 if me not in (owner, receiver) or (owner == receiver and in_place[index]):
                     continue
                 action = Action.COPY if owner == receiver else Action.SEND if owner == me else Action.RECEIVE
                 peer = owner + receiver - me
-                for box in _boxes(fetch, index, piece, owner, receiver, geometry.slot):
+                for box in _boxes(fetch, index, piece, owner, result, geometry.slot):
                     _pack(queues[action, peer], action, peer, box, geometry.slot)
     lanes = [_program(queues, me, n, lane, geometry.lanes) for lane in range(geometry.lanes)]
     return list(itertools.takewhile(bool, lanes))
@@ -102,14 +103,14 @@ def _pack(messages: list[Step], action: Action, peer: int, box: Box, slot: int) 
     messages[-1] = messages[-1]._replace(size=offset + size)
 
 
-def _boxes(fetch: Fetch, index: int, piece: Piece, owner: int, receiver: int, slot: int) -> Iterator[Box]:
+def _boxes(fetch: Fetch, index: int, piece: Piece, owner: int, result: Shape, slot: int) -> Iterator[Box]:
     """The piece as boxes that each fit a slot. Both its ends cut it alike."""
     order = memory_order(len(piece.shape), fetch.layout.channels_last)
     shape = (*(piece.shape[axis] for axis in order), fetch.itemsize)
     ends = []
     for array, whole, corner in [
         (2 * index, fetch.layout.local_shape(owner), piece.source),
-        (2 * index + 1, fetch.shape(receiver), piece.target),
+        (2 * index + 1, result, piece.target),
     ]:
         strides = _strides(tuple(whole[axis] for axis in order), fetch.itemsize)
         ends.append(Side(array, _dot([corner[axis] for axis in order], strides), (*strides, 1)))

@@ -28,7 +28,7 @@ class KeyRanges:
         whole = to_device(whole, "cpu")
         if (fewest := whole[..., 1::2].min(initial=0)) < 0:
             raise ValueError(f"key_ranges holds (start, count) pairs, and has the negative count {fewest}")
-        if whole.dtype == numpy.uint64:
+        if whole.dtype.kind == "u" and whole.itemsize == 8:
             whole = whole.clip(max=_FAR)
         data = whole.astype(numpy.int64).clip(-_FAR, _FAR).tobytes()
         self._array = numpy.frombuffer(data, numpy.int64).reshape(whole.shape)

@@ -7,8 +7,8 @@ import numpy
 
 from pyshmem import _kernels
 from pyshmem.ops._cublas import MAX_ALIGNMENT, Matrix, Product
-from pyshmem.ops._local import KERNEL_TYPES, Array
-from pyshmem.ops._scratch import dense, scratch
+from pyshmem.ops._local import KERNEL_TYPES, Array, empty
+from pyshmem.ops._scratch import dense
 
 _THREADS = 256  # as in tile.cuh
 _BYTE = numpy.dtype(numpy.uint8)
@@ -38,7 +38,7 @@ def multiply(y: Array, x: Array, weight: Array, bias: Array | None, tf32: bool) 
         bias = None
     product = _product(cupy.cuda.runtime.getDevice(), d, a, b, 0 if bias is None else _alignment(bias), tf32)
     # The pool hands memory back to the stream that it was taken on, so streams never share a workspace.
-    workspace = scratch((product.workspace_bytes,), _BYTE, "cuda") if product.workspace_bytes else None
+    workspace = empty((product.workspace_bytes,), _BYTE, "cuda") if product.workspace_bytes else None
     addresses = (0 if array is None else array.data.ptr for array in (y, weight, x, bias, workspace))
     product(*addresses, stream=cupy.cuda.get_current_stream().ptr, add=add)
 

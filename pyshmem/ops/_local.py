@@ -1,17 +1,20 @@
 """One PE's own arrays, whether NumPy's or CuPy's."""
 
+import math
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import numpy
 
 from pyshmem._operands import as_array, on_gpu
-from pyshmem.ops._layout import Shape, memory_order
+from pyshmem.ops._layout import Shape, along, memory_order
 
 Array: TypeAlias = Any  # numpy.ndarray or cupy.ndarray; CuPy is optional and has no type stubs
 DType: TypeAlias = numpy.dtype[Any]
 
 # The types that arithmetic takes, and what tile.cuh calls them.
 KERNEL_TYPES = {"float16": "Half", "bfloat16": "BFloat16", "float32": "float", "float64": "double"}
+_LEAST_WIDTH, _MOST_PITCH = 512, 2**31 - 1  # of a copy that CUDA makes sooner than CuPy
 
 
 def device_of(array: Array) -> str:
@@ -36,7 +39,21 @@ def from_memory_order(array: Array, channels_last: bool) -> Array:
 
 def is_dense(array: Array, channels_last: bool = False) -> bool:
     """Whether ``array`` lies without gaps in C order or, with axis 1 innermost, channels last."""
-    return bool(in_memory_order(array, channels_last).flags.c_contiguous)
+    return _is_last(array.shape, array.strides, array.itemsize) if channels_last else array.flags.c_contiguous
+
+
+# Transposing a CuPy array to ask its flags takes as long as launching a kernel.
+@lru_cache(maxsize=1024)
+def _is_last(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    pairs = zip(shape, strides, _last_strides(shape, itemsize), strict=True)
+    return 0 in shape or all(length == 1 or stride == dense for length, stride, dense in pairs)
+
+
+@lru_cache(maxsize=1024)
+def _last_strides(shape: Shape, itemsize: int) -> Shape:
+    order = memory_order(len(shape), True)
+    inner = (order[order.index(axis) + 1 :] for axis in range(len(shape)))
+    return tuple(math.prod(shape[axis] for axis in axes) * itemsize for axes in inner)
 
 
 def is_channels_last(array: Array) -> bool:
@@ -48,8 +65,33 @@ def copied(array: Array, channels_last: bool) -> Array:
 
 
 def empty(shape: Shape, dtype: DType, device: str, channels_last: bool = False) -> Array:
-    stored = tuple(shape[axis] for axis in memory_order(len(shape), True)) if channels_last else shape
-    return from_memory_order(namespace(device).empty(stored, dtype), channels_last)
+    xp = namespace(device)
+    if not channels_last:
+        return xp.ndarray(shape, dtype)
+    size, strides = math.prod(shape) * dtype.itemsize, _last_strides(shape, dtype.itemsize)
+    memory = numpy.empty(size, numpy.uint8) if device == "cpu" else xp.cuda.alloc(size)
+    return xp.ndarray(shape, dtype, memory, strides=strides)
+
+
+def copy_rows(target: Array, axis: int, start: int, source: Array, channels_last: bool) -> None:
+    """Writes ``source`` into ``target`` from that row of ``axis`` on. Both are dense, in that order."""
+    order = memory_order(source.ndim, channels_last)
+    row = math.prod(source.shape[inner] for inner in order[order.index(axis) + 1 :]) * source.itemsize
+    width, pitch = source.shape[axis] * row, target.shape[axis] * row
+    if not on_gpu(source) or width < _LEAST_WIDTH or pitch > _MOST_PITCH:
+        target[along(axis, (start, start + source.shape[axis]))] = source
+        return
+    cuda = namespace("cuda").cuda
+    cuda.runtime.memcpy2DAsync(
+        target.data.ptr + start * row,
+        pitch,
+        source.data.ptr,
+        width,
+        width,
+        source.nbytes // width,
+        cuda.runtime.memcpyDeviceToDevice,
+        cuda.get_current_stream().ptr,
+    )
 
 
 def to_device(array: Array, device: str, channels_last: bool = False) -> Array:
@@ -64,6 +106,12 @@ def to_device(array: Array, device: str, channels_last: bool = False) -> Array:
     return from_memory_order(stored, channels_last)
 
 
+@cache
+def name_of(dtype: DType) -> str:
+    """NumPy takes microseconds to say."""
+    return str(dtype)
+
+
 def accumulator(dtype: DType) -> DType:
     return numpy.dtype(numpy.float64 if dtype.itemsize == 8 else numpy.float32)
 
@@ -71,7 +119,7 @@ def accumulator(dtype: DType) -> DType:
 def check_floats(**arrays: Array) -> None:
     """Require one floating-point type of all the arrays that are not None."""
     (first, dtype), *others = ((name, a.dtype) for name, a in arrays.items() if a is not None)
-    if str(dtype) not in KERNEL_TYPES:
+    if name_of(dtype) not in KERNEL_TYPES:
         raise TypeError(f"{first} is {dtype}, but must be one of {', '.join(KERNEL_TYPES)}")
     for name, other in others:
         if other != dtype:

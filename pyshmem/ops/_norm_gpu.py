@@ -7,8 +7,7 @@ from typing import Any
 import numpy
 
 from pyshmem import _kernels
-from pyshmem.ops._local import KERNEL_TYPES, Array, DType
-from pyshmem.ops._scratch import scratch
+from pyshmem.ops._local import KERNEL_TYPES, Array, DType, empty
 
 _WARP, _MIN_BLOCK, _MAX_BLOCK = 32, 128, 1024  # as in norm.cu
 _THREAD_BYTES, _THREAD_PACKS = 128, 16  # at most: enough loads in flight, in few enough registers
@@ -34,7 +33,7 @@ def normalize(
     if parts is None and kernels.segments == 1:
         kernels.launch("normalize", rows, *arguments)
         return
-    moments = scratch((rows, 3), numpy.dtype(numpy.float64), "cuda")
+    moments = empty((rows, 3), numpy.dtype(numpy.float64), "cuda")
     if parts is None:
         kernels.measure(moments, x)
     else:
@@ -69,7 +68,7 @@ class _Kernels:
 
     def measure(self, moments: Array, x: Array) -> None:
         whole = self.segments == 1
-        parts = moments if whole else scratch((self.segments, *moments.shape), moments.dtype, "cuda")
+        parts = moments if whole else empty((self.segments, *moments.shape), moments.dtype, "cuda")
         self.launch("measure", len(x), parts, x, *x.shape, self.segments)
         if not whole:
             self.merge(moments, parts)

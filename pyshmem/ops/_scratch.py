@@ -5,12 +5,11 @@ as the call returned. So whatever a call uses during a capture is kept until fin
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar
+from contextlib import contextmanager
+from typing import TypeVar
 
 from pyshmem import _job
-from pyshmem.ops._layout import Shape
-from pyshmem.ops._local import Array, DType, device_of, empty, is_dense, to_device
+from pyshmem.ops._local import Array, device_of, empty, is_dense, to_device
 
 T = TypeVar("T")
 
@@ -24,30 +23,19 @@ def capturing() -> bool:
 
 
 def keep(owner: T) -> T:
-    """For whatever owns GPU memory that a launch uses and the caller does not hold, cached or not."""
+    """For cached objects that own GPU memory which a launch uses."""
     if capturing():
         _job.current().cache.setdefault(__name__, {})[id(owner)] = owner
     return owner
 
 
-def keeping() -> AbstractContextManager[Any]:
-    """Within this, `keep` applies to all that CuPy allocates on this thread."""
+@contextmanager
+def keeping() -> Iterator[None]:
+    """Within this, CuPy allocates on this thread from a pool that is kept. Stages then share their memory."""
     import cupy
 
-    allocate, kept = cupy.cuda.get_allocator(), _job.current().cache.setdefault(__name__, {})
-
-    def allocate_and_keep(size: int) -> Any:
-        memory = allocate(size)
-        kept[id(memory)] = memory
-        return memory
-
-    manager: AbstractContextManager[Any] = cupy.cuda.using_allocator(allocate_and_keep)
-    return manager
-
-
-def scratch(shape: Shape, dtype: DType, device: str, channels_last: bool = False) -> Array:
-    array = empty(shape, dtype, device, channels_last)
-    return keep(array) if device == "cuda" else array
+    with cupy.cuda.using_allocator(keep(cupy.cuda.MemoryPool()).malloc):
+        yield
 
 
 def dense(array: Array, device: str, channels_last: bool = False, alignment: int = 1) -> Array:
@@ -58,7 +46,7 @@ def dense(array: Array, device: str, channels_last: bool = False, alignment: int
         return to_device(array, device, channels_last)
     if _fit(array, channels_last, alignment):
         return array
-    copy = scratch(array.shape, array.dtype, device, channels_last)
+    copy = empty(array.shape, array.dtype, device, channels_last)
     copy[...] = array
     return copy
 
@@ -69,7 +57,7 @@ def writing(target: Array, channels_last: bool = False, alignment: int = 1) -> I
     if _fit(target, channels_last, alignment):
         yield target
         return
-    stand_in = scratch(target.shape, target.dtype, device_of(target), channels_last)
+    stand_in = empty(target.shape, target.dtype, device_of(target), channels_last)
     yield stand_in
     target[...] = stand_in
 

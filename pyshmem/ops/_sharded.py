@@ -1,5 +1,6 @@
 """Arrays that are split over the PEs of a team along one axis."""
 
+import weakref
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -12,7 +13,7 @@ from pyshmem import _gpu, _job
 from pyshmem._arrays import resolve_device
 from pyshmem._operands import as_array
 from pyshmem._teams import Team, require_team
-from pyshmem.ops._call import Call
+from pyshmem.ops._call import SHARDING_TEAMS, Call
 from pyshmem.ops._exchange import Exchange
 from pyshmem.ops._fetch import fetch_rows
 from pyshmem.ops._layout import Interval, Layout, Shape, along, even_layout, replaced
@@ -152,15 +153,19 @@ def from_local(
 
 def _agree(team: Team, description: str, array: Array) -> bool:
     """Returns whether the parts are to be channels last. A thin or empty one is in both orders."""
+    if team is not shmem.TEAM_WORLD:
+        _job.current().cache.setdefault(SHARDING_TEAMS, weakref.WeakSet()).add(team)
     votes = _C_ORDER * is_dense(array) + _CHANNELS_LAST * is_channels_last(array)
     return team._handle.agree(description, votes) == _CHANNELS_LAST
 
 
 def _checked(obj: Any) -> Array:
     array = as_array(obj)
+    if isinstance(array, numpy.ma.MaskedArray):
+        raise TypeError("a masked array would lose its mask: pass its .filled() or .data")
     if array.dtype.hasobject:
         raise TypeError(f"dtype {array.dtype} holds Python objects, which cannot move between PEs")
-    return array
+    return numpy.asarray(array) if isinstance(array, numpy.ndarray) else array
 
 
 def _check_split(obj: Any, axis: int, team: Team, device: str | None) -> tuple[Array, int, str]:

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 
 from pyshmem.ops._conv_plan import Window
-from pyshmem.ops._layout import along
-from pyshmem.ops._local import Array, empty
+from pyshmem.ops._local import Array, copy_rows, empty
 from pyshmem.ops._scratch import writing
 from pyshmem.ops._sharded import ShardedArray
 from pyshmem.ops._slide_plan import SlidePlan
@@ -13,25 +12,30 @@ Compute = Callable[[Array, Array, tuple[Window, ...]], None]  # the local arithm
 
 
 def slide(y: ShardedArray, x: ShardedArray, plan: SlidePlan, compute: Compute) -> None:
-    channels_last, parts = x._layout.channels_last, [x.local] * len(plan.strips)
+    channels_last, parts, batch = x._layout.channels_last, [x.local] * len(plan.strips), x.shape[0]
     with writing(y.local, channels_last) as result:
-        edges = [result[along(x.axis, strip.outputs)] for strip in plan.strips]
-        # Where the own part is computed too, that writes wrong values to the edges meanwhile.
-        targets = [empty(e.shape, e.dtype, x.device, channels_last) for e in edges] if plan.own else edges
+        if not plan.own:
+            fetched = plan.exchange.run(x.team, *parts) if plan.exchange else []
+            if result.size:
+                compute(result, fetched[0], plan.strips[0].windows)
+            return
+
+        # Computing the own part writes wrong values at the edges, so the right ones wait elsewhere.
+        edges = [
+            empty((len(s.starts) * batch, *s.shape[1:]), x.dtype, x.device, channels_last)
+            for s in plan.strips
+        ]
 
         def compute_edges(fetched: list[Array]) -> None:
-            for target, rows, strip in zip(targets, fetched, plan.strips, strict=True):
-                if target.size:
-                    compute(target, rows, strip.windows)
+            for edge, rows, strip in zip(edges, fetched, plan.strips, strict=True):
+                if edge.size:
+                    compute(edge, rows, strip.windows)
 
-        if not plan.own:
-            compute_edges(plan.exchange.run(x.team, *parts) if plan.exchange else [])
-            return
         arrival = plan.exchange.start(x.team, *parts) if plan.exchange else None
         if result.size:
             compute(result, x.local, plan.own)
         if arrival:
             arrival.wait(compute_edges)
-        for edge, target in zip(edges, targets, strict=True):
-            if edge.size:
-                edge[...] = target
+        for edge, strip in zip(edges, plan.strips, strict=True):
+            for i, start in enumerate(strip.starts if edge.size else ()):
+                copy_rows(result, x.axis, start, edge[i * batch : (i + 1) * batch], channels_last)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from pyshmem.ops._conv_plan import Window
 from pyshmem.ops._exchange import Exchange
-from pyshmem.ops._fetch import fetch_rows
-from pyshmem.ops._layout import Interval, Layout
+from pyshmem.ops._fetch import Fetch
+from pyshmem.ops._layout import Interval, Layout, Shape, replaced
 
 # Below this, copying a part together with its halos costs less than computing its edges apart.
 LEAST_OVERLAPPED_BYTES = 1 << 20
@@ -16,7 +16,10 @@ LEAST_OVERLAPPED_BYTES = 1 << 20
 class Strip(NamedTuple):
     """Outputs that are computed from fetched rows."""
 
-    outputs: Interval  # of this PE's
+    starts: tuple[
+        int, ...
+    ]  # among this PE's outputs. Two edges that are alike make one strip, of twice the batch.
+    shape: Shape  # of one edge
     windows: tuple[Window, ...]
 
 
@@ -43,17 +46,40 @@ def plan_slide(x: Layout, itemsize: int, channels: int, windows: tuple[Window, .
 
     first, last = layout.parts[me]
     own = None if edges[me][0] == (first, last) else shifted(windows, x.axis, x.bounds[me], first)
-    fetches, strips = [], []
-    for outputs in zip(*edges, strict=True):
-        if any(start < stop for start, stop in outputs):
-            reads = [rows_read(window, rows, interval) for interval in outputs]
-            fetches.append(fetch_rows(x, itemsize, ([interval] for interval in reads)))
-            start, stop = outputs[me]
-            strips.append(Strip((start - first, stop - first), shifted(windows, x.axis, reads[me][0], start)))
-    return SlidePlan(layout, own, Exchange(*fetches) if fetches else None, tuple(strips))
+    work = [_strips(x, layout, windows, pe, edges[pe]) for pe in range(x.n_pes)]
+    count = max(map(len, work))
+    nothing = (Strip((), replaced(shape, x.axis, 0), windows), [(0, 0)])
+    padded = [mine + [nothing] * (count - len(mine)) for mine in work]
+    fetches = [
+        Fetch(
+            x, itemsize, tuple(tuple(x.region({x.axis: r}) for r in mine[i][1]) for mine in padded), joined=0
+        )
+        for i in range(count)
+    ]
+    return SlidePlan(
+        layout, own, Exchange(*fetches) if fetches else None, tuple(strip for strip, _ in padded[me])
+    )
 
 
-def output_shape(x: tuple[int, ...], channels: int, windows: tuple[Window, ...]) -> tuple[int, ...]:
+def _strips(
+    x: Layout, y: Layout, windows: tuple[Window, ...], pe: int, edges: tuple[Interval, Interval]
+) -> list[tuple[Strip, list[Interval]]]:
+    """Each with the rows that it reads."""
+    strips: list[tuple[Strip, list[Interval]]] = []
+    for start, stop in (edge for edge in edges if edge[0] < edge[1]):
+        rows = rows_read(windows[x.axis - 2], x.shape[x.axis], (start, stop))
+        strip = Strip(
+            (start - y.bounds[pe],),
+            replaced(y.shape, x.axis, stop - start),
+            shifted(windows, x.axis, rows[0], start),
+        )
+        if strips and strips[0][0][1:] == strip[1:] and len(range(*strips[0][1][0])) == len(range(*rows)):
+            return [(strip._replace(starts=strips[0][0].starts + strip.starts), [*strips[0][1], rows])]
+        strips.append((strip, [rows]))
+    return strips
+
+
+def output_shape(x: Shape, channels: int, windows: tuple[Window, ...]) -> Shape:
     return (x[0], channels, *(window.outputs(size) for window, size in zip(windows, x[2:], strict=True)))
 
 

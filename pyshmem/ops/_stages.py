@@ -9,8 +9,7 @@ from pyshmem.ops._call import Call
 from pyshmem.ops._exchange import Exchange, pipeline
 from pyshmem.ops._fetch import Fetch, fetch_rows
 from pyshmem.ops._layout import Interval, Layout
-from pyshmem.ops._local import Array, DType
-from pyshmem.ops._scratch import scratch
+from pyshmem.ops._local import Array, DType, empty
 
 LEAST_STAGE_BYTES = 8 << 20
 _TILE = 128  # Matrix products are quickest on multiples of this.
@@ -65,7 +64,7 @@ def stack(call: Call, stages: Sequence[Stage], dtype: DType, make: Work, use: Wo
 
     def parts() -> Iterator[tuple[Exchange, list[Array]]]:
         for rows, exchange in stages:
-            part = scratch(exchange.fetches[0].layout.local_shape(call.me), dtype, call.device)
+            part = empty(exchange.fetches[0].layout.local_shape(call.me), dtype, call.device)
             if part.size:
                 make(rows, part[0])
             yield exchange, [part]

@@ -24,14 +24,12 @@ ARRIVED, FREED, SENT, RECEIVED = range(4)  # A peer writes the first two. As in 
 # Ends an exchange. What it is given runs once the results are there.
 Finish: TypeAlias = Callable[[Callable[[], None] | None], None]
 
-_WORLD_BYTES = 64 << 20
+_WORLD_BYTES = 128 << 20
 _LEAST_SLOT = 32 << 10  # A smaller one would spend more time on signals than on bytes.
 
 
 class Workspace(ABC):
     """Made once, collectively, and never moved."""
-
-    few_lanes = 1  # for an exchange that has time
 
     def __init__(self, team: Team, device: str, most: Geometry) -> None:
         self.me, self.pes = team.my_pe(), team._member().pes

@@ -16,9 +16,8 @@ from pyshmem.ops._local import Array, to_device
 from pyshmem.ops._scratch import keep
 from pyshmem.ops._workspace import Finish, Workspace
 
-_THREADS = 512
+_THREADS = 1024
 _MOST_LANES, _COPYING_LANES = 32, 256
-_FEW_IN_A_SHARE = 4
 _SLOT = 256 << 10
 
 _Arguments = numpy.dtype([("words", numpy.int64, 12 + 2 * MOST_FETCHES)])  # `Job` in exchange.cu
@@ -37,13 +36,12 @@ class DeviceWorkspace(Workspace):
         alone = team.n_pes() == 1
         lanes = _COPYING_LANES if alone else min(_MOST_LANES, _gpu.current().sm_share)
         super().__init__(team, "cuda", Geometry(lanes, _SLOT))
-        # More would only wait for memory, on SMs that the arithmetic could have.
-        self.few_lanes = max(_gpu.current().sm_share // _FEW_IN_A_SHARE, 1)
         addresses = [0] * 3 if alone else [array.data.ptr for array in (self.flags, self.inbox, self.outbox)]
         self._constants = (*addresses, *self.geometry, self.me, len(self.pes), self.pes.start, self.pes.step)
         self._stream = cupy.cuda.Stream(
             non_blocking=True, priority=-1
         )  # ahead of the arithmetic that it overlaps
+        self._caller, self._event = self._stream, cupy.cuda.Event(disable_timing=True)
 
     def load(self, lanes: list[list[Step]]) -> _Program:
         steps = [step for lane in lanes for step in lane]
@@ -56,11 +54,11 @@ class DeviceWorkspace(Workspace):
         return _Program(len(lanes), [to_device(numpy.array(table, numpy.int64), "cuda") for table in tables])
 
     def begin(self, program: _Program, arrays: Sequence[Array], overlap: bool) -> Finish:
+        caller = self._caller = cupy.cuda.get_current_stream()
         if not (overlap and program.lanes):
             self._launch(program, arrays)
             return lambda then: then() if then else None
-        caller = cupy.cuda.get_current_stream()
-        self._stream.wait_event(caller.record(cupy.cuda.Event(disable_timing=True)))
+        self._stream.wait_event(caller.record(self._event))
         with self._stream:
             self._launch(program, arrays)
         # The pool would give this memory to the caller's next kernel, so it lives until the caller waits.
@@ -77,10 +75,10 @@ class DeviceWorkspace(Workspace):
         if then:
             with self._stream:
                 then()
-        caller.wait_event(self._stream.record(cupy.cuda.Event(disable_timing=True)))
+        caller.wait_event(self._stream.record(self._event))
 
     def close(self) -> None:
-        with self._stream:
+        with self._caller:  # The last exchange ran there, or was joined to it.
             super().close()
 
 

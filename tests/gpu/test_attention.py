@@ -10,6 +10,7 @@ import pyshmem as shmem
 from pyshmem.ops import _attention_gpu, _attention_hopper
 from pyshmem.ops._attention_plan import Grouping, Mask
 from pyshmem.ops._local import accumulator
+from pyshmem.ops._scratch import keeping
 from tests.reference import DTYPES, normal
 from tests.reference_attention import PATTERNS, random_spans, visible
 from tests.support import has_gpu
@@ -225,7 +226,8 @@ def test_a_graph_replays_on_new_values_after_its_mask_is_gone(kernel, job):
         mask = Mask(mask.spans)
         kernel(y, lse, q, k, v, mask, *rest)
         stream.begin_capture()
-        kernel(y, lse, q, k, v, mask, *rest)
+        with keeping():
+            kernel(y, lse, q, k, v, mask, *rest)
         graph = stream.end_capture()
         del mask
         litter = [cupy.full(1 << size, -1, np.int8) for size in range(9, 15) for _ in range(8)]

@@ -10,6 +10,7 @@ import pyshmem as shmem
 from pyshmem.ops import _conv_gpu, _conv_kernels, _cudnn, _cudnn_conv, _pool_gpu
 from pyshmem.ops._conv_plan import Window
 from pyshmem.ops._local import from_memory_order, in_memory_order
+from pyshmem.ops._scratch import keeping
 from tests import reference
 from tests.reference import DTYPES, assert_close, normal
 from tests.support import has_gpu
@@ -180,7 +181,8 @@ def test_a_graph_replays_it(convolve, dtype, channels_last):
         with cupy.cuda.Stream() as stream:
             work()
             stream.begin_capture()
-            work()
+            with keeping():
+                work()
             graph = stream.end_capture()
             arrays[0][...] = cupy.asarray(x)
             # These would take the temporaries' memory, had it been released.

@@ -110,7 +110,7 @@ def eager(monkeypatch):
     monkeypatch.setattr(_attention_plan, "LEAST_STAGED_BYTES", 0)
     monkeypatch.setattr(_attention_plan, "LEAST_SPARED", 0)
     monkeypatch.setattr(_stages, "LEAST_STAGE_BYTES", 0)
-    monkeypatch.setattr(_attention, "_worth_balancing", lambda call: True)
+    monkeypatch.setattr(_attention, "_apart", lambda call: True)
     for plan in plans:
         plan.cache_clear()
     yield

@@ -1,13 +1,15 @@
 """Attention across the PEs of a job."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from pyshmem import ops
+from pyshmem.ops import _attention_plan
 from pyshmem.ops._local import to_device
 from tests import reference
 from tests.reference import assert_close, normal
-from tests.spmd.ops_helpers import random_split
+from tests.spmd.ops_helpers import random_split, whole
 
 
 def check(arrays, split, **keywords):
@@ -57,9 +59,34 @@ def test_scores_far_apart_on_different_pes(step, device):
 
 
 @pytest.mark.parametrize("dtype", reference.DTYPES)
-def test_the_result_is_rounded_once_whatever_the_pe_count(dtype, device):
-    y, lse = check_even((normal(0, (70, 4, 64), dtype), *normal(1, (2, 150, 2, 64), dtype)), device)
+def test_the_error_does_not_grow_with_the_pe_count(dtype, device):
+    arrays = normal(0, (70, 4, 64), dtype), *normal(1, (2, 150, 2, 64), dtype)
+    expected, expected_lse = reference.attention(*arrays)
+    y, lse = ops.attention(*(ops.shard(a, device=device) for a in arrays), return_lse=True)
     assert (y.dtype, lse.dtype) == (dtype, np.float64 if dtype == np.float64 else np.float32)
+    assert_close(whole(lse), expected_lse)
+    # Tensor cores take the softmax's weights in 16 bits, which is a second rounding.
+    error = abs(whole(y).astype(np.float64) - expected).max()
+    assert error < float(ml_dtypes.finfo(dtype).eps) * (1 if y.dtype.itemsize == 2 else 32)
+
+
+@pytest.mark.gpu
+def test_pes_on_one_gpu_read_one_copy_of_the_keys(monkeypatch):
+    import cupy
+
+    monkeypatch.setattr(_attention_plan, "LEAST_STAGED_BYTES", 0)
+    graphs = []
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        for tokens in (101, 1000):  # The second outgrows the pool under the first's graph.
+            arrays = normal(0, (3, tokens, 2, 8))
+            split = [random_split(np.random.default_rng(i), a, "cuda", 0) for i, a in enumerate(arrays)]
+            check(arrays, split, causal=True)
+            stream.begin_capture()
+            y, _ = ops.attention(*split, causal=True, return_lse=True)
+            graphs.append((stream.end_capture(), y, arrays, split))
+        for graph, y, arrays, _ in graphs:
+            graph.launch(stream)
+            assert_close(whole(y), reference.attention(*arrays, causal=True)[0])
 
 
 def test_wide_heads(device):
@@ -89,8 +116,8 @@ def test_sink_and_window_in_every_form(me, device, xp):
     ],
 )
 def test_bad_arguments_write_nothing(call, error, message):
-    whole = normal(0, (16, 2, 4), np.float64)
-    x = ops.shard(whole)
+    array = normal(0, (16, 2, 4), np.float64)
+    x = ops.shard(array)
     with pytest.raises(error, match=message):
         call(x)
-    np.testing.assert_array_equal(x.gather(), whole)
+    np.testing.assert_array_equal(x.gather(), array)

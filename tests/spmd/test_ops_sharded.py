@@ -62,6 +62,9 @@ def test_teams_work_apart_and_hand_their_memory_on(me, n, device):
                 assert_equal(x.reshard(0).gather(), whole)
             with pytest.raises(ValueError, match="split over"):
                 x.reshard(0, out=ops.shard(whole, team=row, device=device))
+            if me == 0:  # The call names no team, so it waits for none.
+                with pytest.raises(TypeError, match="ShardedArray"):
+                    ops.layer_norm(x.local)
     with pytest.raises(ValueError, match="destroyed"):
         x.gather()
 
@@ -145,6 +148,7 @@ def test_a_halo_is_a_few_large_wqes(me, n, device):
         (lambda x: ops.shard(np.zeros((2, 2)), axis=2), ValueError, "axis 2"),
         (lambda x: ops.shard(np.zeros(2), device="gpu"), ValueError, "'gpu'"),
         (lambda x: ops.shard(np.array([None])), TypeError, "object"),
+        (lambda x: ops.shard(np.ma.masked_less([1, 2], 2)), TypeError, "mask"),
         (lambda x: ops.shard(x), TypeError, "ShardedArray"),
         (lambda x: ops.halo_exchange(x.local, 1, 1), TypeError, "ShardedArray"),
         (lambda x: ops.halo_exchange(x, -1, 1), ValueError, "before=-1"),

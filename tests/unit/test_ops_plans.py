@@ -14,9 +14,9 @@ plan_slide = _slide_plan.plan_slide.__wrapped__
 plan_filters = _conv_filters_plan.plan_filters.__wrapped__
 
 
-def plan_attention(q, k, ranges=None, causal=False, me=0, balanced=False):
+def plan_attention(q, k, ranges=None, causal=False, me=0, apart=False):
     ranges = None if ranges is None else KeyRanges(ranges)
-    return _attention_plan.plan_attention.__wrapped__(q, k, k, 2, ranges, causal, balanced, me)
+    return _attention_plan.plan_attention.__wrapped__(q, k, k, 2, ranges, causal, apart, me)
 
 
 def rows(fetch, pe):
@@ -41,9 +41,10 @@ def test_interior_and_edges_make_the_whole_convolution(seed, monkeypatch):
         if plan.own and y.size:
             _conv_cpu.convolve(y, x[along(axis, part)].copy(), weight, bias, plan.own)
         for strip, fetch in zip(plan.strips, plan.exchange.fetches if plan.exchange else (), strict=True):
-            if (edge := y[along(axis, strip.outputs)].copy()).size:
-                _conv_cpu.convolve(edge, x[along(axis, *rows(fetch, pe))].copy(), weight, bias, strip.windows)
-                y[along(axis, strip.outputs)] = edge
+            for start, region in zip(strip.starts, fetch.needs[pe], strict=False):
+                edge = np.empty(strip.shape, x.dtype)
+                _conv_cpu.convolve(edge, x[along(axis, region[axis])].copy(), weight, bias, strip.windows)
+                y[along(axis, (start, start + edge.shape[axis]))] = edge
     reference.assert_close(np.concatenate(parts, axis), reference.conv(x, weight, bias, **attributes))
 
 
@@ -56,8 +57,16 @@ def test_padding_that_keeps_the_length_keeps_the_bounds(pads):
 def test_a_large_part_fetches_only_strips_at_its_edges():
     windows = resolve_windows((4000, 500), (7, 7), strides=[2, 2], pads=[3] * 4)
     plan = plan_slide(even_layout((1, 8, 4000, 500), 2, 4), 4, 8, windows, 1)
-    assert plan.own and [strip.outputs for strip in plan.strips] == [(0, 2), (499, 500)]
-    assert [rows(fetch, 1) for fetch in plan.exchange.fetches] == [[(997, 1006)], [(1995, 2002)]]
+    assert plan.own and [strip.starts for strip in plan.strips] == [(0,), (499,)]
+    assert [fetch.needs[1][0][2] for fetch in plan.exchange.fetches] == [(997, 1006), (1995, 2002)]
+
+
+def test_edges_that_are_alike_make_one_strip():
+    plan = plan_slide(
+        even_layout((3, 8, 4000, 500), 2, 4), 4, 8, resolve_windows((4000, 500), (3, 3), pads=[1] * 4), 1
+    )
+    assert [strip.starts for strip in plan.strips] == [(0, 999)]
+    assert [fetch.shape(1) for fetch in plan.exchange.fetches] == [(6, 8, 3, 500)]
 
 
 def test_a_depthwise_layer_split_by_channel_moves_nothing():
@@ -66,10 +75,17 @@ def test_a_depthwise_layer_split_by_channel_moves_nothing():
     assert slab.exchange is None
 
 
-def test_all_channels_come_in_slabs_of_half_a_share():
-    x = even_layout((1, 64, 512, 512), 1, 4)
-    plan = plan_filters(x, True, 4, 32, 1, resolve_windows((512, 512), (1, 1)), 2)
-    assert {slab.exchange.fetches[0].shape(2) for slab in plan.slabs} == {(1, 64, 64, 512)}
+@pytest.mark.parametrize(
+    ("shape", "slab"),
+    [
+        ((1, 64, 512, 512), (1, 64, 64, 512)),
+        ((1, 64, 1, 1 << 18), (1, 64, 1, 1 << 15)),
+        ((1 << 14, 64, 4, 4), (1 << 11, 64, 4, 4)),
+    ],
+)
+def test_all_channels_come_in_slabs_of_half_a_share(shape, slab):
+    plan = plan_filters(even_layout(shape, 1, 4), True, 4, 32, 1, resolve_windows(shape[2:], (1, 1)), 2)
+    assert {each.exchange.fetches[0].shape(2) for each in plan.slabs} == {slab}
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -87,20 +103,18 @@ def test_a_pe_fetches_exactly_the_keys_its_queries_see(seed):
         assert fetched == ([] if plan.own_keys else seen.tolist())
 
 
-def test_a_pe_needs_only_the_key_heads_of_its_groups():
-    plan = plan_attention(Layout((4, 9, 8), HEADS, (0, 2, 2, 7, 9)), even_layout((4, 3, 8), HEADS, 4), me=2)
-    assert [rows(plan.stages[0].exchange.fetches[0], pe) for pe in range(4)] == [
-        [(0, 1)],
-        [],
-        [(0, 3)],
-        [(2, 3)],
-    ]
-    assert plan.grouping == (3, 2)
+def test_a_pe_needs_only_the_key_heads_of_its_groups_and_the_keys_in_range():
+    q, k = Layout((4, 9, 8), HEADS, (0, 3, 3, 7, 9)), even_layout((50, 3, 8), HEADS, 4)
+    plan = plan_attention(q, k, [0, 2, 40, 5], me=3)
+    keys = plan.stages[0].exchange.fetches[0]
+    assert keys.needs_just_its_part(0) and not keys.needs[1]
+    assert [region[:2] for region in keys.needs[3]] == [((0, 2), (2, 3)), ((40, 45), (2, 3))]
+    assert plan.grouping == (3, 1) and plan.mask.spans[0].tolist() == [[0, 2], [2, 7]]
 
 
 def test_many_keys_come_in_stages_of_heads():
     q, k = (even_layout((16384, heads, 128), TOKENS, 4) for heads in (32, 16))
-    assert [stage.heads for stage in plan_attention(q, k).stages] == [(0, 4), (4, 16), (16, 32)]
+    assert [stage.heads for stage in plan_attention(q, k, apart=True).stages] == [(0, 4), (4, 16), (16, 32)]
 
 
 @pytest.mark.parametrize("documents", [[8192], [6000, 1000, 192, 1000]], ids=["causal", "documents"])
@@ -111,10 +125,10 @@ def test_masks_are_balanced_by_area(documents):
         np.repeat(np.cumsum(documents) - documents, documents),
         np.repeat(documents, documents),
     )
-    plans = [plan_attention(x, x, ranges, True, pe, balanced=True) for pe in range(4)]
+    plans = [plan_attention(x, x, ranges, True, pe, apart=True) for pe in range(4)]
     areas = [np.diff(plan.mask.spans).sum() for plan in plans]
     assert max(areas) < 1.05 * np.mean(areas)
-    assert plan_attention(x, x, balanced=True).balance is None
+    assert plan_attention(x, x, apart=True).balance is None
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64, np.uint64])
