@@ -65,13 +65,14 @@ def start() -> shmem.Team:
 def attention(options: Options) -> Iterator[Case]:
     alone, rounds = start(), options.rounds(20)
     window = ops.KeyRanges([[0, 128, i - 4095, 4096] for i in range(TOKENS)])
-    for width, mask, keywords in [
+    masks: list[tuple[int, str, dict[str, Any]]] = [
         (128, "full", {}),
         (128, "causal", {"causal": True}),
         (128, "sink and window", {"key_ranges": window, "causal": True}),
         (64, "full", {}),
         (64, "causal", {"causal": True}),
-    ]:
+    ]
+    for width, mask, keywords in masks:
         inputs = [random((TOKENS, HEADS, width), ml_dtypes.bfloat16, seed) for seed in range(3)]
         yield compare(
             f"attention {width}, {mask}", partial(ops.attention, **keywords), inputs, 0, alone, rounds

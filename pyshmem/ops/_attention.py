@@ -6,11 +6,10 @@ from typing import Any, Literal, overload
 
 import pyshmem as shmem
 from pyshmem import _gpu
-from pyshmem.ops import _attention_cpu, _attention_gpu
+from pyshmem.ops import _attention_cpu, _attention_gpu, _exchange
 from pyshmem.ops._attention_plan import AttentionPlan, check_layouts, plan_attention
 from pyshmem.ops._call import Call
 from pyshmem.ops._commons import pooled
-from pyshmem.ops._exchange import pipeline
 from pyshmem.ops._key_ranges import KeyRanges
 from pyshmem.ops._local import Array, accumulator, check_floats, empty
 from pyshmem.ops._operands import collective
@@ -82,10 +81,10 @@ def attention(
                 raise TypeError("a CUDA graph can capture key_ranges only as an ops.KeyRanges")
             key_ranges = KeyRanges(key_ranges)
         causal, scale, return_lse = bool(causal), _resolve_scale(scale, q.shape[2]), bool(return_lse)
+        apart = _exchange.apart(call.device)
+        may_pool = not apart and call.team is shmem.TEAM_WORLD and _gpu.current().direct
         layouts = [x._layout._replace(channels_last=False) for x in (q, k, v)]
-        plan = plan_attention(
-            *layouts, q.dtype.itemsize, key_ranges, causal, _apart(call), call.me, _may_pool(call)
-        )
+        plan = plan_attention(*layouts, q.dtype.itemsize, key_ranges, causal, apart, call.me, may_pool)
         layout = layouts[0]._replace(shape=(*q.shape[:2], v.shape[2]))
         y = sharded_output(out, layout, q, q=q, k=k, v=v)
         lse = empty(q.local.shape[:2], accumulator(q.dtype), call.device)
@@ -120,7 +119,7 @@ def _attend(
     tf32: bool,
 ) -> None:
     exchanges = [(stage.exchange, (k, v)) for stage in plan.stages if stage.exchange]
-    arrivals = pipeline(call.team, exchanges) if exchanges else [[k, v]]
+    arrivals = _exchange.pipeline(call.team, exchanges) if exchanges else [[k, v]]
     for arrived, stage in zip(arrivals, plan.stages, strict=True):
         heads, key_heads = slice(*stage.heads), slice(*(head // plan.grouping.size for head in stage.heads))
         keys, values = (k[:, key_heads], v[:, key_heads]) if plan.own_keys else arrived
@@ -131,15 +130,6 @@ def _attend(
             _attention_cpu.attend(*arguments)
         else:
             _attention_gpu.attend(*arguments, tf32)
-
-
-def _apart(call: Call) -> bool:
-    """A GPU that all PEs share is as busy whichever of them gives it the work, and whenever."""
-    return call.device == "cpu" or not _gpu.current().shared
-
-
-def _may_pool(call: Call) -> bool:
-    return not _apart(call) and call.team is shmem.TEAM_WORLD and _gpu.current().direct
 
 
 def _resolve_scale(scale: object, width: int) -> float:

@@ -7,7 +7,7 @@ import numpy
 from pyshmem import _kernels
 from pyshmem.ops import _attention_hopper
 from pyshmem.ops._attention_plan import Grouping, Mask
-from pyshmem.ops._local import KERNEL_TYPES, Array
+from pyshmem.ops._local import KERNEL_TYPES, Array, name_of
 from pyshmem.ops._scratch import dense, keep
 
 _THREADS, _TILE_QUERIES = 256, 64  # as in attention.cu
@@ -39,7 +39,7 @@ def attend_portably(
         _spans.setdefault(mask, dense(mask.spans, "cuda"))  # another thread may have launched on its own copy
     (queries, heads, width), value_width = q.shape, v.shape[2]
     columns = 64 if value_width <= 64 else 128
-    defines = (f"ELEMENT={KERNEL_TYPES[str(q.dtype)]}", f"VALUE_COLUMNS={columns}")
+    defines = (f"ELEMENT={KERNEL_TYPES[name_of(q.dtype)]}", f"VALUE_COLUMNS={columns}")
     grid = (-(-queries // _TILE_QUERIES) * heads, -(-value_width // columns))
     arguments = (
         *map(_heads, (y, lse, q, k, v)),

@@ -48,7 +48,7 @@ class Call:
             raise
 
     def agree(self, arguments: str, plan: object = None) -> None:
-        """``arguments`` must say all that decides who sends what. A graph needs the ``plan`` to be no new one.
+        """``arguments`` must say all that decides who sends what. A graph needs ``plan`` to be no new one.
 
         On the GPU, only the first such call waits for the other hosts. Later ones compare on the stream
         alone.

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from pyshmem import _gpu
 from pyshmem._teams import Team
 from pyshmem.ops._exchange_plan import MOST_FETCHES, plan_exchange
 from pyshmem.ops._fetch import Fetch
@@ -40,7 +41,7 @@ class Exchange:
         return self._begin(team, parts, into, overlap=False).wait()
 
     def start(self, team: Team, *parts: Array) -> Arrival:
-        return self._begin(team, parts, None, overlap=True)
+        return self._begin(team, parts, None, overlap=apart(device_of(parts[0])))
 
     def _begin(
         self, team: Team, parts: Sequence[Array], into: Sequence[Array] | None, overlap: bool
@@ -79,6 +80,15 @@ def pipeline(team: Team, stages: Iterable[tuple[Exchange, Sequence[Array]]]) -> 
             yield arrived
     if pending:
         yield pending.wait()
+
+
+def apart(device: str) -> bool:
+    """Whether the PEs have processors of their own.
+
+    A GPU that all share is as busy whichever of them gives it the work, and whenever. There, blocks that
+    waited for a peer would only keep SMs from that peer's arithmetic.
+    """
+    return device == "cpu" or not _gpu.current().shared
 
 
 def workspace(team: Team, device: str) -> Workspace:

@@ -7,7 +7,7 @@ import numpy
 
 from pyshmem import _kernels
 from pyshmem.ops._cublas import MAX_ALIGNMENT, Matrix, Product
-from pyshmem.ops._local import KERNEL_TYPES, Array, empty
+from pyshmem.ops._local import KERNEL_TYPES, Array, empty, name_of
 from pyshmem.ops._scratch import dense
 
 _THREADS = 256  # as in tile.cuh
@@ -48,7 +48,9 @@ def add_up(y: Array, partials: Array, bias: Array | None) -> None:
     width = y.shape[1]
     starts = (array.data.ptr // array.itemsize for array in (y, partials, bias) if array is not None)
     pack = math.gcd(16 // partials.itemsize, width, *starts)
-    kernel = _kernels.load("linear.cu", "add_up", (f"ELEMENT={KERNEL_TYPES[str(y.dtype)]}", f"PACK={pack}"))
+    kernel = _kernels.load(
+        "linear.cu", "add_up", (f"ELEMENT={KERNEL_TYPES[name_of(y.dtype)]}", f"PACK={pack}")
+    )
     arguments = y, partials, _NULL if bias is None else bias, len(partials), y.size, width
     kernel((-(-y.size // (pack * _THREADS)),), (_THREADS,), arguments)
 

@@ -12,9 +12,9 @@ import pytest
 
 import pyshmem as shmem
 from pyshmem.ops import (
-    _attention,
     _attention_plan,
     _conv_filters_plan,
+    _exchange,
     _linear_plan,
     _norm,
     _slide_plan,
@@ -110,7 +110,7 @@ def eager(monkeypatch):
     monkeypatch.setattr(_attention_plan, "LEAST_STAGED_BYTES", 0)
     monkeypatch.setattr(_attention_plan, "LEAST_SPARED", 0)
     monkeypatch.setattr(_stages, "LEAST_STAGE_BYTES", 0)
-    monkeypatch.setattr(_attention, "_apart", lambda call: True)
+    monkeypatch.setattr(_exchange, "apart", lambda device: True)
     for plan in plans:
         plan.cache_clear()
     yield
