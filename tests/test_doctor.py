@@ -91,6 +91,8 @@ def test_a_broken_core(installation, file, text, seconds, symptom):
 
 
 def test_the_installed_command_without_a_core(installation):
+    # An editable installation would supply its own core for one that is merely absent.
+    (installation / "pyshmem/_core.py").write_text("raise ModuleNotFoundError(name=__name__)")
     script = installation / "bin/pyshmem"
     script.parent.mkdir()
     script.write_text("import sys\nfrom pyshmem._cli import main\nsys.exit(main())")

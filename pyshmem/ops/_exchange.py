@@ -41,7 +41,7 @@ class Exchange:
         return self._begin(team, parts, into, overlap=False).wait()
 
     def start(self, team: Team, *parts: Array) -> Arrival:
-        return self._begin(team, parts, None, overlap=apart(device_of(parts[0])))
+        return self._begin(team, parts, None, overlap=True)
 
     def _begin(
         self, team: Team, parts: Sequence[Array], into: Sequence[Array] | None, overlap: bool
@@ -85,8 +85,7 @@ def pipeline(team: Team, stages: Iterable[tuple[Exchange, Sequence[Array]]]) -> 
 def apart(device: str) -> bool:
     """Whether the PEs have processors of their own.
 
-    A GPU that all share is as busy whichever of them gives it the work, and whenever. There, blocks that
-    waited for a peer would only keep SMs from that peer's arithmetic.
+    A GPU that all share is as busy whichever of them gives it the work, and whenever.
     """
     return device == "cpu" or not _gpu.current().shared
 
