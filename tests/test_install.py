@@ -35,6 +35,8 @@ def check_installation(python, prefix, folder, **variables):
 @pytest.fixture(scope="module")
 def dist(tmp_path_factory):
     """A folder with an sdist, and the wheel that was built from it. Nothing is downloaded."""
+    if not os.environ.get("PYSHMEM_TEST_INSTALL"):
+        pytest.skip("builds for minutes; set PYSHMEM_TEST_INSTALL=1")
     for package in ("build", "setuptools", "nanobind", "skimage"):
         if importlib.util.find_spec(package) is None:
             missing(f"building the package and running its demo need {package}")

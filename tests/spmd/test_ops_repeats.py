@@ -1,5 +1,6 @@
 """What repeated operations cost: no planning, no memory, no wait for the host, and a graph can hold them."""
 
+import gc
 import time
 import tracemalloc
 
@@ -59,6 +60,7 @@ class Meter:
             return self.pool.total_bytes(), self.pool.used_bytes()
         tracemalloc.start()
         work()
+        gc.collect()  # empties Python's lists of free tuples, which tracemalloc counts as taken
         left, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return peak, left
@@ -82,7 +84,8 @@ def test_repeats_plan_nothing_and_take_no_more_memory(device, xp, monkeypatch):
     blocks, meter = len(heap._entries), Meter(device, xp)
     once = meter(layers)[0]
     peak, left = meter(lambda: all(layers() for _ in range(scaled(1000, 10))))
-    assert peak < once + (64 << 10) and left < 32 << 10 and len(heap._entries) == blocks
+    free_tuples = (1 << 20) * (device == "cpu")  # Python keeps up to 2,000 of each length
+    assert peak < once + free_tuples + (64 << 10) and left < 32 << 10 and len(heap._entries) == blocks
 
 
 @pytest.mark.gpu
