@@ -120,7 +120,7 @@ def plan_attention(
         )
 
     mine = numpy.maximum(mine - k.bounds[me], 0) if own[me] else _compacted(mine, unions[me])
-    ends = _STAGE_ENDS if apart and large else (1,)
+    ends = _STAGE_ENDS if apart and large and most_keys else (1,)
     stages = []
     for first, last in pairwise(sorted({0, *(math.ceil(heads * end) for end in ends)})):
         fetches = (fetch_rows(a, itemsize, needs, within={HEADS: (first, last)}) for a in (k, v))

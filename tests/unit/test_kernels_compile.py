@@ -10,7 +10,9 @@ from tests.nvrtc import compile_source
 from tests.support import ROOT
 
 OURS = ROOT / "pyshmem/kernels"
-FILES = [*OURS.glob("*.cu"), *ROOT.glob("tests/spmd/kernels/*.cu"), ROOT / "benchmarks/queue_pair.cu"]
+# These need definitions, with which the tests of their operations compile them.
+TEMPLATES = {OURS / f"{name}.cu" for name in ("attention_hopper", "conv_mma", "linear", "norm")}
+FILES = {*OURS.glob("*.cu"), *ROOT.glob("tests/spmd/kernels/*.cu"), ROOT / "benchmarks/queue_pair.cu"}
 
 RING = """
 #include <pyshmem/device.cuh>
@@ -23,7 +25,7 @@ extern "C" __global__ void ring(pyshmem::Ctx ctx, float* dst, const float* src, 
 """
 
 
-@pytest.mark.parametrize("file", sorted(FILES), ids=lambda file: str(file.relative_to(ROOT)))
+@pytest.mark.parametrize("file", sorted(FILES - TEMPLATES), ids=lambda file: str(file.relative_to(ROOT)))
 def test_compiles(file):
     options = [f"-I{OURS}"] if file.parent == OURS else []
     assert "Compiling entry function" in compile_source(file.read_text(), *options)
