@@ -54,7 +54,8 @@ class HostWorkspace(Workspace):
         copy_boxes(step.boxes, buffers, slot)
         size = step.size if mapped is None else 0
         target, signal = self.inbox[self.me, 0, sent % DEPTH, :size], flags[ARRIVED, self.me]
-        shmem.put_signal_nbi(target, slot[:size], self.pes[step.peer], signal, sent + 1, shmem.SIGNAL_SET)
+        # put_signal_nbi would keep each source alive until a quiet, which may never come.
+        shmem.put_signal(target, slot[:size], self.pes[step.peer], signal, sent + 1, shmem.SIGNAL_SET)
         flags[SENT, step.peer] = sent + 1
 
     def _receive(self, step: Step, buffers: list[Array]) -> None:
