@@ -70,17 +70,7 @@ def start(options: Options) -> Any:
     shmem.init()
     shmem.device_ctx()
     note_gpu()
-    if not options.peers:
-        return None
-    try:
-        torch = importlib.import_module("torch")
-    except ImportError:
-        torch = None
-    if torch is None or not torch.cuda.is_available():
-        harness.note("there is no peer without PyTorch for CUDA")
-        return None
-    harness.note(f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}")
-    return torch
+    return harness.cuda_pytorch() if options.peers else None
 
 
 def cudnn(torch: Any, causal: bool, *operands: Any) -> Any:

@@ -1,6 +1,5 @@
 """Linear layers and norms on the GPU: one PE beside PyTorch and a copy, or several PEs beside one."""
 
-import importlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -78,25 +77,13 @@ def normalization(width: int, centered: bool) -> Problem:
     return Problem([(rows, width), (width,), (width,)], reference, 4 * rows * width / 1e9)  # read and written
 
 
-def pytorch() -> Any:
-    try:
-        torch = importlib.import_module("torch")
-    except ImportError:
-        torch = None
-    if torch is None or not torch.cuda.is_available():
-        harness.note("there is no peer without PyTorch for CUDA")
-        return None
-    harness.note(f"PyTorch {torch.__version__}")
-    return torch
-
-
 def linear(options: Options) -> Iterator[Case]:
     alone, rounds = start(), options.rounds(50)
     note_gpu()
     problem = product()
     peers: dict[str, harness.Trial] = {}
     x, *others = problem.operands
-    if torch := options.peers and pytorch():
+    if torch := options.peers and harness.cuda_pytorch():
         tensors = [torch.from_dlpack(a.view(np.int16)).view(torch.bfloat16) for a in problem.operands]
         peers["PyTorch"] = partial(problem.theirs, partial(torch.nn.functional.linear, *tensors), rounds)
     ours = problem.ours(partial(ops.linear, ops.from_local(x, team=alone), *others), rounds)

@@ -5,6 +5,7 @@ Every PE runs every trial, and PE 0's figures are the ones reported.
 """
 
 import argparse
+import importlib
 import itertools
 import sys
 import time
@@ -12,6 +13,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from mpi4py import MPI
 
@@ -83,6 +85,19 @@ def slowest(work: Callable[[], object]) -> float:
 def note(text: str) -> None:
     if WORLD.rank == 0:
         print(f"# {text}", flush=True)
+
+
+def cuda_pytorch() -> Any:
+    """PyTorch as a peer on the GPU, or None."""
+    try:
+        torch = importlib.import_module("torch")
+    except ImportError:
+        torch = None
+    if torch is None or not torch.cuda.is_available():
+        note("there is no peer without PyTorch for CUDA")
+        return None
+    note(f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}")
+    return torch
 
 
 def note_mpi() -> None:
