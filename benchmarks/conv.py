@@ -1,7 +1,5 @@
 """Convolution on one PE's GPU, beside PyTorch with cuDNN in the same memory order and precision."""
 
-import importlib
-import importlib.util
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -81,7 +79,7 @@ class Problem:
 def cases(options: Options, *, biased: bool) -> Iterator[Case]:
     shmem.init()
     note_gpu()
-    torch = importlib.import_module("torch") if options.peers and importlib.util.find_spec("torch") else None
+    torch = harness.cuda_pytorch() if options.peers else None
     cudnn = _cudnn.library()
     harness.note(f"pyshmem uses {f'cuDNN {cudnn.cudnnGetVersion()}' if cudnn else 'its own kernels'}")
     for precision, (name, shape), last in itertools.product(PRECISIONS, SHAPES.items(), (False, True)):
