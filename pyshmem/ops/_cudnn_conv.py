@@ -18,7 +18,7 @@ from pyshmem.ops._scratch import capturing, dense, keep, writing
 
 _MOST_ELEMENTS = 2**31 - 1  # in a tensor: engines may index with 32 bits
 _LARGE_OUTPUTS, _LARGE_PRODUCTS = 1 << 22, 1 << 30  # below both, cuDNN's first guess is taken untimed
-_TIMED_ENGINES, _TIMED_MILLISECONDS = 10, 30
+_TIMED_ENGINES, _TIMED_MILLISECONDS, _TIMED_RUNS = 10, 30, 15  # the last, of the best engine so far
 _BYTE = numpy.dtype(numpy.uint8)
 
 _operands = lru_cache(maxsize=256)(_cudnn.operands)
@@ -136,7 +136,8 @@ def _fastest(lists: list[list[Engine]], arrays: list[Array]) -> Engine:
         spent = 0.0
         for engine in candidates:
             times[engine] = _time(engine, arrays, workspace, runs=1)
-            if (spent := spent + times[engine]) > _TIMED_MILLISECONDS:
+            spent += times[engine]
+            if spent > max(_TIMED_MILLISECONDS, _TIMED_RUNS * min(times.values())):
                 break  # cuDNN's last guesses can be 50 times slower than its first
     close = [engine for engine, time in times.items() if time <= 1.15 * min(times.values())]
     if len(close) > 1:

@@ -136,7 +136,7 @@ def test_a_halo_is_a_few_large_wqes(me, n, device):
         shmem.quiet()
         return {name: count - start[name] for name, count in shmem.stats().items()}
 
-    counted(1, 0)
+    counted(0, 0), counted(1, 0)  # First calls compare their arguments on the host too.
     idle, busy = counted(0, 0), counted(1, 0)
     assert busy["bytes_put"] - idle["bytes_put"] >= x.local.nbytes
     assert 0 < busy["wqes"] - idle["wqes"] < 8 + 4 * n  # not one for each of the 256 lines
