@@ -85,6 +85,8 @@ GPU = {
     "attention-sparse": Part("attention.py", ("sparse",), pes=1, mps=False),
     "ops-shared-2": Part("ops_shared.py"),
     "ops-shared-4": Part("ops_shared.py", pes=4),
+    "commands": Part("commands.py", ("direct",)),
+    "commands-loopback": Part("commands.py", ("loopback",)),
     "gpu-idle": Part("idle.py", ("cuda",)),
 }
 PARTS = HOST | OPS_CPU | NETWORK | GPU

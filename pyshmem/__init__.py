@@ -11,6 +11,7 @@ if _cli.started_as_doctor():  # It has to run where the imports below fail or cr
 from . import _core
 from ._add_at import atomic_add_at
 from ._arrays import array, empty, free, full, new_signal, ones, zeros
+from ._commands import CommandBuffer, Event, Slot, Submission
 from ._contexts import Ctx
 from ._core import (
     alltoall,
@@ -113,12 +114,16 @@ __all__ = [
     "SIGNAL_SET",
     "TEAM_SHARED",
     "TEAM_WORLD",
+    "CommandBuffer",
     "Ctx",
     "Error",
+    "Event",
     "KernelError",
     "Lock",
     "MismatchError",
     "PeerError",
+    "Slot",
+    "Submission",
     "Team",
     "TimeoutError",
     "TransportError",

@@ -7,11 +7,12 @@ from typing import Any
 import numpy
 
 from . import _core
+from ._capture import refuse_capture
 from ._contexts import Ctx
 from ._errors import IndexValueError
 from ._operands import Array, as_array, as_source, on_gpu, require_array
 from ._query import addr_accessible
-from ._staging import dense_copy, place_of, refuse_capture
+from ._staging import dense_copy, place_of
 from ._teams import TEAM_WORLD
 
 

@@ -113,6 +113,7 @@ def free(a: Array) -> None:
     _job.agree(f"free({a.nbytes} bytes at offset {offset if a.size else 0} on {device})")
     if a.size:
         job.heaps[device].memory.remove_array(offset)
+        job.losses += 1
 
 
 def resolve_device(device: str) -> str:

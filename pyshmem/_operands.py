@@ -18,6 +18,10 @@ def on_gpu(array: Array) -> bool:
     return not isinstance(array, numpy.ndarray)
 
 
+def address_of(array: Array) -> int:
+    return int(array.data.ptr if on_gpu(array) else array.ctypes.data)
+
+
 def _existing_array(obj: Any) -> Array | None:
     """The memory of `obj` as a NumPy or CuPy array, with no copy."""
     if isinstance(obj, numpy.ndarray):

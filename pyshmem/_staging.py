@@ -9,6 +9,7 @@ from typing import Any
 import numpy
 
 from . import _core, _job
+from ._capture import keep, refuse_capture
 from ._operands import Array, on_gpu
 
 HOST = -1  # in place of a GPU's ordinal
@@ -33,7 +34,7 @@ def dense_copy(array: Array, place: int) -> Array:
             )  # CuPy would read pinned memory after we return.
         if place_of(array) != place:
             array.device.synchronize()  # That GPU's stream is not ours.
-        return _temporary(cupy.array(array, order="C"))
+        return keep(cupy.array(array, order="C"))
 
 
 def copy_beside(array: Array, neighbour: Array) -> Array:
@@ -62,7 +63,7 @@ def staged_get(target: Array, source: Array, pe: int, count: int, ctx: Any) -> N
         import cupy
 
         with source.device:
-            landed = _temporary(cupy.empty(shape, source.dtype))
+            landed = keep(cupy.empty(shape, source.dtype))
     else:
         landed = numpy.empty(shape, source.dtype)
     _core.get(landed, source, pe, landed.size, ctx)
@@ -76,22 +77,3 @@ def _to_host(array: Array) -> numpy.ndarray[Any, Any]:
         job.runtime.synchronize("a copy to the host")  # Unlike CuPy's wait, this one answers Ctrl-C.
     copy: numpy.ndarray[Any, Any] = array.get()
     return copy
-
-
-def _capturing() -> bool:
-    import cupy
-
-    stream = cupy.cuda.get_current_stream()
-    return bool(stream.ptr and stream.is_capturing())
-
-
-def refuse_capture(what: str) -> None:
-    if _capturing():
-        raise RuntimeError(f"a CUDA graph cannot capture {what}")
-
-
-def _temporary(array: Array) -> Array:
-    """A graph writes to its temporaries at every replay, so those are kept until finalize."""
-    if _capturing():
-        _job.current().cache.setdefault(_temporary, []).append(array)
-    return array

@@ -62,13 +62,23 @@ def alltoalls(
 ) -> None:
     """An alltoall from every `sst`th element of `source` into every `tst`th of `target`. Collective."""
     try:
-        to = _Picks(require_array(target, "target"), tst, "tst")
-        values, sent = to.read(), _Picks(as_source(source, to.array.dtype), sst, "sst").read()
+        to, values, sent = _exchanged(target, source, tst, sst)
     except (TypeError, ValueError):
         _core.withdraw("alltoall", team, target, source)
         raise
     _core.alltoall(values, sent, size, team)
     to.write_back(values, to.size if size is None else size * (team or TEAM_WORLD).n_pes())
+
+
+def check_alltoalls(
+    target: Array, source: Any, tst: int = 1, sst: int = 1, size: int | None = None, team: Team | None = None
+) -> None:
+    _core.checks.alltoall(*_exchanged(target, source, tst, sst)[1:], size, team)
+
+
+def _exchanged(target: Array, source: Any, tst: int, sst: int) -> "tuple[_Picks, Array, Array]":
+    to = _Picks(require_array(target, "target"), tst, "tst")
+    return to, to.read(), _Picks(as_source(source, to.array.dtype), sst, "sst").read()
 
 
 class _Picks:

@@ -104,6 +104,7 @@ class Team:
             while member.workspaces and not _job.current().runtime.reported:
                 member.workspaces.popitem()[1].close()
             member.handle.destroy()
+            _job.current().losses += 1
 
     def __enter__(self) -> Self:
         return self

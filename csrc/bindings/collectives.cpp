@@ -158,34 +158,51 @@ constexpr Variant kVariants[] = {
 };
 
 template <size_t I>
+CollectiveArguments parse_variant(const Passed& passed) {
+  constexpr const Variant& variant = kVariants[I];
+  const char* const name = variant.name;
+  if constexpr (variant.takes == Takes::Root) {
+    const auto [target, source, root, size, team] =
+        arguments(name, passed, {3, 5}, {"target", "source", "root", "size", "team"});
+    return {target, source, size, team, root};
+  } else if constexpr (variant.takes == Takes::Op) {
+    const auto [target, source, op, size, team] =
+        arguments(name, passed, {2, 5}, {"target", "source", "op", "size", "team"});
+    return {target, source, size, team, nullptr, op};
+  } else {
+    const auto [target, source, size, team] =
+        arguments(name, passed, {2, 4}, {"target", "source", "size", "team"});
+    return {target, source, size, team, nullptr, nullptr, variant.op};
+  }
+}
+
+template <size_t I>
 nb::object collective_call(const Passed& passed) {
   constexpr const Variant& variant = kVariants[I];
   static constexpr Signature kSignature{variant.family};
-  const char* const name = variant.name;
-  return collective(name, variant.kind, kSignature, passed, [&]() -> CollectiveArguments {
-    if constexpr (variant.takes == Takes::Root) {
-      const auto [target, source, root, size, team] =
-          arguments(name, passed, {3, 5}, {"target", "source", "root", "size", "team"});
-      return {target, source, size, team, root};
-    } else if constexpr (variant.takes == Takes::Op) {
-      const auto [target, source, op, size, team] =
-          arguments(name, passed, {2, 5}, {"target", "source", "op", "size", "team"});
-      return {target, source, size, team, nullptr, op};
-    } else {
-      const auto [target, source, size, team] =
-          arguments(name, passed, {2, 4}, {"target", "source", "size", "team"});
-      return {target, source, size, team, nullptr, nullptr, variant.op};
-    }
-  });
+  return collective(variant.name, variant.kind, kSignature, passed, [&] { return parse_variant<I>(passed); });
+}
+
+template <size_t I>
+nb::object collective_check(const Passed& passed) {
+  constexpr const Variant& variant = kVariants[I];
+  const Current runtime = Current::healthy();
+  const CollectiveArguments given = parse_variant<I>(passed);
+  PreparedCollective(runtime->job, *choose_team(runtime->job, given.team), variant.name, variant.kind,
+                     Signature(variant.family), given);
+  return nb::none();
 }
 
 template <size_t I>
 void define_variant(nb::module_& module) {
   constexpr const char* kMiddle[] = {"", "root, ", "op='sum', "};
   const Variant& variant = kVariants[I];
+  const std::string parameters =
+      text("target, source, ", kMiddle[int(variant.takes)], "size=None, team=None");
+  nb::module_ checks = checks_of(module);
+  define<collective_check<I>>(checks, variant.name, parameters.c_str(), "");
   define<collective_call<I>>(
-      module, variant.name,
-      text("target, source, ", kMiddle[int(variant.takes)], "size=None, team=None").c_str(),
+      module, variant.name, parameters.c_str(),
       text(variant.doc,
            "\n\nCollective. It runs on the target's device; on a GPU, in the current stream's order.\n"
            "`size` counts the elements of one PE's block."));

@@ -43,6 +43,7 @@ NB_MODULE(_core, module) {
   bind_add_at(module);
   bind_handles(module);
   bind_collectives(module);
+  bind_replay(module);
   bind_decode(module);
   bind_queue_pair(module);
   bind_ports(module);

@@ -25,6 +25,9 @@ nb::handle helper(const char* module, const char* name);
 inline std::string str(nb::handle object) { return nb::str(object).c_str(); }
 inline const char* type_name(PyObject* object) { return Py_TYPE(object)->tp_name; }
 
+// Where a call has a twin that only checks its arguments, as recording it must.
+inline nb::module_ checks_of(nb::module_& module) { return module.def_submodule("checks"); }
+
 void bind_setup(nb::module_& module);
 void bind_rma(nb::module_& module);
 void bind_atomics(nb::module_& module);
@@ -32,6 +35,7 @@ void bind_sync(nb::module_& module);
 void bind_add_at(nb::module_& module);
 void bind_handles(nb::module_& module);
 void bind_collectives(nb::module_& module);
+void bind_replay(nb::module_& module);
 void bind_decode(nb::module_& module);
 void bind_queue_pair(nb::module_& module);
 void bind_ports(nb::module_& module);

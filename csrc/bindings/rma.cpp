@@ -6,6 +6,8 @@
 namespace pyshmem::core {
 namespace {
 
+enum class Mode { Blocking, Nbi, Check };
+
 // Whether the transfer needs a copy of `local` beside `remote`.
 inline bool needs_staging(const Heap& heap, int pe, const Operand& remote, const Operand& local) {
   if (local.on_gpu != remote.on_gpu || (local.on_gpu && local.gpu_ordinal != remote.gpu_ordinal)) return true;
@@ -30,16 +32,18 @@ inline bool needs_staging(const Heap& heap, int pe, const Operand& remote, const
 
 [[gnu::noinline]] void move_on_gpu(Runtime& runtime, const char* name, const Transfer& transfer, int pe,
                                    const Operand& local, const SignalLaunch* signal) {
-  if (runtime.job.gpu->context.direct(pe)) {
+  Segment scalar{};
+  bool captured = false;
+  if (!local.on_gpu && transfer.bytes) std::memcpy(&scalar, local.view.data, local.view.itemsize);
+  runtime.run_on_stream(name, [&](Call& call, StreamPath& path, cuda::Stream stream) {
+    if (transfer.bytes)
+      captured = path.transfer(call, stream, transfer, pe, local.on_gpu ? nullptr : &scalar);
+    if (signal) path.signal(call, stream, *signal);
+  });
+  if (runtime.job.gpu->context.direct(pe) && !captured) {
     (transfer.direction == Direction::Put ? runtime.counted.bytes_put : runtime.counted.bytes_got) +=
         transfer.bytes;
   }
-  Segment scalar{};
-  if (!local.on_gpu && transfer.bytes) std::memcpy(&scalar, local.view.data, local.view.itemsize);
-  runtime.run_on_stream(name, [&](Call& call, StreamPath& path, cuda::Stream stream) {
-    if (transfer.bytes) path.transfer(call, stream, transfer, pe, local.on_gpu ? nullptr : &scalar);
-    if (signal) path.signal(call, stream, *signal);
-  });
   if (local.on_gpu) runtime.hold_for_streams(local.object);
 }
 
@@ -66,7 +70,7 @@ SignalLaunch check_signal(const Job& job, const char* name, const SignalArgument
   return {reinterpret_cast<u64*>(signal.address), signal.bits(given.value), op, pe};
 }
 
-[[gnu::always_inline]] inline void put(const char* name, bool blocking, PyObject* to, PyObject* from,
+[[gnu::always_inline]] inline void put(const char* name, Mode mode, PyObject* to, PyObject* from,
                                        PyObject* rank, PyObject* size, PyObject* ctx,
                                        const SignalArguments* signal_arguments) {
   const Current runtime = Current::healthy();
@@ -81,6 +85,7 @@ SignalLaunch check_signal(const Job& job, const char* name, const SignalArgument
   Transfer transfer(Direction::Put, target.view, source.view, count);
   SignalLaunch signal;
   if (signal_arguments) signal = check_signal(runtime->job, name, *signal_arguments, target, pe);
+  if (mode == Mode::Check) return;
 
   // One host element reaches a kernel as an argument.
   const bool by_value =
@@ -92,11 +97,11 @@ SignalLaunch check_signal(const Job& job, const char* name, const SignalArgument
   }
   if (target.on_gpu)
     return move_on_gpu(*runtime, name, transfer, pe, source, signal_arguments ? &signal : nullptr);
-  move_on_host(*runtime, *context, name, transfer, pe, source, blocking,
+  move_on_host(*runtime, *context, name, transfer, pe, source, mode == Mode::Blocking,
                signal_arguments ? &signal : nullptr);
 }
 
-[[gnu::always_inline]] inline void get(const char* name, bool blocking, PyObject* to, PyObject* from,
+[[gnu::always_inline]] inline void get(const char* name, Mode mode, PyObject* to, PyObject* from,
                                        PyObject* rank, PyObject* size, PyObject* ctx) {
   const Current runtime = Current::healthy();
   const auto context = choose_context(runtime->job, ctx);
@@ -107,7 +112,7 @@ SignalLaunch check_signal(const Job& job, const char* name, const SignalArgument
   source.require_dtype_of(target);
   const auto count = optional_size(size);
   Transfer transfer(Direction::Get, target.view, source.view, count);
-  if (!transfer.bytes) return;
+  if (!transfer.bytes || mode == Mode::Check) return;
 
   if (needs_staging(heap, pe, source, target)) [[unlikely]] {
     static const nb::handle staged_get = helper("_staging", "staged_get");
@@ -116,29 +121,28 @@ SignalLaunch check_signal(const Job& job, const char* name, const SignalArgument
   } else if (source.on_gpu) {
     move_on_gpu(*runtime, name, transfer, pe, target, nullptr);
   } else {
-    move_on_host(*runtime, *context, name, transfer, pe, target, blocking, nullptr);
+    move_on_host(*runtime, *context, name, transfer, pe, target, mode == Mode::Blocking, nullptr);
   }
 }
 
-template <Direction Way, bool Blocking>
+template <Direction Way, Mode How>
 nb::object transfer_call(const Passed& passed) {
-  constexpr const char* name = Way == Direction::Put ? Blocking ? "put" : "put_nbi"
-                               : Blocking            ? "get"
-                                                     : "get_nbi";
+  constexpr bool nbi = How == Mode::Nbi;
+  constexpr const char* name = Way == Direction::Put ? (nbi ? "put_nbi" : "put") : (nbi ? "get_nbi" : "get");
   const auto [target, source, pe, size, ctx] =
       arguments(name, passed, {3, 5}, {"target", "source", "pe", "size", "ctx"});
-  Way == Direction::Put ? put(name, Blocking, target, source, pe, size, ctx, nullptr)
-                        : get(name, Blocking, target, source, pe, size, ctx);
+  Way == Direction::Put ? put(name, How, target, source, pe, size, ctx, nullptr)
+                        : get(name, How, target, source, pe, size, ctx);
   return nb::none();
 }
 
-template <bool Blocking>
+template <Mode How>
 nb::object put_signal_call(const Passed& passed) {
-  constexpr const char* name = Blocking ? "put_signal" : "put_signal_nbi";
+  constexpr const char* name = How == Mode::Nbi ? "put_signal_nbi" : "put_signal";
   const auto [target, source, pe, signal, value, sigop, size, ctx] =
       arguments(name, passed, {6, 8}, {"target", "source", "pe", "signal", "value", "sigop", "size", "ctx"});
   const SignalArguments signal_arguments{signal, value, sigop};
-  put(name, Blocking, target, source, pe, size, ctx, &signal_arguments);
+  put(name, How, target, source, pe, size, ctx, &signal_arguments);
   return nb::none();
 }
 
@@ -153,25 +157,31 @@ void bind_rma(nb::module_& module) {
 
   constexpr const char* kTransfer = "target, source, pe, size=None, ctx=None";
   constexpr const char* kSignalled = "target, source, pe, signal, value, sigop, size=None, ctx=None";
-  define<transfer_call<Direction::Put, true>>(
+  define<transfer_call<Direction::Put, Mode::Blocking>>(
       module, "put", kTransfer,
       "Assigns `source` to PE `pe`'s copy of `target`, any view of a symmetric array.\n\n"
       "Shapes are equal, or a scalar fills the target, or a shorter 1-D source goes to the front. With "
       "`size`, that\n"
       "many elements go in C order. The source may be changed on return; the data has arrived after quiet.");
-  define<transfer_call<Direction::Put, false>>(module, "put_nbi", kTransfer,
-                                               "As put, but the source may be changed only after quiet.");
-  define<transfer_call<Direction::Get, true>>(
+  define<transfer_call<Direction::Put, Mode::Nbi>>(module, "put_nbi", kTransfer,
+                                                   "As put, but the source may be changed only after quiet.");
+  define<transfer_call<Direction::Get, Mode::Blocking>>(
       module, "get", kTransfer,
       "Assigns PE `pe`'s copy of `source`, any view of a symmetric array, to `target`, by put's rules.\n\n"
       "A host target holds the data on return; a GPU target does for later work on the current stream.");
-  define<transfer_call<Direction::Get, false>>(module, "get_nbi", kTransfer,
-                                               "As get, but the target holds the data only after quiet.");
-  define<put_signal_call<true>>(module, "put_signal", kSignalled,
-                                "A put, then an update of PE `pe`'s `signal` by `value` and `sigop`, which "
-                                "is seen only after the data.");
-  define<put_signal_call<false>>(module, "put_signal_nbi", kSignalled,
-                                 "As put_signal, but the source may be changed only after quiet.");
+  define<transfer_call<Direction::Get, Mode::Nbi>>(module, "get_nbi", kTransfer,
+                                                   "As get, but the target holds the data only after quiet.");
+  define<put_signal_call<Mode::Blocking>>(
+      module, "put_signal", kSignalled,
+      "A put, then an update of PE `pe`'s `signal` by `value` and `sigop`, which "
+      "is seen only after the data.");
+  define<put_signal_call<Mode::Nbi>>(module, "put_signal_nbi", kSignalled,
+                                     "As put_signal, but the source may be changed only after quiet.");
+
+  nb::module_ checks = checks_of(module);
+  define<transfer_call<Direction::Put, Mode::Check>>(checks, "put", kTransfer, "");
+  define<transfer_call<Direction::Get, Mode::Check>>(checks, "get", kTransfer, "");
+  define<put_signal_call<Mode::Check>>(checks, "put_signal", kSignalled, "");
 }
 
 }  // namespace pyshmem::core

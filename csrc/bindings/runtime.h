@@ -88,6 +88,7 @@ class Runtime {
 
   void hold_for_rings(const char* name, Context& context, nb::handle operand);
   void hold_for_streams(nb::handle operand);
+  void release_from_streams();
 
   // Completes a context's calls, runs `then` without the GIL if need be, and lets go of their operands.
   template <class F>
@@ -118,9 +119,6 @@ class Runtime {
   // These complete calls on the CPU heap only.
   void quiet_rings(const char* name, Context& context);
   void quiet_users_rings(const char* name);
-
- private:
-  void release_from_streams();
 };
 
 nb::dict counters_dict(const Counters& counters);

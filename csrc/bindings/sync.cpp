@@ -188,6 +188,14 @@ void bind_sync(nb::module_& module) {
   module.def("poll", poll);
   module.def("comparison", [](nb::handle cmp) { return comparison(cmp.ptr()); }, nb::arg().none());
 
+  checks_of(module).def(
+      "wait_until",
+      [](nb::handle ivar, nb::handle cmp, nb::handle value) {
+        const Condition condition(Current::healthy()->job, "wait_until", ivar.ptr(), cmp.ptr(), value.ptr());
+        return nb::make_tuple(int(condition.ivar.word), int(condition.cmp), condition.value);
+      },
+      nb::arg().none(), nb::arg().none(), nb::arg().none());
+
   define<wait_until>(module, "wait_until", "ivar, cmp, value, *, stream=None",
                      "Waits until `ivar cmp value` holds for one symmetric element on this PE.\n\n"
                      "With `stream`, that CUDA stream waits in place of the host.");

@@ -19,7 +19,14 @@ void StreamLog::follow(cuda::Stream stream, u64 number) {
   }
 }
 
-void StreamLog::record(cuda::Stream stream) {
+void StreamLog::follow_one(cuda::Stream stream, u64 number) {
+  const std::lock_guard lock(mutex_);
+  if (number <= finished_) return;
+  if (const Entry& entry = entries_[number - finished_ - 1]; entry.stream != stream)
+    cuda::wait_event(stream, entry.event, 0);
+}
+
+u64 StreamLog::record(cuda::Stream stream) {
   const std::lock_guard lock(mutex_);
   if (entries_.size() >= kReapAt) reap();
   if (spare_.empty()) {
@@ -30,7 +37,7 @@ void StreamLog::record(cuda::Stream stream) {
   cuda::record_event(spare_.back(), stream);
   entries_.push_back({stream, spare_.back()});
   spare_.pop_back();
-  ++latest_;
+  return ++latest_;
 }
 
 void StreamLog::await(Call& call, u64 number) {
@@ -39,6 +46,12 @@ void StreamLog::await(Call& call, u64 number) {
     reap();
     return finished_ >= number;
   });
+}
+
+bool StreamLog::has_finished(u64 number) {
+  const std::lock_guard lock(mutex_);
+  reap();
+  return number <= finished_ || cuda::query_event.ready(entries_[number - finished_ - 1].event);
 }
 
 void StreamLog::reap() {

@@ -29,6 +29,14 @@ OwnedEvent new_event() {
   return {event, cuda::destroy_event.unchecked};
 }
 
+// Keeps a team's collectives in order when they move to another stream.
+void follow(cuda::Stream stream, cuda::Stream previous) {
+  if (previous == stream || capturing(previous)) return;
+  const OwnedEvent event = new_event();
+  cuda::record_event(event.get(), previous);
+  cuda::wait_event(stream, event.get(), 0);
+}
+
 // The widest access, up to 16 bytes, that stays aligned throughout.
 u32 widest_unit(const TransferLaunch& job) {
   u64 bits = 16 | job.bytes;
@@ -123,20 +131,21 @@ void StreamPath::launch(cuda::Function kernel, Stream stream, u32 blocks, u32 th
 }
 
 template <class F>
-void StreamPath::logged(Call& call, Stream stream, F enqueue) {
+bool StreamPath::logged(Call& call, Stream stream, F enqueue) {
   const Entered entered(*this, call);
-  if (capturing(stream)) return enqueue();
-  log_.respect_fence(stream);
+  const bool captured = capturing(stream);
+  if (!captured) log_.respect_fence(stream);
   enqueue();
-  log_.record(stream);
+  if (!captured) log_.record(stream);
+  return captured;
 }
 
-void StreamPath::transfer(Call& call, Stream stream, const Transfer& transfer, int pe,
+bool StreamPath::transfer(Call& call, Stream stream, const Transfer& transfer, int pe,
                           const Segment* scalar) {
   TransferLaunch job{transfer.remote, transfer.local, {}, transfer.bytes, 0, transfer.direction, pe, nullptr};
   if (scalar) job.value = *scalar, job.local.data = nullptr;
   job.unit = widest_unit(job);
-  logged(call, stream, [&] {
+  return logged(call, stream, [&] {
     if (context_.direct(pe)) {
       job.remote.data = context_.heap->on(pe, job.remote.data);
       if (!scalar && !job.remote.rank && !job.local.rank) {
@@ -189,12 +198,10 @@ bool StreamPath::collective(Call& call, Stream stream, const CollectiveLaunch& j
 
   const Entered entered(*this, call);
   const bool captured = capturing(stream);
-  if (previous != stream && !captured && !capturing(previous)) {
-    const OwnedEvent event = new_event();
-    cuda::record_event(event.get(), previous);
-    cuda::wait_event(stream, event.get(), 0);
+  if (!captured) {
+    follow(stream, previous);
+    log_.respect_fence(stream);
   }
-  if (!captured) log_.respect_fence(stream);
   CollectiveLaunch staged = job;
   if (!handle_.rings && worth_stages(job)) {
     const u64 parts =
@@ -236,6 +243,25 @@ void StreamPath::enqueue_barrier(Call& call, Stream stream) {
   }
   launch(sync_arrive_, stream, 1, 1, handle_, context_.gates());
   cuda::wait_value(stream, context_.gates().own, 0, cuda::kWaitEqual);
+}
+
+u64 StreamPath::replay(Call& call, Stream stream, cuda::GraphExec graph, u64 after,
+                       std::span<const Stream> previous) {
+  const Entered entered(*this, call);
+  if (capturing(stream)) refuse(ErrorKind::Runtime, "a CUDA graph cannot capture a command buffer's submit");
+  for (const Stream other : previous) follow(stream, other);
+  log_.follow_one(stream, after);
+  log_.respect_fence(stream);
+  if (handle_.rings) nic_.expect_kernel();
+  cuda::launch_graph(graph, stream);
+  return log_.record(stream);
+}
+
+bool StreamPath::finished(Call& call, u64 number, bool wait) {
+  const Entered entered(*this, call);
+  if (!wait) return log_.has_finished(number);
+  call.wait(Awaited::Stream, handle_.me, [&] { return log_.has_finished(number); });
+  return true;
 }
 
 u64 StreamPath::fetch(Call& call, Stream stream, char* word, const AtomicCall& atomic, int pe) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <span>
 
 #include "device_context.h"
 #include "layout.h"
@@ -18,7 +19,8 @@ class StreamPath {
   StreamPath(const DeviceContext& context, Nic& nic, const std::map<std::string, u64>& kernels);
 
   // These enqueue, and can be captured in a graph. With `scalar`, the local side is that host value.
-  void transfer(Call& call, Stream stream, const Transfer& transfer, int pe, const Segment* scalar);
+  // Returns whether it was captured.
+  bool transfer(Call& call, Stream stream, const Transfer& transfer, int pe, const Segment* scalar);
   void update(Call& call, Stream stream, char* word, const AtomicCall& atomic, int pe, void* result);
   void add_at(Call& call, Stream stream, const Additions& additions);
   // `previous` is the stream that took the team's last collective. Only if `logs` can the caller learn when
@@ -28,6 +30,10 @@ class StreamPath {
   void enqueue_wait(Call& call, Stream stream, const WaitLaunch& wait);
   void enqueue_quiet(Call& call, Stream stream);
   void enqueue_barrier(Call& call, Stream stream);
+
+  // Launches a graph behind call number `after` and the work of the `previous` streams. Returns its number.
+  u64 replay(Call& call, Stream stream, cuda::GraphExec graph, u64 after, std::span<const Stream> previous);
+  bool finished(Call& call, u64 number, bool wait);
 
   // These wait for the stream's earlier work, and their own.
   u64 fetch(Call& call, Stream stream, char* word, const AtomicCall& atomic, int pe);
@@ -60,7 +66,7 @@ class StreamPath {
   template <class... Arguments>
   void launch(cuda::Function kernel, Stream stream, u32 blocks, u32 threads, const Arguments&... arguments);
   template <class F>
-  void logged(Call& call, Stream stream, F enqueue);
+  bool logged(Call& call, Stream stream, F enqueue);
   void launch_atomic(Stream stream, char* word, const AtomicCall& atomic, int pe, void* result);
   void await(Call& call, Stream stream);
   void await_fenced(Call& call);

@@ -13,6 +13,8 @@ using Context = struct ContextTag*;
 using Stream = struct StreamTag*;
 using Event = struct EventTag*;
 using Function = struct FunctionTag*;
+using GraphExec = struct GraphExecTag*;
+using GraphNode = struct GraphNodeTag*;
 using Allocation = u64;
 
 constexpr Result kOutOfMemory = 2;
@@ -27,6 +29,7 @@ constexpr int kMultiprocessorCount = 16;
 constexpr int kRdmaWithVirtualMemory = 110;
 constexpr int kRdmaWritesOrdering = 118, kOrderedForOwner = 100;
 constexpr int kMpsEnabled = 133;
+constexpr int kDeviceUpdatable = 13;
 constexpr int kPeerAccess = 2, kPeerAtomics = 3;
 
 struct Location {
@@ -62,6 +65,13 @@ struct Copy2D {
   size_t width, height;
 };
 
+// A kernel node's attribute.
+struct DeviceUpdatable {
+  int enabled = 1;
+  u64 node = 0;
+  u64 padding[6] = {};
+};
+
 // By default, a wait is for a value at least this.
 struct StreamOp {
   static constexpr int kWrite32 = 2, kWait64 = 4, kWrite64 = 5;
@@ -73,57 +83,62 @@ struct StreamOp {
 };
 
 // name here, symbol, parameters. Device addresses are pointers, which is how the ABI passes them anyway.
-#define PYSHMEM_CUDA_CALLS(X)                                                                        \
-  X(error_name, cuGetErrorName, (Result, const char**))                                              \
-  X(attribute, cuDeviceGetAttribute, (int*, int, int))                                               \
-  X(device_at, cuDeviceGetByPCIBusId, (int*, const char*))                                           \
-  X(peer_attribute, cuDeviceGetP2PAttribute, (int*, int, int, int))                                  \
-  X(flush_rdma, cuFlushGPUDirectRDMAWrites, (int, int))                                              \
-  X(total_memory, cuDeviceTotalMem_v2, (size_t*, int))                                               \
-  X(retain_primary, cuDevicePrimaryCtxRetain, (Context*, int))                                       \
-  X(release_primary, cuDevicePrimaryCtxRelease_v2, (int))                                            \
-  X(create_context, cuCtxCreate_v2, (Context*, unsigned, int))                                       \
-  X(destroy_context, cuCtxDestroy_v2, (Context))                                                     \
-  X(current_context, cuCtxGetCurrent, (Context*))                                                    \
-  X(push_context, cuCtxPushCurrent_v2, (Context))                                                    \
-  X(pop_context, cuCtxPopCurrent_v2, (Context*))                                                     \
-  X(record_context, cuCtxRecordEvent, (Context, Event))                                              \
-  X(synchronize_context, cuCtxSynchronize, ())                                                       \
-  X(reserve, cuMemAddressReserve, (char**, size_t, size_t, void*, u64))                              \
-  X(unreserve, cuMemAddressFree, (char*, size_t))                                                    \
-  X(create_memory, cuMemCreate, (Allocation*, size_t, const AllocationProperties*, u64))             \
-  X(release_memory, cuMemRelease, (Allocation))                                                      \
-  X(export_memory, cuMemExportToShareableHandle, (void*, Allocation, int, u64))                      \
-  X(import_memory, cuMemImportFromShareableHandle, (Allocation*, void*, int))                        \
-  X(export_range, cuMemGetHandleForAddressRange, (void*, char*, size_t, int, u64))                   \
-  X(map, cuMemMap, (char*, size_t, size_t, Allocation, u64))                                         \
-  X(unmap, cuMemUnmap, (char*, size_t))                                                              \
-  X(set_access, cuMemSetAccess, (char*, size_t, const Access*, size_t))                              \
-  X(allocate, cuMemAlloc_v2, (char**, size_t))                                                       \
-  X(free, cuMemFree_v2, (char*))                                                                     \
-  X(allocate_pinned, cuMemHostAlloc, (char**, size_t, unsigned))                                     \
-  X(free_pinned, cuMemFreeHost, (char*))                                                             \
-  X(pin, cuMemHostRegister_v2, (void*, size_t, unsigned))                                            \
-  X(unpin, cuMemHostUnregister, (void*))                                                             \
-  X(device_address, cuMemHostGetDevicePointer_v2, (char**, void*, unsigned))                         \
-  X(upload, cuMemcpyHtoDAsync_v2, (void*, const void*, size_t, Stream))                              \
-  X(download, cuMemcpyDtoHAsync_v2, (void*, const void*, size_t, Stream))                            \
-  X(copy_2d, cuMemcpy2DAsync_v2, (const Copy2D*, Stream))                                            \
-  X(fill, cuMemsetD8Async, (void*, u8, size_t, Stream))                                              \
-  X(create_stream, cuStreamCreate, (Stream*, unsigned))                                              \
-  X(destroy_stream, cuStreamDestroy_v2, (Stream))                                                    \
-  X(query_stream, cuStreamQuery, (Stream))                                                           \
-  X(synchronize_stream, cuStreamSynchronize, (Stream))                                               \
-  X(is_capturing, cuStreamIsCapturing, (Stream, int*))                                               \
-  X(wait_event, cuStreamWaitEvent, (Stream, Event, unsigned))                                        \
-  X(wait_value, cuStreamWaitValue64_v2, (Stream, void*, u64, unsigned))                              \
-  X(stream_ops, cuStreamBatchMemOp_v2, (Stream, unsigned, StreamOp*, unsigned))                      \
-  X(create_event, cuEventCreate, (Event*, unsigned))                                                 \
-  X(destroy_event, cuEventDestroy_v2, (Event))                                                       \
-  X(record_event, cuEventRecord, (Event, Stream))                                                    \
-  X(query_event, cuEventQuery, (Event))                                                              \
-  X(launch, cuLaunchKernel,                                                                          \
-    (Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream, void**, \
+#define PYSHMEM_CUDA_CALLS(X)                                                                          \
+  X(error_name, cuGetErrorName, (Result, const char**))                                                \
+  X(attribute, cuDeviceGetAttribute, (int*, int, int))                                                 \
+  X(device_at, cuDeviceGetByPCIBusId, (int*, const char*))                                             \
+  X(peer_attribute, cuDeviceGetP2PAttribute, (int*, int, int, int))                                    \
+  X(flush_rdma, cuFlushGPUDirectRDMAWrites, (int, int))                                                \
+  X(total_memory, cuDeviceTotalMem_v2, (size_t*, int))                                                 \
+  X(retain_primary, cuDevicePrimaryCtxRetain, (Context*, int))                                         \
+  X(release_primary, cuDevicePrimaryCtxRelease_v2, (int))                                              \
+  X(create_context, cuCtxCreate_v2, (Context*, unsigned, int))                                         \
+  X(destroy_context, cuCtxDestroy_v2, (Context))                                                       \
+  X(current_context, cuCtxGetCurrent, (Context*))                                                      \
+  X(push_context, cuCtxPushCurrent_v2, (Context))                                                      \
+  X(pop_context, cuCtxPopCurrent_v2, (Context*))                                                       \
+  X(record_context, cuCtxRecordEvent, (Context, Event))                                                \
+  X(synchronize_context, cuCtxSynchronize, ())                                                         \
+  X(reserve, cuMemAddressReserve, (char**, size_t, size_t, void*, u64))                                \
+  X(unreserve, cuMemAddressFree, (char*, size_t))                                                      \
+  X(create_memory, cuMemCreate, (Allocation*, size_t, const AllocationProperties*, u64))               \
+  X(release_memory, cuMemRelease, (Allocation))                                                        \
+  X(export_memory, cuMemExportToShareableHandle, (void*, Allocation, int, u64))                        \
+  X(import_memory, cuMemImportFromShareableHandle, (Allocation*, void*, int))                          \
+  X(export_range, cuMemGetHandleForAddressRange, (void*, char*, size_t, int, u64))                     \
+  X(map, cuMemMap, (char*, size_t, size_t, Allocation, u64))                                           \
+  X(unmap, cuMemUnmap, (char*, size_t))                                                                \
+  X(set_access, cuMemSetAccess, (char*, size_t, const Access*, size_t))                                \
+  X(allocate, cuMemAlloc_v2, (char**, size_t))                                                         \
+  X(free, cuMemFree_v2, (char*))                                                                       \
+  X(allocate_pinned, cuMemHostAlloc, (char**, size_t, unsigned))                                       \
+  X(free_pinned, cuMemFreeHost, (char*))                                                               \
+  X(pin, cuMemHostRegister_v2, (void*, size_t, unsigned))                                              \
+  X(unpin, cuMemHostUnregister, (void*))                                                               \
+  X(device_address, cuMemHostGetDevicePointer_v2, (char**, void*, unsigned))                           \
+  X(upload, cuMemcpyHtoDAsync_v2, (void*, const void*, size_t, Stream))                                \
+  X(download, cuMemcpyDtoHAsync_v2, (void*, const void*, size_t, Stream))                              \
+  X(copy_2d, cuMemcpy2DAsync_v2, (const Copy2D*, Stream))                                              \
+  X(fill, cuMemsetD8Async, (void*, u8, size_t, Stream))                                                \
+  X(create_stream, cuStreamCreate, (Stream*, unsigned))                                                \
+  X(destroy_stream, cuStreamDestroy_v2, (Stream))                                                      \
+  X(query_stream, cuStreamQuery, (Stream))                                                             \
+  X(synchronize_stream, cuStreamSynchronize, (Stream))                                                 \
+  X(is_capturing, cuStreamIsCapturing, (Stream, int*))                                                 \
+  X(wait_event, cuStreamWaitEvent, (Stream, Event, unsigned))                                          \
+  X(wait_value, cuStreamWaitValue64_v2, (Stream, void*, u64, unsigned))                                \
+  X(stream_ops, cuStreamBatchMemOp_v2, (Stream, unsigned, StreamOp*, unsigned))                        \
+  X(create_event, cuEventCreate, (Event*, unsigned))                                                   \
+  X(destroy_event, cuEventDestroy_v2, (Event))                                                         \
+  X(record_event, cuEventRecord, (Event, Stream))                                                      \
+  X(query_event, cuEventQuery, (Event))                                                                \
+  X(capture_info, cuStreamGetCaptureInfo_v2, (Stream, int*, u64*, void**, const GraphNode**, size_t*)) \
+  X(set_node_attribute, cuGraphKernelNodeSetAttribute, (GraphNode, int, const DeviceUpdatable*))       \
+  X(get_node_attribute, cuGraphKernelNodeGetAttribute, (GraphNode, int, DeviceUpdatable*))             \
+  X(launch_graph, cuGraphLaunch, (GraphExec, Stream))                                                  \
+  X(parameter_info, cuFuncGetParamInfo, (Function, size_t, size_t*, size_t*))                          \
+  X(launch, cuLaunchKernel,                                                                            \
+    (Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream, void**,   \
      void**))
 
 [[noreturn]] void raise(const char* symbol, Result result);

@@ -58,6 +58,9 @@ void Health::report(const char* call, Cause cause, int pe, u64 detail) {
       return fail(ErrorKind::Kernel,
                   text(who, " asked for the reduction '", kReduceNames[detail % std::size(kReduceNames)],
                        "' of floating-point numbers"));
+    case Cause::BadGrid:
+      return fail(ErrorKind::Kernel, text("dispatch_indirect on PE ", me_, " read ", i64(detail),
+                                          " blocks for axis ", pe, " of its grid, which is out of range"));
     case Cause::BadPe:
       return fail(ErrorKind::Kernel, text(who, " named PE ", pe, ", but the job has ", pes(), " PEs"));
     case Cause::NotSymmetric:
@@ -135,6 +138,8 @@ std::string Health::describe_wait(Awaited what, int pe) const {
       return text("a connection to PE ", pe);
     case Awaited::Value:
       return "the condition of a wait_until";
+    case Awaited::Event:
+      return "an event";
     case Awaited::Barrier:
       return text("PE ", pe, " in barrier_all");
     case Awaited::Stream:

@@ -71,10 +71,7 @@ __device__ bool post_runs(const DeviceHandle& handle, const TransferLaunch& job,
 extern "C" __global__ void __launch_bounds__(256)
     transfer_contiguous(char* to, const char* from, u64 bytes, u32 unit) {
   const u64 begin = blockIdx.x * kSliceBytes, size = min(kSliceBytes, bytes - begin);
-  if (unit >= 8) return copy<8>(to + begin, from + begin, size, threadIdx.x, blockDim.x);
-  if (unit == 4) return copy<4>(to + begin, from + begin, size, threadIdx.x, blockDim.x);
-  if (unit == 2) return copy<2>(to + begin, from + begin, size, threadIdx.x, blockDim.x);
-  copy<1>(to + begin, from + begin, size, threadIdx.x, blockDim.x);
+  copy(unit, to + begin, from + begin, size, threadIdx.x, blockDim.x);
 }
 
 extern "C" __global__ void __launch_bounds__(256)

@@ -6,6 +6,7 @@ from typing import Any, Literal, overload
 
 import pyshmem as shmem
 from pyshmem import _gpu
+from pyshmem._capture import capturing
 from pyshmem.ops import _attention_cpu, _attention_gpu, _exchange
 from pyshmem.ops._attention_plan import AttentionPlan, check_layouts, plan_attention
 from pyshmem.ops._call import Call
@@ -13,7 +14,7 @@ from pyshmem.ops._commons import pooled
 from pyshmem.ops._key_ranges import KeyRanges
 from pyshmem.ops._local import Array, accumulator, check_floats, empty
 from pyshmem.ops._operands import collective
-from pyshmem.ops._scratch import capturing, dense, writing
+from pyshmem.ops._scratch import dense, writing
 from pyshmem.ops._sharded import ShardedArray, check_sharded, sharded_output
 
 

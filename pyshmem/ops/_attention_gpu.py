@@ -5,10 +5,11 @@ from weakref import WeakKeyDictionary
 import numpy
 
 from pyshmem import _kernels
+from pyshmem._capture import keep
 from pyshmem.ops import _attention_hopper
 from pyshmem.ops._attention_plan import Grouping, Mask
 from pyshmem.ops._local import KERNEL_TYPES, Array, name_of
-from pyshmem.ops._scratch import dense, keep
+from pyshmem.ops._scratch import table
 
 _THREADS, _TILE_QUERIES = 256, 64  # as in attention.cu
 
@@ -36,7 +37,7 @@ def attend_portably(
 ) -> None:
     """For any GPU, element type, width and alignment. Arithmetic is in ``lse``'s dtype."""
     if mask not in _spans:
-        _spans.setdefault(mask, dense(mask.spans, "cuda"))  # another thread may have launched on its own copy
+        _spans.setdefault(mask, table(mask.spans))  # another thread may have launched on its own copy
     (queries, heads, width), value_width = q.shape, v.shape[2]
     columns = 64 if value_width <= 64 else 128
     defines = (f"ELEMENT={KERNEL_TYPES[name_of(q.dtype)]}", f"VALUE_COLUMNS={columns}")

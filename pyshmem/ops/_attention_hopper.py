@@ -9,10 +9,11 @@ from weakref import WeakKeyDictionary
 import numpy
 
 from pyshmem import _kernels
+from pyshmem._capture import keep
 from pyshmem.ops._attention_plan import Grouping, Mask
 from pyshmem.ops._attention_schedule import make_schedule
 from pyshmem.ops._local import Array, DType, empty
-from pyshmem.ops._scratch import dense, keep
+from pyshmem.ops._scratch import table
 from pyshmem.ops._tensor_map import PANEL_COLUMNS, tensor_map
 
 ARCH = "sm_90a"
@@ -125,6 +126,6 @@ def _upload(mask: Mask, tile: tuple[int, int]) -> _Tables:
     by_tile = _tables.setdefault(mask, {})
     if tile not in by_tile:
         schedule = make_schedule(mask.spans, *tile)
-        arrays = [dense(table, "cuda") for table in schedule]
+        arrays = list(map(table, schedule))
         by_tile.setdefault(tile, _Tables(arrays, len(schedule.tiles), int(schedule.tiles[:, 1].sum())))
     return by_tile[tile]

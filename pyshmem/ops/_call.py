@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import pyshmem as shmem
 from pyshmem import _core, _job
+from pyshmem._capture import capturing, custody, keeping
 from pyshmem._teams import Team
-from pyshmem.ops._scratch import capturing, keeping
 
 SHARDING_TEAMS = "teams other than the world that have sharded arrays"  # a key of the job's cache
 _REMEMBERED_CALLS = 128  # few enough that the caches still have their plans, attention's apart
@@ -54,6 +54,10 @@ class Call:
         alone.
         """
         description, calls = f"{self.name}({arguments})", self._member.calls
+        if self.captured and custody():
+            # The PEs have rehearsed it. This one may be capturing it again alone, so `calls` must not change.
+            self._compare(description, on_host=False)
+            return
         known = self.device == "cuda" and description in calls
         if self.captured and not (known and calls[description]() is plan):
             raise RuntimeError(

@@ -6,9 +6,9 @@ import numpy
 
 import pyshmem as shmem
 from pyshmem import _core, _job
+from pyshmem._capture import keep, settled
 from pyshmem.ops._layout import Layout
 from pyshmem.ops._local import Array
-from pyshmem.ops._scratch import keep
 
 
 def pooled(*arrays: tuple[Array, Layout]) -> list[Array]:
@@ -22,7 +22,7 @@ def pooled(*arrays: tuple[Array, Layout]) -> list[Array]:
     if __name__ not in cache or cache[__name__].size < max(sizes):
         cache.pop(__name__, None)  # so that its memory can be used again, unless a graph holds it
         cache[__name__] = shmem.empty(max(sizes), numpy.uint8, device="cuda")
-    buffer, wholes = keep(cache[__name__]), []
+    buffer, wholes = keep(settled(__name__, cache[__name__])), []
     for holder, ((part, layout), size) in enumerate(zip(arrays, sizes, strict=True)):
         whole = buffer[:size].view(part.dtype).reshape(layout.shape)
         shmem.put(whole[slice(*layout.parts[me])], part, holder)

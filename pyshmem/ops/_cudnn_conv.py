@@ -8,13 +8,14 @@ from itertools import chain, islice
 
 import numpy
 
+from pyshmem._capture import capturing, keep
 from pyshmem.ops import _cudnn
 from pyshmem.ops._conv_kernels import add_bias
 from pyshmem.ops._conv_plan import Window
 from pyshmem.ops._cudnn_engines import ALIGNMENT, Engine, Problem, engines
 from pyshmem.ops._layout import Shape, along
 from pyshmem.ops._local import Array, empty
-from pyshmem.ops._scratch import capturing, dense, keep, writing
+from pyshmem.ops._scratch import dense, writing
 
 _MOST_ELEMENTS = 2**31 - 1  # in a tensor: engines may index with 32 bits
 _LARGE_OUTPUTS, _LARGE_PRODUCTS = 1 << 22, 1 << 30  # below both, cuDNN's first guess is taken untimed

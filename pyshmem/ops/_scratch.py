@@ -1,48 +1,23 @@
-"""Temporary arrays, and how long they live.
-
-A captured CUDA graph holds addresses, and CuPy's pool would hand a temporary's memory to someone else as soon
-as the call returned. So whatever a call uses during a capture is kept until finalize.
-"""
+"""Temporary arrays."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
-from pyshmem import _job
+from pyshmem._capture import aside, refuse_capture
 from pyshmem.ops._local import Array, device_of, empty, is_dense, to_device
 
-T = TypeVar("T")
 
-
-def capturing() -> bool:
-    """Whether a CUDA graph is capturing the current stream."""
-    import cupy
-
-    stream = cupy.cuda.get_current_stream()
-    return bool(stream.ptr and stream.is_capturing())
-
-
-def keep(owner: T) -> T:
-    """For cached objects that own GPU memory which a launch uses."""
-    if capturing():
-        _job.current().cache.setdefault(__name__, {})[id(owner)] = owner
-    return owner
-
-
-@contextmanager
-def keeping() -> Iterator[None]:
-    """Within this, CuPy allocates on this thread from a pool that is kept. Stages then share their memory."""
-    import cupy
-
-    with cupy.cuda.using_allocator(keep(cupy.cuda.MemoryPool()).malloc):
-        yield
+def table(array: Array) -> Array:
+    """A plan's own array, on the GPU. It is there on return, even during a capture."""
+    with aside():
+        return to_device(array, "cuda")
 
 
 def dense(array: Array, device: str, channels_last: bool = False, alignment: int = 1) -> Array:
     """``array`` on ``device`` without gaps, in that order: itself, or else a temporary."""
     if device_of(array) != device:
-        if device == "cuda" and capturing():
-            raise RuntimeError("a CUDA graph cannot capture an operation with an operand on the host")
+        if device == "cuda":
+            refuse_capture("an operation with an operand on the host")
         return to_device(array, device, channels_last)
     if _fit(array, channels_last, alignment):
         return array

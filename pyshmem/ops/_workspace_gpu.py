@@ -10,10 +10,11 @@ import numpy
 
 import pyshmem as shmem
 from pyshmem import _gpu, _kernels
+from pyshmem._capture import keep
 from pyshmem._teams import Team
 from pyshmem.ops._exchange_plan import MOST_FETCHES, Box, Geometry, Step
-from pyshmem.ops._local import Array, to_device
-from pyshmem.ops._scratch import keep
+from pyshmem.ops._local import Array
+from pyshmem.ops._scratch import table
 from pyshmem.ops._workspace import Finish, Workspace
 
 _THREADS = 1024
@@ -51,7 +52,7 @@ class DeviceWorkspace(Workspace):
             [(*step[:3], end - len(step.boxes), end) for step, end in zip(steps, ends, strict=True)],
             [_flat(box) for step in steps for box in step.boxes],
         )
-        return _Program(len(lanes), [to_device(numpy.array(table, numpy.int64), "cuda") for table in tables])
+        return _Program(len(lanes), [table(numpy.array(rows, numpy.int64)) for rows in tables])
 
     def begin(self, program: _Program, arrays: Sequence[Array], overlap: bool) -> Finish:
         caller = self._caller = cupy.cuda.get_current_stream()

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import pyshmem as shmem
+from pyshmem._capture import keeping
 from pyshmem.ops import _attention_gpu, _attention_hopper
 from pyshmem.ops._attention_plan import Grouping, Mask
 from pyshmem.ops._local import accumulator
-from pyshmem.ops._scratch import keeping
 from tests.reference import DTYPES, normal
 from tests.reference_attention import PATTERNS, random_spans, visible
 from tests.support import has_gpu

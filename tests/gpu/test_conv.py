@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import pyshmem as shmem
+from pyshmem._capture import keeping
 from pyshmem.ops import _conv_gpu, _conv_kernels, _cudnn, _cudnn_conv, _pool_gpu
 from pyshmem.ops._conv_plan import Window
 from pyshmem.ops._local import from_memory_order, in_memory_order
-from pyshmem.ops._scratch import keeping
 from tests import reference
 from tests.reference import DTYPES, assert_close, normal
 from tests.support import has_gpu

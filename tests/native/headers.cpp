@@ -246,6 +246,11 @@ SAME_FIELD(Copy2D, width, CUDA_MEMCPY2D, WidthInBytes);
 SAME_FIELD(Copy2D, height, CUDA_MEMCPY2D, Height);
 SAME_VALUE(Copy2D::Side{}.memory_type, CU_MEMORYTYPE_UNIFIED);
 
+SAME_VALUE(kDeviceUpdatable, CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE);
+SAME_VALUE(sizeof(DeviceUpdatable), sizeof(CUkernelNodeAttrValue));
+SAME_FIELD(DeviceUpdatable, enabled, CUkernelNodeAttrValue, deviceUpdatableKernelNode.deviceUpdatable);
+SAME_FIELD(DeviceUpdatable, node, CUkernelNodeAttrValue, deviceUpdatableKernelNode.devNode);
+
 SAME_VALUE(sizeof(StreamOp), sizeof(CUstreamBatchMemOpParams));
 #define SAME_STREAM_OP(member)                                                 \
   SAME_FIELD(StreamOp, operation, CUstreamBatchMemOpParams, member.operation); \

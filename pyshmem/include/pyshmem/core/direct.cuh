@@ -76,6 +76,14 @@ PYSHMEM_FN void copy(char* dst, const char* src, u64 bytes, u32 rank, u32 thread
   copy_units<uint4, 4>(dst + head, src + head, tail - head, rank, threads);
 }
 
+// The same, where the alignment is known only as it runs.
+PYSHMEM_FN void copy(u32 align, char* dst, const char* src, u64 bytes, u32 rank, u32 threads) {
+  if (align >= 8) return copy<8>(dst, src, bytes, rank, threads);
+  if (align == 4) return copy<4>(dst, src, bytes, rank, threads);
+  if (align == 2) return copy<2>(dst, src, bytes, rank, threads);
+  copy<1>(dst, src, bytes, rank, threads);
+}
+
 // CUDA's system-scope atomics take a generic address, and branch on what it turns out to be.
 PYSHMEM_FN u32 add_to_peer(u32* word, u32 value) {
   asm volatile("atom.relaxed.sys.global.add.u32 %0, [%1], %0;" : "+r"(value) : "l"(word) : "memory");

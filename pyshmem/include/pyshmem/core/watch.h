@@ -16,7 +16,8 @@ enum class Awaited : u32 {
   Barrier,
   Stream,
   Collective,
-  Connection
+  Connection,
+  Event
 };
 
 enum class Cause : u32 {
@@ -30,6 +31,7 @@ enum class Cause : u32 {
   BadIndex,      // detail: the index
   Overflow,      // detail: the bytes that a collect's target lacks room for
   NoSuchOp,      // detail: a Reduce
+  BadGrid,       // pe: the axis; detail: its extent
 };
 
 struct Trouble {

@@ -1,0 +1,84 @@
+// What a command buffer needs of CUDA graphs beyond CuPy's capture: launches that keep this PE's order, and
+// a look at kernels and their nodes.
+#include <nanobind/stl/vector.h>
+
+#include "runtime.h"
+
+namespace pyshmem::core {
+namespace {
+
+using namespace nb::literals;
+
+struct Replay {
+  cuda::GraphExec graph;
+  std::vector<int> teams;    // the slots of those whose collectives it holds
+  u64 bytes_put, bytes_got;  // by loads and stores, which no ring counts
+};
+
+u64 launch(const Replay& self, nb::object stream, u64 after, nb::handle in_use) {
+  const Current runtime = Current::healthy();
+  if (stream.is_none()) stream = runtime->stream_getter();
+  std::vector<cuda::Stream> previous;
+  for (const int slot : self.teams) {
+    if (const nb::handle last = runtime->team_streams[slot]; last && !last.is(stream))
+      previous.push_back(Runtime::pointer_of(last));
+  }
+  const cuda::Stream on = Runtime::pointer_of(stream);
+  u64 number;
+  runtime->run("submit", [&](Call& call) {
+    number = runtime->job.gpu->path.replay(call, on, self.graph, after, previous);
+  });
+  for (const int slot : self.teams) runtime->team_streams[slot] = stream;
+  runtime->counted.bytes_put += self.bytes_put;
+  runtime->counted.bytes_got += self.bytes_got;
+  runtime->hold_for_streams(in_use);
+  return number;
+}
+
+bool replayed(u64 number, bool wait) {
+  const Current runtime = Current::healthy();
+  bool finished;
+  runtime->run("a submission's wait",
+               [&](Call& call) { finished = runtime->job.gpu->path.finished(call, number, wait); });
+  runtime->job.health.check();
+  runtime->release_from_streams();
+  return finished;
+}
+
+// Lets kernels change the launch that a stream has just captured, and returns their handle to it.
+u64 expose_last_launch(u64 stream) {
+  int status;
+  const cuda::GraphNode* last;
+  size_t count;
+  cuda::capture_info(cuda::Stream(stream), &status, nullptr, nullptr, &last, &count);
+  if (count != 1) refuse(ErrorKind::Runtime, "the capture does not end in one launch");
+  cuda::DeviceUpdatable value;
+  cuda::set_node_attribute(*last, cuda::kDeviceUpdatable, &value);
+  cuda::get_node_attribute(*last, cuda::kDeviceUpdatable, &value);
+  return value.node;
+}
+
+std::vector<size_t> parameter_sizes(u64 kernel) {
+  std::vector<size_t> sizes;
+  for (size_t offset, size;
+       !cuda::parameter_info.unchecked(cuda::Function(kernel), sizes.size(), &offset, &size);) {
+    sizes.push_back(size);
+  }
+  return sizes;
+}
+
+}  // namespace
+
+void bind_replay(nb::module_& module) {
+  nb::class_<Replay>(module, "Replay")
+      .def("__init__",
+           [](Replay* self, u64 graph, std::vector<int> teams, u64 bytes_put, u64 bytes_got) {
+             new (self) Replay{cuda::GraphExec(graph), std::move(teams), bytes_put, bytes_got};
+           })
+      .def("launch", launch, "stream"_a.none(), "after"_a, "in_use"_a);
+  module.def("replayed", replayed);
+  module.def("expose_last_launch", expose_last_launch);
+  module.def("parameter_sizes", parameter_sizes);
+}
+
+}  // namespace pyshmem::core

@@ -1,0 +1,152 @@
+"""A command buffer on the CPU: the caller's thread runs it, for as long as no event holds it up."""
+
+import collections
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import numpy
+
+from .. import _core, _job, _nvtx
+from .._operands import Array
+from .._teams import Team
+from . import advice
+from .collectives import MOVING
+from .events import Event
+from .launches import Extents, grid_of
+from .program import Bound, Command, Hurdle, Program, Submission, check_bindings
+
+
+class Encoder:
+    """Carries out each command, and completes it."""
+
+    advise = staticmethod(advice.advise)
+    barrier = staticmethod(_core.quiet)
+    barrier_all = staticmethod(_core.barrier_all)
+    sync = staticmethod(_core.sync)
+    wait_until = staticmethod(_core.wait_until)
+    store_event = staticmethod(Event._store)
+    wait_event = staticmethod(Event.wait)
+
+    def __init__(self) -> None:
+        self.groups: list[str] = []  # the open ones
+
+    def fill(self, target: Array, pattern: bytes) -> None:
+        target.reshape(-1, order="A").view(f"u{len(pattern)}").fill(int.from_bytes(pattern, "little"))
+
+    def copy(self, target: Array, source: Array) -> None:
+        # NumPy takes overlapping 1-D arrays to have equal strides.
+        tangled = target.strides != source.strides and numpy.may_share_memory(target, source)
+        numpy.copyto(target, source.copy() if tangled else source)
+
+    def dispatch(
+        self, kernel: Any, grid: Extents, block: Extents, args: tuple[Any, ...], shared: int
+    ) -> None:
+        if all(grid):
+            kernel(grid, block, args)
+
+    def dispatch_indirect(self, kernel: Any, grid: Array, *rest: Any) -> None:
+        self.dispatch(kernel, grid_of(grid.tolist()), *rest)
+
+    def put(self, *arguments: Any) -> None:
+        _core.put_nbi(*arguments)
+        _core.quiet()
+
+    get = staticmethod(_core.get)
+
+    def put_signal(self, *arguments: Any) -> None:
+        _core.put_signal_nbi(*arguments)
+        _core.quiet()
+
+    def collective(self, name: str, args: tuple[Any, ...], keywords: dict[str, Any], team: Team) -> None:
+        MOVING[name][0](*args, **keywords)
+
+    def call(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any], *rest: object) -> None:
+        function(*args, **keywords)
+
+    def begin_group(self, name: str) -> None:
+        _nvtx.ranges().push(name)
+        self.groups.append(name)
+
+    def end_group(self) -> None:
+        _nvtx.ranges().pop()
+        self.groups.pop()
+
+
+class _Run(Submission):
+    def __init__(self, commands: Sequence[tuple[str, tuple[Any, ...]]]) -> None:
+        self._left = collections.deque(commands)
+        self._groups: list[str] = []
+        self._deferred: Future[None] | None = None
+        self._pending = _job.current().pending
+
+    def wait(self) -> None:
+        if self._deferred:
+            error = self._deferred.exception()  # Its waits have the job's timeout.
+            self._pending.discard(self.wait)
+            if error:
+                raise error
+
+    def done(self) -> bool:
+        return not self._deferred or self._deferred.done()
+
+    def advance(self, patient: bool) -> bool:
+        """Returns whether it got to the end. A range must end on the thread where it began."""
+        encoder = Encoder()
+        try:
+            for name in self._groups:
+                encoder.begin_group(name)
+            while self._left:
+                method, arguments = self._left[0]
+                if method == "wait_event" and not (patient or arguments[0].is_set()):
+                    return False
+                getattr(encoder, method)(*arguments)
+                self._left.popleft()
+            return True
+        finally:
+            self._groups = encoder.groups.copy()
+            while encoder.groups:
+                encoder.end_group()
+
+    def defer(self, earlier: "_Run") -> None:
+        """Leaves the rest to a thread. If the `earlier` run has yet to end, this one shares its fate."""
+        before = None if earlier.done() else earlier._deferred
+        future = self._deferred = Future[None]()
+        self._pending.add(self.wait)
+
+        def finish() -> None:
+            try:
+                if before:
+                    before.result()
+                self.advance(patient=True)
+            except BaseException as error:
+                future.set_exception(error)  # It stays pending, so that finalize raises it if nobody waits.
+            else:
+                self._pending.discard(self.wait)
+                future.set_result(None)
+
+        threading.Thread(target=finish, name="pyshmem command buffer", daemon=True).start()
+
+
+class HostProgram(Program):
+    def __init__(self, commands: list[Command]) -> None:
+        self._commands, self._last = commands, _Run(())
+
+    def submit(
+        self, stream: Any, bound: Bound, wait: Sequence[Hurdle], signal: Sequence[Hurdle]
+    ) -> Submission:
+        if stream is not None:
+            raise ValueError("a command buffer on the CPU takes no stream")
+        check_bindings(self._commands, bound)
+        run = _Run(
+            [
+                *(("wait_event", (event,)) for event in wait),
+                *((command.method, command.bound_arguments(bound)) for command in self._commands),
+                *(("store_event", (event, 1)) for event in signal),
+            ]
+        )
+        if not (self._last.done() and run.advance(patient=False)):
+            run.defer(self._last)
+        self._last = run
+        return run
