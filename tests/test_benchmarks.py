@@ -84,6 +84,6 @@ def test_verdicts(unit, peer, target, verdict):
     assert row("case", unit, figure([1, 2, 90]), "peer", peer and figure([peer]), **target).verdict == verdict
 
 
-@pytest.mark.parametrize("name", ["kernels.cu", "pattern.cu", "sums.cu"])
+@pytest.mark.parametrize("name", ["jacobi.cu", "kernels.cu", "pattern.cu", "sums.cu"])
 def test_the_kernels_compile(name):
     assert compile_source((BENCHMARKS / name).read_text())

@@ -26,3 +26,11 @@ def test_from_a_kernel(tmp_path):
         pytest.skip("no GPU")
     output = printed(KERNEL, tmp_path)
     assert "[1. 1. 1. 1.]" in output and "[0. 0. 0. 0.]" in output
+
+
+def test_the_page_on_command_buffers(tmp_path):
+    samples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/commands.md").read_text(), re.DOTALL)
+    assert (
+        printed("".join(samples) + "print(a.tolist())", tmp_path).count("[14, 7, 14, 14, 14, 14, 14, 14]")
+        == 2
+    )

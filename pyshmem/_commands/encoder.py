@@ -7,6 +7,7 @@ import numpy
 
 from .. import _capture, _core, _gpu, _job, _kernels, _nvtx
 from .._operands import Array, as_bits
+from .._query import addr_accessible
 from .._teams import Team
 from .collectives import MOVING
 from .events import Event
@@ -68,16 +69,21 @@ class Encoder:
     def put_signal(
         self, target: Array, source: Array, pe: int, signal: Array, value: int, sigop: Any, size: int | None
     ) -> None:
-        self.put(target, source, pe, size)
+        count = _contiguous_count(target, source, size)
+        if count and pe != self._job.me and not self._direct(pe) and addr_accessible(source, pe):
+            self._steps.add(
+                Action.POST, target.data.ptr, source=source.data.ptr, size=count * target.itemsize, pe=pe
+            )
+        else:
+            self.put(target, source, pe, size)
         self._steps.add(
             Action.SIGNAL, signal.data.ptr, value=as_bits(value, signal.dtype), pe=pe, op=sigop.value
         )
 
     def _transfer(self, target: Array, source: Array, pe: int, size: int | None, is_put: bool) -> int:
         """Returns the bytes that go by loads and stores."""
-        count: int = size if size is not None else source.size if source.ndim else target.size
-        moved, direct = count * int(target.itemsize), self._job.transport(pe, "cuda") == "direct"
-        if direct and target.flags.c_contiguous and source.flags.c_contiguous and count <= source.size:
+        moved, direct = _count(target, source, size) * int(target.itemsize), self._direct(pe)
+        if direct and _contiguous_count(target, source, size):
             heap = self._job.heaps["cuda"].memory
             shift = heap.base_on(pe) - heap.base
             to, start = target.data.ptr + shift * is_put, source.data.ptr + shift * (not is_put)
@@ -87,6 +93,9 @@ class Encoder:
         self.flush()
         (_core.put if is_put else _core.get)(target, source, pe, size)
         return moved * direct
+
+    def _direct(self, pe: int) -> bool:
+        return self._job.transport(pe, "cuda") == "direct"
 
     def wait_until(self, ivar: Array, cmp: Any, value: Any) -> None:
         word, op, bits = _core.checks.wait_until(ivar, cmp, value)
@@ -155,3 +164,13 @@ class Encoder:
     def _cut_for_profiler(self) -> None:
         if _nvtx.profiler_attached():
             self.flush()
+
+
+def _count(target: Array, source: Array, size: int | None) -> int:
+    return int(size if size is not None else source.size if source.ndim else target.size)
+
+
+def _contiguous_count(target: Array, source: Array, size: int | None) -> int:
+    """The elements of a transfer, if they are one run on both sides, and otherwise 0."""
+    count = _count(target, source, size)
+    return count if target.flags.c_contiguous and source.flags.c_contiguous and count <= source.size else 0

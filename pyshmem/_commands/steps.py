@@ -7,7 +7,7 @@ import numpy
 
 from .. import _gpu, _kernels
 
-Action = enum.IntEnum("Action", "END FILL COPY SIGNAL WAIT QUIET BARRIER SET_EVENT AWAIT_EVENT", start=0)
+Action = enum.IntEnum("Action", "END FILL COPY POST SIGNAL WAIT QUIET BARRIER SET_EVENT AWAIT_EVENT", start=0)
 
 SMALL_BYTES = 64 << 10  # One block moves this much in about the time between two launches.
 _STEP, _MOST_STEPS = struct.Struct("IiQQQQII"), 16
@@ -33,7 +33,7 @@ class Steps:
         op: int = 0,
         word: int = 0,
     ) -> None:
-        large = size > SMALL_BYTES
+        large = action != Action.POST and size > SMALL_BYTES
         if large or len(self._run) == _MOST_STEPS:
             self.flush()
         self._run.append(_STEP.pack(action, pe, target, source, size, value, op, word))

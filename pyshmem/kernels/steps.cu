@@ -6,7 +6,7 @@ using namespace pyshmem;
 using namespace pyshmem::core;
 
 // As in _commands/steps.py.
-enum class Action : u32 { End, Fill, Copy, Signal, Wait, Quiet, Barrier, SetEvent, AwaitEvent };
+enum class Action : u32 { End, Fill, Copy, Post, Signal, Wait, Quiet, Barrier, SetEvent, AwaitEvent };
 
 struct Step {
   Action action;
@@ -49,6 +49,9 @@ __device__ bool lead(const DeviceHandle& handle, const Step& step) {
   const Ctx ctx(handle);
   Watch* const watch = &handle.state->watch;
   switch (step.action) {
+    case Action::Post:  // The Signal that follows completes it, which saves a round trip.
+      ctx.put_nbi(step.target, step.source, step.bytes, step.pe);
+      return true;
     case Action::Signal:
       ctx.signal(reinterpret_cast<u64*>(step.target), step.value, Signal(step.op), step.pe);
       return !handle.rings || handle.rings[step.pe].quiet(watch);
