@@ -18,7 +18,7 @@ endif
 
 python = $(if $(filter current,$(VENV)),$(PYTHON),$(VENV)/bin/python)
 prepare = $(PYTHON) tools/environment.py --venv $(VENV) --mpi $(MPI)
-native_sources = $(shell find benchmarks csrc pyshmem tests -type f -regex '.*\.\(c\|cpp\|h\|hpp\|cu\|cuh\)')
+native_sources = $(shell find benchmarks csrc examples pyshmem tests -type f -regex '.*\.\(c\|cpp\|h\|hpp\|cu\|cuh\)')
 
 .PHONY: build demo test lint bench clean
 .NOTPARALLEL:

@@ -1,6 +1,7 @@
 """Hands out offsets in a heap. PEs that make the same calls get the same offsets."""
 
 import bisect
+from collections.abc import Sequence
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -14,12 +15,25 @@ class Allocator:
         self._holes: list[tuple[int, int]] = []  # sorted, and never adjacent to each other or to the top
         self._top = start
 
-    def find(self, size: int, align: int) -> int:
-        """Where `size` bytes would go."""
+    def find(self, size: int, align: int, edges: Sequence[int] = ()) -> int:
+        """Where `size` bytes would go, if they may lie across none of the sorted `edges`."""
+
+        def first_from(start: int) -> int:
+            start = round_up(start, align)
+            for edge in edges[bisect.bisect_right(edges, start) :]:
+                if start + size <= edge:
+                    break
+                start = max(start, round_up(edge, align))
+            return start
+
         for start, end in self._holes:
-            if round_up(start, align) + size <= end:
-                return round_up(start, align)
-        return round_up(self._top, align)
+            if end - start >= size and (offset := first_from(start)) + size <= end:
+                return offset
+        return first_from(self._top)
+
+    def free_below(self, end: int) -> int:
+        """How many bytes are not taken, up to an `end` that no block passes."""
+        return end - self._top + sum(b - a for a, b in self._holes)
 
     def take(self, offset: int, size: int) -> None:
         """Takes what `find` has offered."""

@@ -147,13 +147,11 @@ def _create(
 ) -> Array:
     job = _job.current()
     with _job.refusing(call):
-        # An empty array has NumPy's own reading of the arguments: "U" is "U1", and "(2,)i4" adds an axis.
-        like = numpy.empty(0, dtype)
-        extents, dtype = _extents(shape) + like.shape[1:], like.dtype
-        _check(extents, dtype, value, order, align)
+        extents, dtype = read_layout(shape, dtype)
+        _check(extents, value, order, align)
         device = resolve_device(device)
-        if device == "cuda" and (dtype.char in "SUMmgG" or not dtype.isnative):
-            raise TypeError(f"CuPy has no arrays of dtype {dtype}")
+        if device == "cuda":
+            check_gpu_dtype(dtype)
 
     size, alignment = math.prod(extents) * dtype.itemsize, max(align or 1, _ALIGNMENT[device])
     extras = (f", order={order!r}" if order != "C" else "") + (f", align={align}" if align else "")
@@ -179,15 +177,25 @@ def _extents(shape: Shape) -> tuple[int, ...]:
         return tuple(operator.index(extent) for extent in shape)  # type: ignore[union-attr]
 
 
-def _check(
-    extents: tuple[int, ...], dtype: numpy.dtype[Any], value: Any, order: str, align: int | None
-) -> None:
+def read_layout(shape: Shape, dtype: DTypeLike) -> tuple[tuple[int, ...], numpy.dtype[Any]]:
+    # An empty array has NumPy's own reading of the arguments: "U" is "U1", and "(2,)i4" adds an axis.
+    like = numpy.empty(0, dtype)
+    extents, dtype = _extents(shape) + like.shape[1:], like.dtype
     if min(extents, default=0) < 0:
         raise ValueError(f"shape {extents} has a negative extent")
     if len(extents) > 64:
         raise ValueError(f"an array may have at most 64 axes, not {len(extents)}")
     if dtype.hasobject:
         raise TypeError(f"dtype {dtype} holds pointers, which mean nothing to another PE")
+    return extents, dtype
+
+
+def check_gpu_dtype(dtype: numpy.dtype[Any]) -> None:
+    if dtype.char in "SUMmgG" or not dtype.isnative:
+        raise TypeError(f"CuPy has no arrays of dtype {dtype}")
+
+
+def _check(extents: tuple[int, ...], value: Any, order: str, align: int | None) -> None:
     if order not in ("C", "F"):
         raise ValueError(f"order is {order!r}; it must be 'C' or 'F'")
     if align is not None and not (0 < operator.index(align) <= GRANULE and align & (align - 1) == 0):

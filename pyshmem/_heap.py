@@ -1,5 +1,7 @@
 """A symmetric heap's blocks: which are in use, and when their addresses may be used again."""
 
+import bisect
+import contextlib
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +17,9 @@ _TEAM_BYTES = 1 << 20
 TEAMS_BYTES = _core.MAX_TEAMS * _TEAM_BYTES
 _VOTE_BITS = 64
 # A busy GPU puts reclaiming off to a later allocation: its kernels may be waiting for this one to end.
-_GPU_PATIENCE_NS = 20_000_000
+GPU_PATIENCE_NS = 20_000_000
+# While no more than this part of the GPU lies free in the heap, it grows rather than split an array.
+_IDLE_SHARE = 1 / 32
 
 
 class Block:
@@ -42,6 +46,7 @@ class SymmetricHeap:
         self._teams_start = start
         self.memory.add_array(start, TEAMS_BYTES)
         self._allocator = Allocator(start + TEAMS_BYTES)
+        self._edges = [0, self.memory.bytes]  # of the chunks, counting those so far as one
         self._entries: dict[int, _Entry] = {}  # by offset, in the same order on every PE
         self._dropped: set[int] = set()  # offsets of which this PE has no view left
 
@@ -50,8 +55,7 @@ class SymmetricHeap:
         if self._runtime.agree(description, bool(self._dropped)):
             self._reclaim(description)
         footprint = max(size, 1)
-        offset = self._allocator.find(footprint, align)
-        self._cover(offset + footprint, size)
+        offset = self._place(footprint, align)
         self._allocator.take(offset, footprint)
         self.memory.add_array(offset, size)
         block = Block(self.memory, self.memory.base + offset, size)
@@ -67,11 +71,16 @@ class SymmetricHeap:
         entry = self._entries.get(offset)
         return entry.size if entry else None
 
+    def chunk_at(self, offset: int) -> range:
+        """The offsets of the GPU chunk that holds this one."""
+        after = bisect.bisect_right(self._edges, offset)
+        return range(self._edges[after - 1], self._edges[after])
+
     def _reclaim(self, description: str) -> None:
         """Takes back the blocks that every PE has dropped. Until then, a stale view can be recognised."""
         dropped = self._dropped.copy()
         self._runtime.quiet_host()
-        if self._on_gpu and not self._runtime.gpu_idle(_GPU_PATIENCE_NS):
+        if self._on_gpu and not self._runtime.gpu_idle(GPU_PATIENCE_NS):
             dropped.clear()
         offsets = list(self._entries)
         for first in range(0, len(offsets), _VOTE_BITS):
@@ -82,10 +91,22 @@ class SymmetricHeap:
                 self.memory.remove_array(offset)
                 self._dropped.discard(offset)
 
-    def _cover(self, end: int, asked: int) -> None:
-        have, limit = self.memory.bytes, self.memory.stride
+    def _place(self, size: int, align: int) -> int:
+        """Finds room, or makes it. Only what lies within one chunk of a GPU's heap can be exported."""
+        if self._on_gpu:
+            offset, have = self._allocator.find(size, align, self._edges), self.memory.bytes
+            if offset < have or align == GRANULE:
+                return self._cover(offset, size)
+            if self._allocator.free_below(have) <= self.memory.stride * _IDLE_SHARE:
+                with contextlib.suppress(SharedFailure):  # There may yet be room across chunks.
+                    return self._cover(offset, size)
+        return self._cover(self._allocator.find(size, align), size)
+
+    def _cover(self, offset: int, asked: int) -> int:
+        """Grows the heap to hold a block, and returns its offset."""
+        end, have, limit = offset + asked, self.memory.bytes, self.memory.stride
         if end <= have:
-            return
+            return offset
         if end > limit:
             raise SharedFailure(MemoryError(f"cannot allocate {asked} bytes: the heap's limit is {limit}"))
         # Growing by a sixteenth or more keeps the chunks, each with a key, few.
@@ -96,3 +117,5 @@ class SymmetricHeap:
             raise SharedFailure(
                 type(failure.error)(f"cannot allocate {asked} bytes: {failure.error}")
             ) from None
+        self._edges.append(goal)
+        return offset

@@ -1,6 +1,7 @@
 // Everything that one PE of a running job has. Later members depend on earlier ones.
 #pragma once
 
+#include "../calls/semaphores.h"
 #include "../calls/stream_path.h"
 #include "../collectives/team.h"
 #include "../job/watchdog.h"
@@ -49,6 +50,7 @@ struct Job {
   std::vector<std::shared_ptr<Context>> contexts;
   std::array<std::shared_ptr<Team>, kMaxTeams> teams;  // by slot
   std::unique_ptr<Gpu> gpu;                            // from the first use of the GPU on
+  std::unique_ptr<Semaphores> semaphores;              // from the first import of one on
 
  private:
   static std::vector<Control*> controls(const Heap& heap) {

@@ -18,6 +18,7 @@ struct HeapRef {
 
 void bind_memory(nb::module_& module);
 void bind_growth(nb::class_<Runtime>& runtime);
+void bind_external(nb::module_& module, nb::class_<Runtime>& runtime);
 void bind_network(nb::class_<Runtime>& runtime);
 
 }  // namespace pyshmem::core

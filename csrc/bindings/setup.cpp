@@ -139,6 +139,7 @@ void bind_runtime(nb::class_<Runtime>& runtime) {
             if (health.failed()) health.spread();
             store(&health.own().finished, 1u);
             health.close();
+            if (self.job.semaphores) self.job.semaphores->await_release();
           },
           Released())
       .def_prop_ro("all_closed", [](const Runtime& self) {
@@ -174,6 +175,7 @@ void bind_setup(nb::module_& module) {
   bind_runtime(runtime);
   bind_growth(runtime);
   bind_network(runtime);
+  bind_external(module, runtime);
   module.def("activate", Current::set, "runtime"_a.none());
   module.def("gpu_reserved_bytes", GpuLayout::bytes);
   module.def("limit_abort", limit_abort, "status"_a, "at_exit"_a);

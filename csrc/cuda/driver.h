@@ -15,6 +15,8 @@ using Event = struct EventTag*;
 using Function = struct FunctionTag*;
 using GraphExec = struct GraphExecTag*;
 using GraphNode = struct GraphNodeTag*;
+using ExternalMemory = struct ExternalMemoryTag*;
+using Semaphore = struct SemaphoreTag*;
 using Allocation = u64;
 
 constexpr Result kOutOfMemory = 2;
@@ -82,6 +84,36 @@ struct StreamOp {
   u64 padding[2] = {};
 };
 
+// Another API's memory or semaphore. The driver owns the descriptor once it has accepted it.
+struct MemoryImport {
+  static constexpr unsigned kDedicated = 1;
+  int type = 1;  // an opaque descriptor
+  alignas(8) int fd;
+  u64 other_handles = 0;
+  u64 bytes;
+  unsigned flags;
+  unsigned reserved[16] = {};
+};
+
+struct MemoryRange {
+  u64 offset = 0, bytes;
+  unsigned reserved[17] = {};
+};
+
+struct SemaphoreImport {
+  static constexpr int kBinary = 1, kTimeline = 9;
+  int type;
+  alignas(8) int fd;
+  u64 other_handles = 0;
+  unsigned reserved[17] = {};
+};
+
+// Of a wait or a signal.
+struct SemaphoreValue {
+  u64 value;
+  u64 reserved[17] = {};
+};
+
 // name here, symbol, parameters. Device addresses are pointers, which is how the ABI passes them anyway.
 #define PYSHMEM_CUDA_CALLS(X)                                                                          \
   X(error_name, cuGetErrorName, (Result, const char**))                                                \
@@ -136,6 +168,15 @@ struct StreamOp {
   X(set_node_attribute, cuGraphKernelNodeSetAttribute, (GraphNode, int, const DeviceUpdatable*))       \
   X(get_node_attribute, cuGraphKernelNodeGetAttribute, (GraphNode, int, DeviceUpdatable*))             \
   X(launch_graph, cuGraphLaunch, (GraphExec, Stream))                                                  \
+  X(retain_memory, cuMemRetainAllocationHandle, (Allocation*, void*))                                  \
+  X(uuid, cuDeviceGetUuid_v2, (char*, int))                                                            \
+  X(import_external, cuImportExternalMemory, (ExternalMemory*, const MemoryImport*))                   \
+  X(map_external, cuExternalMemoryGetMappedBuffer, (char**, ExternalMemory, const MemoryRange*))       \
+  X(destroy_external, cuDestroyExternalMemory, (ExternalMemory))                                       \
+  X(import_semaphore, cuImportExternalSemaphore, (Semaphore*, const SemaphoreImport*))                 \
+  X(wait_each, cuWaitExternalSemaphoresAsync, (const Semaphore*, SemaphoreValue*, u32, Stream))        \
+  X(signal_each, cuSignalExternalSemaphoresAsync, (const Semaphore*, SemaphoreValue*, u32, Stream))    \
+  X(destroy_semaphore, cuDestroyExternalSemaphore, (Semaphore))                                        \
   X(parameter_info, cuFuncGetParamInfo, (Function, size_t, size_t*, size_t*))                          \
   X(launch, cuLaunchKernel,                                                                            \
     (Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream, void**,   \

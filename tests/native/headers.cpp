@@ -265,6 +265,29 @@ SAME_VALUE(StreamOp::kWrite64, CU_STREAM_MEM_OP_WRITE_VALUE_64);
 SAME_VALUE(StreamOp{}.flags, CU_STREAM_WAIT_VALUE_GEQ);
 SAME_VALUE(StreamOp{}.flags, CU_STREAM_WRITE_VALUE_DEFAULT);
 
+SAME_VALUE(sizeof(MemoryImport), sizeof(CUDA_EXTERNAL_MEMORY_HANDLE_DESC));
+SAME_FIELD(MemoryImport, type, CUDA_EXTERNAL_MEMORY_HANDLE_DESC, type);
+SAME_FIELD(MemoryImport, fd, CUDA_EXTERNAL_MEMORY_HANDLE_DESC, handle.fd);
+SAME_FIELD(MemoryImport, bytes, CUDA_EXTERNAL_MEMORY_HANDLE_DESC, size);
+SAME_FIELD(MemoryImport, flags, CUDA_EXTERNAL_MEMORY_HANDLE_DESC, flags);
+SAME_VALUE(MemoryImport{}.type, CU_EXTERNAL_MEMORY_HANDLE_TYPE_OPAQUE_FD);
+SAME_VALUE(MemoryImport::kDedicated, CUDA_EXTERNAL_MEMORY_DEDICATED);
+
+SAME_VALUE(sizeof(MemoryRange), sizeof(CUDA_EXTERNAL_MEMORY_BUFFER_DESC));
+SAME_FIELD(MemoryRange, offset, CUDA_EXTERNAL_MEMORY_BUFFER_DESC, offset);
+SAME_FIELD(MemoryRange, bytes, CUDA_EXTERNAL_MEMORY_BUFFER_DESC, size);
+
+SAME_VALUE(sizeof(SemaphoreImport), sizeof(CUDA_EXTERNAL_SEMAPHORE_HANDLE_DESC));
+SAME_FIELD(SemaphoreImport, type, CUDA_EXTERNAL_SEMAPHORE_HANDLE_DESC, type);
+SAME_FIELD(SemaphoreImport, fd, CUDA_EXTERNAL_SEMAPHORE_HANDLE_DESC, handle.fd);
+SAME_VALUE(SemaphoreImport::kBinary, CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_OPAQUE_FD);
+SAME_VALUE(SemaphoreImport::kTimeline, CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_TIMELINE_SEMAPHORE_FD);
+
+SAME_VALUE(sizeof(SemaphoreValue), sizeof(CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS));
+SAME_VALUE(sizeof(SemaphoreValue), sizeof(CUDA_EXTERNAL_SEMAPHORE_SIGNAL_PARAMS));
+SAME_FIELD(SemaphoreValue, value, CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS, params.fence.value);
+SAME_FIELD(SemaphoreValue, value, CUDA_EXTERNAL_SEMAPHORE_SIGNAL_PARAMS, params.fence.value);
+
 // The sizes of a function's result and parameters. With another count, the arrays do not even compare.
 template <class Signature>
 constexpr int kSizes = 0;

@@ -14,15 +14,20 @@ class FirstFit(RuleBasedStateMachine):
     def begin(self, start):
         self.start, self.allocator, self.blocks = start, Allocator(start), []
 
-    def lowest_fit(self, size, align):
+    def lowest_fit(self, size, align, edges=()):
         used = {byte for offset, length in self.blocks for byte in range(offset, offset + length)}
         offsets = (offset for offset in itertools.count(self.start) if offset % align == 0)
+        offsets = (offset for offset in offsets if not any(offset < edge < offset + size for edge in edges))
         return next(offset for offset in offsets if used.isdisjoint(range(offset, offset + size)))
 
-    @rule(size=st.integers(1, 24), align=st.sampled_from([1, 2, 4, 8, 32]))
-    def allocate(self, size, align):
-        offset = self.allocator.find(size, align)
-        assert offset == self.lowest_fit(size, align)
+    @rule(
+        size=st.integers(1, 24),
+        align=st.sampled_from([1, 2, 4, 8, 32]),
+        edges=st.lists(st.integers(0, 150), max_size=6).map(sorted),
+    )
+    def allocate(self, size, align, edges):
+        offset = self.allocator.find(size, align, edges)
+        assert offset == self.lowest_fit(size, align, edges)
         self.allocator.take(offset, size)
         self.blocks.append((offset, size))
 
@@ -35,6 +40,10 @@ class FirstFit(RuleBasedStateMachine):
     def finding_takes_nothing_and_misses_no_hole(self):
         for size in (1, 1, 7, 40):
             assert self.allocator.find(size, 1) == self.lowest_fit(size, 1)
+
+    @invariant()
+    def the_rest_is_free(self):
+        assert self.allocator.free_below(10**6) == 10**6 - self.start - sum(size for _, size in self.blocks)
 
     def teardown(self):
         if hasattr(self, "allocator"):

@@ -1,0 +1,62 @@
+// Memory and semaphores that are shared with another API, by opaque descriptors.
+#pragma once
+
+#include <unistd.h>
+
+#include "device.h"
+
+namespace pyshmem::core::cuda {
+
+// Our own copy of a descriptor, so that the caller's stays the caller's whatever the driver does.
+class Duplicate {
+ public:
+  explicit Duplicate(int original);
+  Duplicate(const Duplicate&) = delete;
+  ~Duplicate() {
+    if (fd_ >= 0) close(fd_);
+  }
+
+  int fd() const { return fd_; }
+  void disown() { fd_ = -1; }
+
+ private:
+  int fd_;
+};
+
+// Mapped whole. Destroying it waits for the GPU.
+class ImportedMemory {
+ public:
+  ImportedMemory(std::shared_ptr<Device> device, int fd, u64 bytes, bool dedicated);
+  ImportedMemory(const ImportedMemory&) = delete;
+  ~ImportedMemory();
+
+  char* address() const { return address_; }
+
+ private:
+  const std::shared_ptr<Device> device_;
+  ExternalMemory memory_;
+  char* address_;
+};
+
+// In the context that is current when it is made. No stream may be using it when it is destroyed.
+class ImportedSemaphore {
+ public:
+  ImportedSemaphore(int fd, bool timeline);
+  ImportedSemaphore(const ImportedSemaphore&) = delete;
+  ~ImportedSemaphore() { destroy_semaphore.unchecked(semaphore_); }
+
+  // A binary one ignores the value.
+  void wait(u64 value, Stream stream) const;
+  void signal(u64 value, Stream stream) const;
+
+  const Duplicate source;  // from which another context can import it
+  const bool timeline;
+
+ private:
+  Semaphore semaphore_;
+};
+
+// A descriptor, the caller's to close, of the whole allocation that is mapped at this address.
+int export_allocation(const Device& device, char* address);
+
+}  // namespace pyshmem::core::cuda

@@ -1,0 +1,76 @@
+"""What both kinds of import share: the checks on their origin, and a release that waits for the GPU."""
+
+import operator
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from .. import _gpu, _job
+from .._heap import GPU_PATIENCE_NS
+
+
+def device_uuid() -> bytes:
+    """The 16 bytes that identify this PE's GPU, as `VkPhysicalDeviceIDProperties.deviceUUID` does."""
+    _gpu.current()
+    return _job.current().runtime.gpu_uuid()
+
+
+def integer(name: str, value: Any, low: int, high: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
+    if not low <= number <= high:
+        raise ValueError(f"{name} is {number}; it must be from {low} to {high}")
+    return number
+
+
+def check_origin(fd: int, uuid: bytes | None) -> int:
+    """Returns the descriptor as an int."""
+    fd = integer("fd", fd, 0, 2**31 - 1)
+    try:
+        os.fstat(fd)  # before the GPU starts, which opens files and could take that number
+    except OSError:
+        raise ValueError(f"descriptor {fd} is not open") from None
+    theirs = None if uuid is None else memoryview(uuid).tobytes()
+    ours = device_uuid()
+    if theirs is not None and theirs != ours:
+        raise ValueError(f"descriptor {fd} is from device {theirs.hex()}, but this PE's GPU is {ours.hex()}")
+    return fd
+
+
+class Imports:
+    """A job's imports. The collector releases none, since that can wait for a kernel or spoil a capture."""
+
+    def __init__(self, job: _job.Job) -> None:
+        self.runtime = job.runtime
+        self.captured: set[object] = set()  # users that a graph may need for as long as the job runs
+        self._releases: dict[weakref.ref[Any], Callable[[], object]] = {}
+
+    @staticmethod
+    def current() -> "Imports":
+        job = _job.current()
+        imports: Imports = job.cache.setdefault(Imports, Imports(job))
+        return imports
+
+    def hold(self, user: object, release: Callable[[], object]) -> None:
+        """Keeps `release` for a sweep after `user` has gone."""
+        self._releases[weakref.ref(user)] = release
+
+    def sweep(self) -> None:
+        """Releases what has lost its user, unless the GPU is busy and so may yet touch it."""
+        import cupy
+
+        unused = [user for user in list(self._releases) if user() is None]
+        if not unused or self.runtime.reported or cupy.cuda.get_current_stream().is_capturing():
+            return
+        if self.runtime.gpu_idle(GPU_PATIENCE_NS):
+            for user in unused:
+                if release := self._releases.pop(user, None):
+                    release()
+
+
+def sweep() -> None:
+    if (job := _job.running()) and Imports in job.cache:
+        job.cache[Imports].sweep()

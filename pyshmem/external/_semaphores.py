@@ -1,0 +1,86 @@
+"""Vulkan's semaphores on CUDA streams."""
+
+import functools
+import weakref
+from typing import Any, Literal, Self
+
+from .._operands import stream_pointer
+from ._imports import Imports, check_origin, integer, sweep
+
+Kind = Literal["binary", "timeline"]
+
+
+class _Lease:
+    """The driver keeps a semaphore for as long as this lives."""
+
+    def __init__(self, imports: Imports, key: int) -> None:
+        self.imports, self.key = weakref.ref(imports), key
+        imports.hold(self, functools.partial(imports.runtime.destroy_semaphore, key))
+
+
+class Semaphore:
+    """The result of `import_semaphore`. It stays open until `close` or finalize.
+
+    `wait` and `signal` return at once, and a CUDA graph can capture them. `value` is a timeline's, and None
+    for a binary semaphore. `stream` is CuPy's current one by default.
+    """
+
+    def __init__(self, lease: _Lease, kind: Kind) -> None:
+        self.kind = kind
+        self._lease: _Lease | None = lease
+
+    def wait(self, value: int | None = None, *, stream: Any = None) -> None:
+        """Holds the stream's later work back. If that outlasts the job's timeout, the job fails."""
+        imports, lease, value = self._check(value)
+        if imports.runtime.wait_semaphore(lease.key, value, _pointer(stream)):
+            imports.captured.add(lease)
+
+    def signal(self, value: int | None = None, *, stream: Any = None) -> None:
+        """Signals once the stream's earlier work is done. A timeline's values must increase."""
+        imports, lease, value = self._check(value)
+        if imports.runtime.signal_semaphore(lease.key, value, _pointer(stream)):
+            imports.captured.add(lease)
+
+    def close(self) -> None:
+        """Refuses further calls. Those already enqueued or captured still take effect."""
+        self._lease = None
+        sweep()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check(self, value: int | None) -> tuple[Imports, _Lease, int]:
+        """Raises what `wait` and `signal` would for this value, and enqueues nothing."""
+        lease = self._lease
+        if lease is None or (imports := lease.imports()) is None:
+            raise ValueError("the semaphore is closed")
+        if self.kind == "binary" and value is not None:
+            raise ValueError(f"a binary semaphore takes no value, but was given {value!r}")
+        if self.kind == "timeline" and value is None:
+            raise ValueError("a timeline semaphore needs a value")
+        imports.runtime.check()
+        return imports, lease, 0 if value is None else integer("value", value, 0, 2**64 - 1)
+
+
+def _pointer(stream: Any) -> int:
+    if stream is not None:
+        return stream_pointer(stream)
+    import cupy
+
+    return int(cupy.cuda.get_current_stream().ptr)
+
+
+def import_semaphore(fd: int, kind: Kind, *, uuid: bytes | None = None) -> Semaphore:
+    """The `VkSemaphore` behind an opaque descriptor, which stays the caller's to close.
+
+    `uuid`, if given, is that of the Vulkan device, which must be this PE's GPU.
+    """
+    if kind not in ("binary", "timeline"):
+        raise ValueError(f"kind is {kind!r}; it must be 'binary' or 'timeline'")
+    fd = check_origin(fd, uuid)
+    imports = Imports.current()
+    imports.sweep()
+    return Semaphore(_Lease(imports, imports.runtime.import_semaphore(fd, kind == "timeline")), kind)
