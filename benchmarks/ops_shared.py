@@ -20,35 +20,41 @@ TARGET = 1 / 1.15
 TOKENS, HEADS = 16384, 16
 CONVS = [((1, 64, 2048, 2048), 64), ((1, 256, 512, 512), 256), ((1, 32, 192, 192, 192), 32)]
 
-Operation = Callable[..., ops.ShardedArray]
+Operation = partial[ops.ShardedArray]
 
 
 def compare(
     name: str, operation: Operation, inputs: list[Any], axis: int, alone: shmem.Team, rounds: int
-) -> Case:
+) -> Iterator[Case]:
     """Every PE has the whole of `inputs`, and checks its part of the result against that of a lone PE."""
     split, whole = [ops.shard(a, axis) for a in inputs], [ops.from_local(a, axis, team=alone) for a in inputs]
     result, reference = operation(*split), operation(*whole)
     expected = reference.local[(slice(None),) * axis + (slice(*result.bounds[WORLD.rank : WORLD.rank + 2]),)]
     expected = expected.astype(np.float32)
+    commands = shmem.CommandBuffer(device="cuda")
+    commands.call(operation.func, *split, **operation.keywords, out=result)
+    commands.end()
 
-    def repeat(operands: list[ops.ShardedArray], out: ops.ShardedArray, rounds: int) -> None:
+    def repeat(step: Callable[[], object], rounds: int) -> None:
         for _ in range(rounds):
-            operation(*operands, out=out)
+            step()
         shmem.quiet()
 
-    def ours() -> float:
+    def ours(step: Callable[[], object]) -> float:
         result.local[...] = 0
         shmem.quiet()
-        seconds = harness.slowest(partial(repeat, split, result, rounds))
+        seconds = harness.slowest(partial(repeat, step, rounds))
         error = abs(result.local.astype(np.float32) - expected).max() / abs(expected).max()
         check(error < 2**-7, f"{name} is off by {error}")
         return seconds / rounds * 1e6
 
     def one_pe() -> float:
-        return harness.slowest(partial(repeat, whole, reference, 0 if WORLD.rank else rounds)) / rounds * 1e6
+        step = partial(operation, *whole, out=reference)
+        return harness.slowest(partial(repeat, step, 0 if WORLD.rank else rounds)) / rounds * 1e6
 
-    return Case(f"{WORLD.size} PEs on one GPU: {name}", "us", ours, {"1 PE": one_pe}, TARGET, repeats=5)
+    for how, step in (("", partial(operation, *split, out=result)), (", replayed", commands.submit)):
+        label = f"{WORLD.size} PEs on one GPU: {name}{how}"
+        yield Case(label, "us", partial(ours, step), {"1 PE": one_pe}, TARGET, repeats=5)
 
 
 def random(shape: tuple[int, ...], dtype: Any, seed: int) -> Any:
@@ -74,7 +80,7 @@ def attention(options: Options) -> Iterator[Case]:
     ]
     for width, mask, keywords in masks:
         inputs = [random((TOKENS, HEADS, width), ml_dtypes.bfloat16, seed) for seed in range(3)]
-        yield compare(
+        yield from compare(
             f"attention {width}, {mask}", partial(ops.attention, **keywords), inputs, 0, alone, rounds
         )
 
@@ -89,7 +95,9 @@ def conv(options: Options) -> Iterator[Case]:
                 for s in (shape, (filters, shape[1], *[3] * rank))
             )
             operation = partial(ops.conv, weight=weight, pads=[1] * 2 * rank)
-            yield compare(f"conv {filters} x {shape[2]}^{rank}, {order}", operation, [x], 2, alone, rounds)
+            yield from compare(
+                f"conv {filters} x {shape[2]}^{rank}, {order}", operation, [x], 2, alone, rounds
+            )
 
 
 if __name__ == "__main__":
