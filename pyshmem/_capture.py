@@ -64,15 +64,26 @@ def keep(owner: T) -> T:
     return owner
 
 
+def new_pool() -> Any:
+    """For a graph's temporaries. A plain pool would free the dropped ones when the GPU runs out of memory."""
+    import cupy
+
+    blocks = []
+
+    def allocate(size: int) -> Any:
+        blocks.append(block := cupy.cuda.Memory(size))
+        return cupy.cuda.MemoryPointer(block, 0)
+
+    return cupy.cuda.MemoryPool(allocate)
+
+
 def keeping() -> contextlib.AbstractContextManager[None]:
     """Within this, CuPy allocates on this thread from a pool that is kept. Stages then share their memory."""
     import cupy
 
     if custody():
         return contextlib.nullcontext()
-    scope: contextlib.AbstractContextManager[None] = cupy.cuda.using_allocator(
-        keep(cupy.cuda.MemoryPool()).malloc
-    )
+    scope: contextlib.AbstractContextManager[None] = cupy.cuda.using_allocator(keep(new_pool()).malloc)
     return scope
 
 

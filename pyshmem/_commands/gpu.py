@@ -28,7 +28,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self._device = cupy.cuda.Device(_gpu.current().ordinal)
-        self._pool = cupy.cuda.MemoryPool()  # Submissions never overlap, so all graphs share it.
+        self._pool = _capture.new_pool()  # Submissions never overlap, so all graphs share it.
         with self._device:
             self._stream = cupy.cuda.Stream(non_blocking=True)
 

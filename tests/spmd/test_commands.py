@@ -356,6 +356,19 @@ def test_a_kernels_exception_reaches_whoever_waits():
 
 
 @pytest.mark.gpu
+def test_a_graphs_temporaries_outlast_a_lack_of_memory():
+    import cupy
+
+    from pyshmem import _capture
+
+    pool = _capture.new_pool()
+    address = pool.malloc(4 << 20).ptr
+    with pytest.raises(MemoryError):
+        pool.malloc(1 << 50)
+    assert cupy.cuda.runtime.pointerGetAttributes(address).devicePointer == address
+
+
+@pytest.mark.gpu
 def test_mistakes_that_only_the_gpu_allows():
     import cupy
 
