@@ -3,11 +3,12 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from . import _core
+from ._backlog import Backlog
 from ._errors import Error, MismatchError, SharedFailure
 from ._gather import gather
 from ._heap import SymmetricHeap
@@ -31,8 +32,11 @@ class Job:
     lock: threading.Lock = field(default_factory=threading.Lock)  # for taking a team's slot
     cache: dict[Any, Any] = field(default_factory=dict)  # the higher layers' state, dropped at finalize
     queue_pairs: set[_core.QueuePair] = field(default_factory=set)  # the user's open ones
-    pending: set[Callable[[], None]] = field(default_factory=set)  # waits for work that a thread of ours does
     losses: int = 0  # counts what was freed or destroyed, so that recorded commands know when to look again
+    backlog: Backlog = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.backlog = Backlog(self.runtime)
 
     @property
     def settings(self) -> Settings:
@@ -49,8 +53,7 @@ class Job:
 
     def quiet_all(self) -> None:
         """Completes the work of every context and queue pair."""
-        for wait in list(self.pending):
-            wait()
+        self.backlog.wait()
         for queue_pair in list(self.queue_pairs):
             queue_pair.quiet()
         self.runtime.quiet_host()

@@ -111,6 +111,7 @@ def _close(job: _job.Job) -> None:
         queue_pair.close()
     _job.activate(None)
     job.cache.clear()
+    job.backlog.clear()
     _teams.stop()
     job.mesh.close()
     job.relay.close()

@@ -101,6 +101,8 @@ class Team:
             raise ValueError(f"{self._name} cannot be destroyed")
         if self:
             member = self._member()
+            if not _job.current().runtime.reported:
+                _job.current().backlog.wait(member.slot)
             while member.workspaces and not _job.current().runtime.reported:
                 member.workspaces.popitem()[1].close()
             member.handle.destroy()

@@ -30,15 +30,19 @@ void launch(Runtime& runtime, const char* name, Team& team, const CollectiveCall
   if (!captured || !last) runtime.team_streams[team.slot] = current;
 }
 
+bool on_gpu(const Runtime& runtime, nb::handle target, nb::handle source) {
+  static const nb::handle runs_on_gpu = helper("_operands", "runs_on_gpu");
+  return runtime.job.gpu && nb::cast<bool>(runs_on_gpu(target, source));
+}
+
 // Tells the other members, who are in the call or on their way, that this PE will not make it. If none
 // will, the job goes on.
 void withdraw(Runtime& runtime, const char* name, Team& team, nb::handle target, nb::handle source) {
-  static const nb::handle runs_on_gpu = helper("_operands", "runs_on_gpu");
   const std::string description = text(name, "() with a bad argument");
   const CollectiveCall nothing(Collective::Nothing, Signature(description));
   try {
-    if (runtime.job.gpu && nb::cast<bool>(runs_on_gpu(target, source)))
-      return launch(runtime, name, team, nothing, false);
+    if (on_gpu(runtime, target, source)) return launch(runtime, name, team, nothing, false);
+    runtime.follow_backlog(team);
     runtime.run(name, [&](Call& call) { team.run(call, nothing); });
   } catch (const Error& error) {
     if (error.kind != ErrorKind::Mismatch) throw;  // The caller has a better explanation.
@@ -79,6 +83,8 @@ nb::object collective(const char* name, Collective kind, const Signature& signat
   const auto parsed = parse_collective(runtime->job, name, passed, parse);
   const CollectiveArguments& given = parsed.first;
   const Chosen<Team>& team = parsed.second;
+  // Preparing may copy the source, which a submitted command has yet to write.
+  if (runtime->backlog && !on_gpu(*runtime, given.target, given.source)) runtime->follow_backlog(*team);
   const PreparedCollective prepared = [&] {
     try {
       return PreparedCollective(runtime->job, *team, name, kind, signature, given);
@@ -210,6 +216,7 @@ void define_variant(nb::module_& module) {
 
 nb::object meet(Runtime& runtime, const char* name, Team& team) {
   static constexpr Signature kSync{"sync()"};
+  runtime.follow_backlog(team);
   runtime.run(name, [&](Call& call) { team.agree(call, kSync); });
   return nb::none();
 }

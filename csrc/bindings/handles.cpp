@@ -56,6 +56,7 @@ void destroy_team(const Handle<Team>& handle) {
 u64 agree(const Handle<Team>& handle, const std::string& description, u64 votes) {
   const Current runtime = Current::healthy();
   const auto team = alive(handle, "team");
+  runtime->follow_backlog(*team);
   runtime->run(description.c_str(),
                [&](Call& call) { votes = team->agree(call, Signature(description), votes); });
   return votes;

@@ -57,6 +57,14 @@ class Runtime {
   nb::object stream_getter;  // returns CuPy's current stream
   // By slot, the stream that took each team's last collective, which one on another must follow.
   std::array<nb::object, kMaxTeams> team_streams;
+  // While threads have command buffers left to run: takes a team's slot, and waits for those that use it.
+  nb::object backlog;
+
+  // Keeps a collective on the host behind those that were submitted before it.
+  void follow_backlog(const Team& team) {
+    if (backlog) [[unlikely]]
+      nb::borrow(backlog)(team.slot);
+  }
 
   template <class F>
   void run(const char* name, F f, Progress* progress = nullptr) {

@@ -34,6 +34,7 @@ void start_gpu(Runtime& self, const DeviceRef& device, const HeapRef& heap, GpuR
 
 u64 agree(Runtime& self, const std::string& description, u64 votes) {
   self.job.health.check();
+  self.follow_backlog(self.job.world);
   self.run(description.c_str(),
            [&](Call& call) { votes = self.job.world.agree(call, Signature(description), votes); });
   return votes;
@@ -95,6 +96,10 @@ void bind_runtime(nb::class_<Runtime>& runtime) {
              return nb::bytes(&handle, sizeof handle);
            })
       .def("agree", agree)
+      .def(
+          "set_backlog",
+          [](Runtime& self, nb::object wait) { self.backlog = wait.is_none() ? nb::object() : wait; },
+          nb::arg().none())
       .def("synchronize",
            [](Runtime& self, const std::string& name) {
              self.run_on_stream(name.c_str(), [](Call& call, StreamPath& path, cuda::Stream stream) {

@@ -159,6 +159,7 @@ nb::object barrier_all(const Passed& passed) {
     runtime->quiet_users_rings("barrier_all");
     enqueue(*runtime, "barrier_all", runtime->job.context, on, &StreamPath::enqueue_barrier);
   } else {
+    runtime->follow_backlog(runtime->job.world);
     runtime->quiet_all("barrier_all", [&](Call& call) { runtime->job.world.agree(call, kBarrier); });
   }
   return nb::none();

@@ -1,6 +1,7 @@
 """Recording: each command is checked when it is given, and noted only if it is sound."""
 
 import contextlib
+import copy
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
@@ -10,6 +11,8 @@ import numpy
 
 from .. import _core, _job
 from .._arrays import resolve_device
+from .._operands import require_array
+from .._staging import HOST, dense_copy
 from .._teams import TEAM_WORLD
 from . import advice, collectives, launches
 from .cpu import HostProgram
@@ -111,6 +114,8 @@ class CommandBuffer:
         if not isinstance(args, (tuple, list)):
             raise TypeError(f"args must be a tuple, not {type(args).__name__}")
         block, shared_mem = launches.block_of(block), operator.index(shared_mem)
+        if shared_mem < 0:
+            raise ValueError(f"shared_mem is {shared_mem}; it cannot be negative")
         args = tuple(self._argument(index, argument) for index, argument in enumerate(args))
         if self.device == "cpu":
             launches.check_callable(kernel)
@@ -142,25 +147,28 @@ class CommandBuffer:
     def put(self, target: Any, source: Any, pe: int, size: int | None = None) -> None:
         """`pyshmem.put`. The data has arrived before the next command takes effect."""
         target = self._array(target, "target")
-        self._record("put", target, self._operands.source(source, target), pe, size, check=_core.checks.put)
+        self._record(
+            "put", target, self._operands.source(source, target), *_numbers(pe, size), check=_core.checks.put
+        )
 
     def get(self, target: Any, source: Any, pe: int, size: int | None = None) -> None:
         """`pyshmem.get`."""
         target, source = self._array(target, "target"), self._array(source, "source")
-        self._record("get", target, source, pe, size, check=_core.checks.get)
+        self._record("get", target, source, *_numbers(pe, size), check=_core.checks.get)
 
     def put_signal(
         self, target: Any, source: Any, pe: int, signal: Any, value: int, sigop: Any, size: int | None = None
     ) -> None:
         """`pyshmem.put_signal`."""
         target, signal = self._array(target, "target"), self._array(signal, "signal")
-        arguments = target, self._operands.source(source, target), pe, signal, _number(value), sigop, size
+        pe, value, size = _numbers(pe, value, size)
+        arguments = target, self._operands.source(source, target), pe, signal, value, sigop, size
         self._record("put_signal", *arguments, check=_core.checks.put_signal)
 
     def wait_until(self, ivar: Any, cmp: Any, value: float) -> None:
         """`pyshmem.wait_until`: later commands wait until `ivar cmp value` holds on this PE."""
         self._record(
-            "wait_until", self._array(ivar, "variable"), cmp, _number(value), check=_core.checks.wait_until
+            "wait_until", self._array(ivar, "variable"), cmp, *_numbers(value), check=_core.checks.wait_until
         )
 
     def collective(self, name: str, /, *args: Any, **keywords: Any) -> None:
@@ -279,6 +287,7 @@ class CommandBuffer:
     def close(self) -> None:
         """Lets go of the graph and the arrays, once submissions have ended. Dropping the buffer does too."""
         self._closed, self._program, self._commands, self._operands.slots = True, None, [], []
+        self._semaphores = []
         self.__dict__.pop("_recorder", None)
 
     def __enter__(self) -> Self:
@@ -340,6 +349,9 @@ def _event(event: Any) -> Event:
     return event
 
 
-def _number(value: Any) -> Any:
-    """An array would be read at each submit on one device, and only once on the other."""
-    return value.copy() if isinstance(value, numpy.ndarray) else value
+def _numbers(*values: Any) -> list[Any]:
+    """As they are now. An array would be read at each submit on the CPU, and spoil the capture on the GPU."""
+    return [
+        dense_copy(require_array(value, "number"), HOST) if is_array(value) else copy.deepcopy(value)
+        for value in values
+    ]

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy
+from numpy.lib.array_utils import byte_bounds
 
 from .. import _core, _strided
+from .._operands import address_of, on_gpu
 from .._teams import TEAM_WORLD, Team, require_team
-from .operands import Operands, check_writable, is_array
-from .slots import is_sharded, part_of, substitute
+from .operands import Operands, check_writable, is_array, is_dense
+from .slots import is_sharded, leaves, part_of, substitute
 
 _REDUCTIONS = [f"{op}_reduce" for op in ("sum", "prod", "min", "max", "and", "or", "xor")]
 _COMPILED = ["broadcast", "collect", "fcollect", "alltoall", "reduce", "reduce_scatter", *_REDUCTIONS]
@@ -61,37 +63,42 @@ def rehearsed(
 
     if is_sharded(owner := getattr(function, "__self__", None)):
         function, args = function.__func__, (owner, *args)
+    elif is_array(owner):  # so that it is checked like any operand
+        function, args = getattr(type(owner), function.__name__), (owner, *args)
     named = {**{f"argument {index}": arg for index, arg in enumerate(args)}, **keywords}
-    is_ours = getattr(function, "__module__", "").startswith("pyshmem.ops")
 
     def checked() -> dict[str, Any]:
         if not callable(function) or keywords.get("out") is None:
             raise TypeError("call takes an operation and its `out=`, since a replay returns nothing")
+        if _is_ours(function) and keywords.get("return_lse"):
+            raise ValueError("a replay returns nothing, so call cannot take return_lse")
         taken = {name: _frozen(operands, name, value) for name, value in named.items()}
         likes = list(substitute(taken).values())
         check_call(function, tuple(likes[: len(args)]), dict(zip(keywords, likes[len(args) :], strict=True)))
         return taken
 
-    if is_ours:
+    if _is_ours(function):
         with collective(function.__name__, **substitute(named)):  # The others hear if this PE refuses.
             named = checked()
     else:
         named = checked()
     args, keywords = tuple(named.values())[: len(args)], {name: named[name] for name in keywords}
     out = substitute(keywords["out"])
-    spare = numpy.empty_like(part_of(out))  # CuPy's arrays answer for themselves.
-    function(
-        *substitute(args),
-        **substitute(keywords) | {"out": out.with_local(spare) if is_sharded(out) else spare},
-    )
+    function(*substitute(args), **substitute(keywords) | {"out": _spare(out)})
     return function, args, keywords
 
 
 def check_call(function: Any, args: tuple[Any, ...], keywords: dict[str, Any], *rest: object) -> None:
     """What a rehearsal cannot find, because it depends on which array the output is."""
-    out = part_of(keywords["out"])
-    check_writable(out)
-    if getattr(function, "__module__", "").startswith("pyshmem.ops"):
+    outs = [part_of(out) for out in leaves(keywords["out"])]
+    for out in outs:
+        if not is_array(out):
+            raise TypeError(f"out must be an array, not {type(out).__name__}")
+        check_writable(out)
+    if _is_ours(function):
+        if type(keywords["out"]) is tuple:
+            raise TypeError(f"{function.__name__} takes one array as out, not several")
+        (out,) = outs
         inputs = (*args, *(value for name, value in keywords.items() if name != "out"))
         overlaps = functools.partial(numpy.may_share_memory, out)
         if any(part_of(x) is out or overlaps(part_of(x)) for x in inputs if is_array(x)):
@@ -101,4 +108,24 @@ def check_call(function: Any, args: tuple[Any, ...], keywords: dict[str, Any], *
 def _frozen(operands: Operands, name: str, value: Any) -> Any:
     if is_array(value):
         return operands.any_array(value, f"operand '{name}'")
-    return tuple(value) if isinstance(value, list) else value
+    if type(value) in (tuple, list):
+        return tuple(_frozen(operands, name, item) for item in value)
+    return value
+
+
+def _is_ours(function: Any) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith("pyshmem.ops")
+
+
+def _spare(out: Any) -> Any:
+    """On the host it has the same gaps, which an operation may refuse. On the GPU, a capture finds that."""
+    if type(out) is tuple:
+        return tuple(map(_spare, out))
+    if is_sharded(out):
+        return out.with_local(numpy.empty_like(out.local))
+    if on_gpu(out) or is_dense(out):
+        return numpy.empty_like(out)  # CuPy's arrays answer for themselves.
+    low, high = byte_bounds(out)
+    return numpy.ndarray(
+        out.shape, out.dtype, numpy.empty(high - low, "u1"), address_of(out) - low, out.strides
+    )

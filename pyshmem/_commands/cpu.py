@@ -10,7 +10,7 @@ import numpy
 
 from .. import _core, _job, _nvtx
 from .._operands import Array
-from .._teams import Team
+from .._teams import TEAM_WORLD, Team
 from . import advice
 from .collectives import MOVING
 from .events import Event
@@ -33,7 +33,8 @@ class Encoder:
         self.groups: list[str] = []  # the open ones
 
     def fill(self, target: Array, pattern: bytes) -> None:
-        target.reshape(-1, order="A").view(f"u{len(pattern)}").fill(int.from_bytes(pattern, "little"))
+        raw = numpy.asarray(target).reshape(-1, order="A").view("u1")  # A pattern may straddle elements.
+        raw.view(f"u{len(pattern)}").fill(int.from_bytes(pattern, "little"))
 
     def copy(self, target: Array, source: Array) -> None:
         # NumPy takes overlapping 1-D arrays to have equal strides.
@@ -79,12 +80,12 @@ class _Run(Submission):
         self._left = collections.deque(commands)
         self._groups: list[str] = []
         self._deferred: Future[None] | None = None
-        self._pending = _job.current().pending
+        self._backlog = _job.current().backlog
 
     def wait(self) -> None:
         if self._deferred:
             error = self._deferred.exception()  # Its waits have the job's timeout.
-            self._pending.discard(self.wait)
+            self._backlog.discard(self.wait)
             if error:
                 raise error
 
@@ -109,29 +110,32 @@ class _Run(Submission):
             while encoder.groups:
                 encoder.end_group()
 
-    def defer(self, earlier: "_Run") -> None:
+    def defer(self, earlier: "_Run", teams: frozenset[int]) -> None:
         """Leaves the rest to a thread. If the `earlier` run has yet to end, this one shares its fate."""
-        before = None if earlier.done() else earlier._deferred
+        before = None if earlier.done() else earlier
         future = self._deferred = Future[None]()
-        self._pending.add(self.wait)
 
         def finish() -> None:
             try:
                 if before:
-                    before.result()
+                    before.wait()
                 self.advance(patient=True)
             except BaseException as error:
                 future.set_exception(error)  # It stays pending, so that finalize raises it if nobody waits.
             else:
-                self._pending.discard(self.wait)
                 future.set_result(None)
+                self._backlog.discard(self.wait)
 
-        threading.Thread(target=finish, name="pyshmem command buffer", daemon=True).start()
+        thread = threading.Thread(target=finish, name="pyshmem command buffer", daemon=True)
+        self._backlog.add(self.wait, teams, thread)
+        thread.start()
 
 
 class HostProgram(Program):
     def __init__(self, commands: list[Command]) -> None:
         self._commands, self._last = commands, _Run(())
+        self._backlog = _job.current().backlog
+        self._teams = frozenset(team._member().slot for command in commands for team in _teams_of(command))
 
     def submit(
         self, stream: Any, bound: Bound, wait: Sequence[Hurdle], signal: Sequence[Hurdle]
@@ -146,7 +150,15 @@ class HostProgram(Program):
                 *(("store_event", (event, 1)) for event in signal),
             ]
         )
-        if not (self._last.done() and run.advance(patient=False)):
-            run.defer(self._last)
+        behind = not self._last.done() or self._backlog.uses_any(self._teams)
+        if behind or not run.advance(patient=False):
+            run.defer(self._last, self._teams)
         self._last = run
         return run
+
+
+def _teams_of(command: Command) -> list[Team]:
+    if command.method == "barrier_all":
+        return [TEAM_WORLD]
+    collective = command.method in ("sync", "collective", "call")
+    return [team for team in command.arguments if collective and isinstance(team, Team)]

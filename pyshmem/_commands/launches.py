@@ -71,5 +71,5 @@ def check_kernel(kernel: Any, block: Extents, args: tuple[Any, ...], shared_mem:
             )
     if math.prod(block) > (most := kernel.max_threads_per_block):
         raise ValueError(f"block {block} has more than the {most} threads that {kernel.name} can run with")
-    if not 0 <= shared_mem <= (most := kernel.max_dynamic_shared_size_bytes):
+    if shared_mem > (most := kernel.max_dynamic_shared_size_bytes):
         raise ValueError(f"shared_mem is {shared_mem}, but {kernel.name} may have at most {most} bytes")

@@ -44,6 +44,53 @@ def test_fill_takes_numbers_bytes_and_views(device, xp):
     assert z.tolist() == [1 - 2j] * 3 and (f == 0.5).all()
 
 
+def test_a_pattern_may_straddle_elements():
+    a = np.zeros(2, "S3")
+    recorded("cpu", lambda commands: commands.fill(a, b"ab")).submit()
+    assert a.tolist() == [b"aba", b"bab"]
+
+
+def test_numbers_are_taken_when_they_are_recorded(device, xp, me):
+    a, signal = shmem.zeros(2, int, device=device), shmem.new_signal(device=device)
+    pe, value, awaited = np.array(me), xp.full(1, 5, "u8"), [5]
+
+    def record(commands):
+        commands.put_signal(a, 3, pe, signal, value, shmem.SIGNAL_SET)
+        commands.wait_until(signal, "==", awaited)
+        pe[...], value[...], awaited[0] = -1, 6, "x"
+
+    recorded(device, record).submit().wait()
+    assert a.tolist() == [3, 3] and signal.tolist() == [5]
+
+
+def test_call_takes_methods_and_several_outputs():
+    a, (sums, most, whole, rest) = np.zeros((2, 2), int), np.zeros((2, 4), int).T
+
+    def record(commands):
+        commands.call(np.add.reduce, a, out=sums)
+        commands.call(a.max, 1, out=most[::-1])
+        commands.call(np.divmod, sums, 4, out=(whole, rest))
+
+    commands = recorded("cpu", record)
+    a[...] = [[1, 2], [4, 8]]
+    commands.submit()
+    assert_array_equal([sums, most, whole, rest], [[5, 10], [8, 2], [1, 2], [1, 2]])
+
+
+def test_call_checks_all_its_arrays(device, xp):
+    freed, out = shmem.zeros(2, device=device), xp.zeros(4)
+    shmem.free(freed)
+    commands, stranger = shmem.CommandBuffer(device=device), shmem.CommandBuffer(device=device).slot(out[:2])
+    for error, text, function, arguments, target in [
+        (ValueError, "freed", xp.concatenate, [[freed, freed]], out),
+        (ValueError, "freed", freed.cumsum, [], out[:2]),
+        (ValueError, "another command buffer", xp.concatenate, [[stranger, stranger]], out),
+        (TypeError, "must be an array", xp.negative, [out], 3),
+    ]:
+        with pytest.raises(error, match=text):
+            commands.call(function, *arguments, out=target)
+
+
 def test_update_keeps_the_data_that_it_was_given(device, xp):
     a, data = xp.zeros((3, 4), "i2"), np.arange(4, dtype="i2")
     raw = bytearray(b"\x07\x00\x08\x00")
@@ -353,6 +400,17 @@ def test_a_kernels_exception_reaches_whoever_waits():
     for meet in (submission.wait, commands.submit):
         with pytest.raises(ZeroDivisionError):
             meet()
+
+
+def test_a_failure_that_was_seen_is_not_raised_again():
+    go, a = shmem.Event(), shmem.zeros(1)
+    commands = recorded("cpu", lambda c: (c.wait_events(go), c.dispatch(lambda *_: 1 / 0, 1, 1)))
+    commands.submit()
+    last = commands.submit()
+    go.set()
+    with pytest.raises(ZeroDivisionError):
+        last.wait()
+    shmem.free(a)
 
 
 @pytest.mark.gpu

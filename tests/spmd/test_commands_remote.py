@@ -1,5 +1,7 @@
 """Command buffers: transfers, collectives and tensor operations."""
 
+import time
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -92,6 +94,28 @@ def test_a_teams_collectives_keep_their_order_and_end_with_it(device, xp, me, n)
         assert total.tolist() == [even.n_pes() ** 6]
     with pytest.raises(ValueError, match="destroyed"):
         commands.submit()
+
+
+@pytest.mark.parametrize("later", ["call", "buffer", "destroy"])
+def test_collectives_stay_behind_a_submission_that_an_event_holds_up(me, n, later):
+    go, first, second = shmem.Event(), np.zeros(1, int), np.zeros(1, int)
+    with shmem.TEAM_WORLD.split_strided(0, 1) as team:
+
+        def record(commands):
+            commands.wait_events(go)
+            commands.dispatch(lambda *_: time.sleep(0.05 * (me == 0)), 1, 1)
+            commands.collective("sum_reduce", first, 1, team=team)
+
+        other = recorded("cpu", lambda c: c.collective("sum_reduce", second, 100, team=team))
+        held = recorded("cpu", record).submit()
+        shmem.barrier_all()  # Another team's collectives go on.
+        behind = other.submit() if later == "buffer" else held
+        go.set()
+        time.sleep(0.02 * (me != 0))
+        if later == "call":
+            shmem.sum_reduce(second, 100, team=team)
+    assert held.done() and behind.done()
+    assert (first[0], second[0]) == (n, 0 if later == "destroy" else 100 * n)
 
 
 def test_many_replays_of_a_step_with_halos_and_a_sum(device, xp, me, n, left, right):
@@ -198,6 +222,10 @@ def test_a_refused_operation_leaves_the_buffer_and_the_job_usable(device, xp):
         commands.call(ops.rms_norm, x, eps=-1, out=y)
     with pytest.raises(TypeError, match=r"\.local"):
         commands.fill(x, 0)
+    with pytest.raises(ValueError, match="contiguous"):
+        commands.call(x.gather, out=xp.zeros((24, 16), x.dtype)[:, ::2])
+    with pytest.raises(ValueError, match="return_lse"):
+        commands.call(ops.attention, x, x, x, return_lse=True, out=y)
     commands.call(x.gather, out=whole)
     commands.end()
     commands.submit().wait()
