@@ -19,7 +19,7 @@ from pyshmem.ops._scratch import dense, writing
 
 _MOST_ELEMENTS = 2**31 - 1  # in a tensor: engines may index with 32 bits
 _LARGE_OUTPUTS, _LARGE_PRODUCTS = 1 << 22, 1 << 30  # below both, cuDNN's first guess is taken untimed
-_TIMED_ENGINES, _TIMED_MILLISECONDS, _TIMED_RUNS = 10, 30, 15  # the last, of the best engine so far
+_TIMED_ENGINES, _HOPELESS = 10, 5  # the last, in times the best engine's time
 _BYTE = numpy.dtype(numpy.uint8)
 
 _operands = lru_cache(maxsize=256)(_cudnn.operands)
@@ -134,12 +134,12 @@ def _fastest(lists: list[list[Engine]], arrays: list[Array]) -> Engine:
     workspace = empty((max(engine.workspace for engine in chain(*lists)),), _BYTE, "cuda")
     times: dict[Engine, float] = {}
     for candidates in lists:
-        spent = 0.0
+        hopeless = 0
         for engine in candidates:
             times[engine] = _time(engine, arrays, workspace, runs=1)
-            spent += times[engine]
-            if spent > max(_TIMED_MILLISECONDS, _TIMED_RUNS * min(times.values())):
-                break  # cuDNN's last guesses can be 50 times slower than its first
+            hopeless += times[engine] > _HOPELESS * min(times.values())
+            if hopeless == 2:  # cuDNN's last guesses can take 50 times as long, yet its best may follow one.
+                break
     close = [engine for engine, time in times.items() if time <= 1.15 * min(times.values())]
     if len(close) > 1:
         for engine in close[::-1] + close:  # back and forth, because the clock drifts under load

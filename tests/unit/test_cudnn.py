@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from pyshmem.ops import _cudnn, _cudnn_api
+from pyshmem.ops import _cudnn, _cudnn_api, _cudnn_conv
 from pyshmem.ops._cudnn_conv import fit
 from tests.reference import normal
 from tests.unit.test_ops_cpu import random_geometry, unfolded
@@ -79,3 +79,13 @@ def test_fitted_windows_see_the_same_inputs():
             np.testing.assert_array_equal(unfolded(kept, outputs, exact, 0), unfolded(x, outputs, windows, 0))
             fitted += 1
     assert fitted > 100
+
+
+def test_the_best_engine_is_found_behind_a_hopeless_one(monkeypatch):
+    """The times, in ms, of cuDNN's guesses for 256 x 512^2 in float32 on an H100."""
+    times = [9.96, 11.17, 13.51, 8.57, 10.6, 209.88, 7.16, 15.93, 209.64, 300.0]
+    timed = set()
+    monkeypatch.setattr(_cudnn_conv, "empty", lambda *_: None)
+    monkeypatch.setattr(_cudnn_conv, "_time", lambda e, *_, runs: timed.add(e.plan) or e.plan * runs)
+    assert _cudnn_conv._fastest([[_cudnn_conv.Engine(time, 0, False) for time in times]], []).plan == 7.16
+    assert timed == set(times[:-1])
