@@ -133,7 +133,7 @@ class _Run(Submission):
 
 class HostProgram(Program):
     def __init__(self, commands: list[Command]) -> None:
-        self._commands, self._last = commands, _Run(())
+        self._commands, self._last, self._lock = commands, _Run(()), threading.RLock()
         self._backlog = _job.current().backlog
         self._teams = frozenset(team._member().slot for command in commands for team in _teams_of(command))
 
@@ -150,10 +150,11 @@ class HostProgram(Program):
                 *(("store_event", (event, 1)) for event in signal),
             ]
         )
-        behind = not self._last.done() or self._backlog.uses_any(self._teams)
-        if behind or not run.advance(patient=False):
-            run.defer(self._last, self._teams)
-        self._last = run
+        with self._lock:
+            behind = not self._last.done() or self._backlog.uses_any(self._teams)
+            if behind or not run.advance(patient=False):
+                run.defer(self._last, self._teams)
+            self._last = run
         return run
 
 

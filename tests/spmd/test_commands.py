@@ -2,6 +2,7 @@
 
 import gc
 import mmap
+import threading
 import time
 import weakref
 
@@ -450,3 +451,19 @@ def test_mistakes_that_only_the_gpu_allows():
     commands.submit()
     shmem.quiet()
     assert x.tolist() == [2] * 4
+
+
+def test_two_threads_submissions_do_not_mingle():
+    log = []
+
+    def note(grid, block, args):
+        log.append(args[0])
+        time.sleep(0.005)
+
+    commands = recorded("cpu", lambda c: [c.dispatch(note, 1, 1, (step,)) for step in range(3)])
+    threads = [threading.Thread(target=commands.submit) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert log == [0, 1, 2] * 2
