@@ -18,6 +18,7 @@ endif
 
 python = $(if $(filter current,$(VENV)),$(PYTHON),$(VENV)/bin/python)
 prepare = $(PYTHON) tools/environment.py --venv $(VENV) --mpi $(MPI)
+two_at_once = -n 2 --dist loadfile --no-loadscope-reorder
 native_sources = $(shell find benchmarks csrc examples pyshmem tests -type f -regex '.*\.\(c\|cpp\|h\|hpp\|cu\|cuh\)')
 
 .PHONY: build demo test lint bench clean
@@ -30,9 +31,10 @@ demo:
 	@$(prepare) demo
 	$(python) -m pyshmem demo $(ARGS)
 
+test: export PYTHONDONTWRITEBYTECODE = # or each of hundreds of processes would compile the same modules
 test:
 	@$(prepare) test
-	$(python) -m pytest $(ARGS)
+	$(python) -m pytest $$($(python) -c 'import xdist' 2>/dev/null && echo $(two_at_once)) $(ARGS)
 
 bench: build
 	$(python) benchmarks/run.py $(ARGS)

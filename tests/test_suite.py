@@ -13,7 +13,7 @@ HOSTILE = {"PYSHMEM_TEST_UNRULY": 1, "PYSHMEM_TEST_FIRST_INDEX": 2**32 - 300}
 
 def run_suite(n, transport, device, *flags, files=("tests/spmd",), least=100, **env):
     pytest_command = ["-m", "pytest", "-q", "--color=no", "-p", "no:cacheprovider", *files]
-    env = {"PYSHMEM_TEST_DEVICES": device, **env}
+    env = {"PYSHMEM_TEST_DEVICES": device, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1, **env}  # plugins load slowly
     job = run_job(n, "--transport", transport, *flags, *pytest_command, limit=480, **env)
     assert job.returncode == 0, job.stderr + job.stdout
     passed = re.findall(r"(\d+) passed", job.stdout)
