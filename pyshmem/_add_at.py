@@ -10,12 +10,14 @@ from . import _core
 from ._capture import refuse_capture
 from ._contexts import Ctx
 from ._errors import IndexValueError
+from ._observers import observed
 from ._operands import Array, as_array, as_source, on_gpu, require_array
 from ._query import addr_accessible
 from ._staging import dense_copy, place_of
 from ._teams import TEAM_WORLD
 
 
+@observed
 def atomic_add_at(target: Array, indices: Any, values: Any, pe: Any, ctx: Ctx | None = None) -> None:
     """As `numpy.add.at(target, indices, values)` on PE `pe`'s copy of `target`, each addition atomic.
 

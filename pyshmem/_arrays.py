@@ -17,6 +17,7 @@ from numpy.typing import DTypeLike
 
 from . import _gpu, _job
 from ._heap import GRANULE, Block
+from ._observers import observed
 from ._operands import Array, as_array, on_gpu, require_array
 from ._staging import copy_beside
 from ._teams import Team
@@ -29,6 +30,7 @@ _ALIGNMENT = {"cpu": 128, "cuda": 256}
 _ZERO_BYTES = object()
 
 
+@observed
 def empty(
     shape: Shape,
     dtype: DTypeLike = float,
@@ -41,6 +43,7 @@ def empty(
     return _create("empty", shape, dtype, None, order, align, device)
 
 
+@observed
 def zeros(
     shape: Shape,
     dtype: DTypeLike = float,
@@ -53,6 +56,7 @@ def zeros(
     return _create("zeros", shape, dtype, _ZERO_BYTES, order, align, device)
 
 
+@observed
 def ones(
     shape: Shape,
     dtype: DTypeLike = float,
@@ -65,6 +69,7 @@ def ones(
     return _create("ones", shape, dtype, 1, order, align, device)
 
 
+@observed
 def full(
     shape: Shape,
     fill_value: Any,
@@ -79,6 +84,7 @@ def full(
     return _create("full", shape, value.dtype, value, order, align, device)
 
 
+@observed
 def array(
     obj: Any,
     dtype: DTypeLike | None = None,
@@ -92,11 +98,13 @@ def array(
     return _create("array", value.shape, value.dtype, value, order, align, device)
 
 
+@observed
 def new_signal(*, device: str = "cpu") -> Array:
     """A signal for `put_signal`: a symmetric array of one uint64, set to 0. Collective."""
     return _create("new_signal", 1, "uint64", _ZERO_BYTES, "C", None, device)
 
 
+@observed
 def free(a: Array) -> None:
     """Completes pending work, then makes `a` and its views unfit for further calls. Collective.
 

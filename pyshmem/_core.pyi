@@ -36,6 +36,7 @@ class Atomic(enum.Enum):
     MIN = 7
     MAX = 8
 
+def observe(observer: Callable[..., Any] | None, /) -> None: ...
 def put(target: _Array, source: Any, pe: int, size: int | None = None, ctx: Ctx | None = None) -> None: ...
 def put_nbi(
     target: _Array, source: Any, pe: int, size: int | None = None, ctx: Ctx | None = None

@@ -17,6 +17,8 @@ from ._version import __version__
 _SHARED = {
     "transport": "transport",
     "provider": "PYSHMEM_PROVIDER",
+    "check": "PYSHMEM_CHECK",
+    "trace": "PYSHMEM_TRACE",
     "first_index": "PYSHMEM_TEST_FIRST_INDEX",
 }
 

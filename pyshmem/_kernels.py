@@ -6,11 +6,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from . import _settings
+
 _INCLUDE = Path(__file__).parent / "include"
 _SOURCES = Path(__file__).parent / "kernels"
 
 
-@functools.cache
 def kernel_options() -> tuple[str, ...]:
     """The options with which `cupy.RawKernel` finds `<pyshmem/device.cuh>`. Needs no GPU.
 
@@ -21,6 +22,8 @@ def kernel_options() -> tuple[str, ...]:
         f"-I{_INCLUDE}",
         f"-DPYSHMEM_HEADERS=0x{headers_digest()[:16]}",
         "--ptxas-options=--maxntid=1024",
+        *(["-DPYSHMEM_CHECK"] if _settings.checking() else []),
+        *(["-DPYSHMEM_TRACE"] if _settings.trace_file() else []),
     )
 
 

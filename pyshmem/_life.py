@@ -10,7 +10,7 @@ import time
 import traceback
 from typing import Any, NoReturn
 
-from . import _bootstrap, _core, _hello, _job, _network, _settings, _teams
+from . import _bootstrap, _core, _hello, _job, _network, _observers, _settings, _teams
 from ._allocator import round_up
 from ._chunks import Growth
 from ._errors import SharedFailure
@@ -106,6 +106,7 @@ def finalize() -> None:
 
 
 def _close(job: _job.Job) -> None:
+    _observers.clear()
     job.runtime.close()
     for queue_pair in job.queue_pairs:
         queue_pair.close()

@@ -7,6 +7,7 @@ from typing import Self
 from . import _core, _job
 from ._arrays import free, zeros
 from ._errors import TimeoutError
+from ._observers import observed
 from ._query import addr_accessible
 
 _NOBODY = 0  # Elsewhere, a PE stands as its number plus 1.
@@ -26,6 +27,7 @@ class Lock:
         self._changed = threading.Condition()
         self._held = False
 
+    @observed
     def acquire(self, blocking: bool = True) -> bool:
         """Takes the lock. Without `blocking`, returns False if it is not free."""
         me = _job.current().me + 1
@@ -40,6 +42,7 @@ class Lock:
             if not self._held:
                 self._leave_threads()
 
+    @observed
     def release(self) -> None:
         """Completes the default context's calls, then hands the lock on."""
         me = _job.current().me + 1

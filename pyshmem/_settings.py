@@ -17,6 +17,8 @@ class Settings:
     interface: str
     provider: str
     doorbell: str
+    check: bool
+    trace: str  # a file, or empty
     # For tests:
     first_index: int  # where rings and epochs start counting
     unruly_seed: int | None  # makes the engine delay and reorder
@@ -36,11 +38,23 @@ def read(transport: str | None, timeout: float | None) -> Settings:
         interface=os.environ.get("PYSHMEM_INTERFACE", "").strip(),
         provider=os.environ.get("PYSHMEM_PROVIDER", "").strip(),
         doorbell=_choice("PYSHMEM_DOORBELL", _DOORBELLS),
+        check=checking(),
+        trace=trace_file(),
         first_index=int(os.environ.get("PYSHMEM_TEST_FIRST_INDEX") or 0),
         unruly_seed=int(seed) if seed else None,
         host_pes=int(os.environ.get("PYSHMEM_TEST_HOST_PES") or 0),
         peer_pes=int(os.environ.get("PYSHMEM_TEST_PEER_PES") or 0),
     )
+
+
+def checking() -> bool:
+    if (value := os.environ.get("PYSHMEM_CHECK", "").strip()) not in ("", "0", "1"):
+        raise ValueError(f"PYSHMEM_CHECK is {value!r}; it must be 0 or 1")
+    return value == "1"
+
+
+def trace_file() -> str:
+    return os.environ.get("PYSHMEM_TRACE", "")
 
 
 def on_one_host(settings: Settings) -> Settings:

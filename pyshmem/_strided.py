@@ -8,11 +8,13 @@ import numpy
 
 from . import _core
 from ._contexts import Ctx
+from ._observers import observed
 from ._operands import Array, as_source, require_array
 from ._staging import assign, dense_copy, place_of
 from ._teams import TEAM_WORLD, Team
 
 
+@observed
 def iput(
     target: Array,
     source: Any,
@@ -36,6 +38,7 @@ def iput(
         _core.put(row, values[span], pe, None, ctx)
 
 
+@observed
 def iget(
     target: Array,
     source: Array,
@@ -57,6 +60,7 @@ def iget(
     to.write_back(values, count)
 
 
+@observed
 def alltoalls(
     target: Array, source: Any, tst: int = 1, sst: int = 1, size: int | None = None, team: Team | None = None
 ) -> None:

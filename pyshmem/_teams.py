@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 from . import _core, _job
+from ._observers import observed
 
 if TYPE_CHECKING:
     from ._contexts import Ctx
@@ -62,6 +63,7 @@ class Team:
         """Waits for all PEs of the team, and completes nothing."""
         _core.sync(self)
 
+    @observed
     def split_strided(self, start: int = 0, stride: int = 1, size: int | None = None) -> "Team":
         """The team of `size` ranks from `start` on, `stride` apart; by default, all there are. Collective."""
         pes = self._member().pes
@@ -75,6 +77,7 @@ class Team:
                 )
         return self._split(f"split_strided({start}, {stride}, {size})", available[:size])
 
+    @observed
     def split_2d(self, xrange: int) -> "tuple[Team, Team]":
         """This PE's row and column, when the ranks fill rows of `xrange`. Collective."""
         pes, rank = self._member().pes, self._member().rank
@@ -95,6 +98,7 @@ class Team:
 
         return Ctx(self)
 
+    @observed
     def destroy(self) -> None:
         """Frees the team once its collectives are done. Collective. Does nothing on a false team."""
         if self._name:

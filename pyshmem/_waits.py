@@ -11,6 +11,7 @@ import numpy
 
 from . import _core, _job
 from ._core import Cmp
+from ._observers import observed
 from ._operands import Array, as_array, as_source, on_gpu, require_array
 from ._staging import HOST, dense_copy
 
@@ -86,61 +87,73 @@ def _one_of(indices: list[int]) -> int | None:
     return _chance.choice(indices) if indices else None
 
 
+@observed
 def wait_until_all(ivars: Array, cmp: Cmp | str, value: Any, status: Any = None) -> None:
     """Waits until every element has met `cmp value`."""
     _Conditions("wait_until_all", ivars, cmp, value, status, vector=False).wait_until_all()
 
 
+@observed
 def wait_until_any(ivars: Array, cmp: Cmp | str, value: Any, status: Any = None) -> int | None:
     """Waits until an element meets `cmp value`, and returns its index; None if all are left out."""
     return _Conditions("wait_until_any", ivars, cmp, value, status, vector=False).wait_until_any()
 
 
+@observed
 def wait_until_some(ivars: Array, cmp: Cmp | str, value: Any, status: Any = None) -> list[int]:
     """Waits until some elements meet `cmp value`, and returns the indices of all that do."""
     return _Conditions("wait_until_some", ivars, cmp, value, status, vector=False).wait_until_some()
 
 
+@observed
 def test_all(ivars: Array, cmp: Cmp | str, value: Any, status: Any = None) -> bool:
     """Whether every element meets `cmp value`."""
     return _Conditions("test_all", ivars, cmp, value, status, vector=False).test_all()
 
 
+@observed
 def test_any(ivars: Array, cmp: Cmp | str, value: Any, status: Any = None) -> int | None:
     """The index of an element that meets `cmp value`, or None."""
     return _Conditions("test_any", ivars, cmp, value, status, vector=False).test_any()
 
 
+@observed
 def test_some(ivars: Array, cmp: Cmp | str, value: Any, status: Any = None) -> list[int]:
     """The indices of the elements that meet `cmp value`."""
     return _Conditions("test_some", ivars, cmp, value, status, vector=False).test_some()
 
 
+@observed
 def wait_until_all_vector(ivars: Array, cmp: Cmp | str, values: Any, status: Any = None) -> None:
     """Waits until every element has met its own condition."""
     _Conditions("wait_until_all_vector", ivars, cmp, values, status, vector=True).wait_until_all()
 
 
+@observed
 def wait_until_any_vector(ivars: Array, cmp: Cmp | str, values: Any, status: Any = None) -> int | None:
     """Waits until an element meets its own condition, and returns its index; None if all are left out."""
     return _Conditions("wait_until_any_vector", ivars, cmp, values, status, vector=True).wait_until_any()
 
 
+@observed
 def wait_until_some_vector(ivars: Array, cmp: Cmp | str, values: Any, status: Any = None) -> list[int]:
     """Waits until some elements meet its own condition, and returns the indices of all that do."""
     return _Conditions("wait_until_some_vector", ivars, cmp, values, status, vector=True).wait_until_some()
 
 
+@observed
 def test_all_vector(ivars: Array, cmp: Cmp | str, values: Any, status: Any = None) -> bool:
     """Whether every element meets its own condition."""
     return _Conditions("test_all_vector", ivars, cmp, values, status, vector=True).test_all()
 
 
+@observed
 def test_any_vector(ivars: Array, cmp: Cmp | str, values: Any, status: Any = None) -> int | None:
     """The index of an element that meets its own condition, or None."""
     return _Conditions("test_any_vector", ivars, cmp, values, status, vector=True).test_any()
 
 
+@observed
 def test_some_vector(ivars: Array, cmp: Cmp | str, values: Any, status: Any = None) -> list[int]:
     """The indices of the elements that meet its own condition."""
     return _Conditions("test_some_vector", ivars, cmp, values, status, vector=True).test_some()

@@ -4,6 +4,40 @@
 #include <deque>
 
 namespace pyshmem::core {
+namespace {
+
+struct Definition {
+  std::string doc;
+  Entries entries;
+  bool observable = false;
+  PyMethodDef method{}, twin{};
+};
+
+// Python keeps pointers into these for as long as it runs.
+auto& definitions = *new std::deque<Definition>;
+PyObject* observer;
+
+PyCFunction erased(FastFunction function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
+nb::object make_function(PyMethodDef& method) {
+  PyObject* object = PyCFunction_NewEx(&method, nullptr, nb::str("pyshmem").ptr());
+  if (!object) throw nb::python_error();
+  return nb::steal(object);
+}
+
+// Changing the entry points costs an unobserved call nothing, and reaches functions that were imported
+// earlier.
+void observe(nb::handle callback) {
+  const nb::object previous = nb::steal(observer);
+  observer = callback.is_none() ? nullptr : callback.inc_ref().ptr();
+  for (Definition& each : definitions) {
+    each.method.ml_meth = erased(observer && each.observable ? each.entries.observed : each.entries.plain);
+  }
+}
+
+}  // namespace
 
 void match_arguments(const char* function, const Passed& passed, Parameters counts, const char* const* names,
                      size_t count, PyObject** out) {
@@ -28,17 +62,23 @@ void match_arguments(const char* function, const Passed& passed, Parameters coun
   }
 }
 
-void add_function(nb::module_& module, const char* name, const char* parameters, const std::string& doc,
-                  PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t, PyObject*)) {
-  // Python keeps pointers into these for as long as it runs.
-  static auto& definitions = *new std::deque<std::pair<std::string, PyMethodDef>>;
-  auto& [full_doc, definition] =
-      definitions.emplace_back(text(name, "(", parameters, ")\n--\n\n", doc), PyMethodDef{});
-  definition = {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)),
-                METH_FASTCALL | METH_KEYWORDS, full_doc.c_str()};
-  PyObject* object = PyCFunction_NewEx(&definition, nullptr, nb::str("pyshmem").ptr());
-  if (!object) throw nb::python_error();
-  module.attr(name) = nb::steal(object);
+PyObject* call_observer(PyObject* twin, const Passed& passed) {
+  const size_t count = passed.positional + (passed.keywords ? PyTuple_GET_SIZE(passed.keywords) : 0);
+  std::vector<PyObject*> values{twin};
+  values.insert(values.end(), passed.values, passed.values + count);
+  const nb::object kept = nb::borrow(observer);  // Another thread may replace it.
+  return PyObject_Vectorcall(kept.ptr(), values.data(), passed.positional + 1, passed.keywords);
 }
+
+void add_function(nb::module_& module, const char* name, const char* parameters, const std::string& doc,
+                  Entries entries) {
+  Definition& added = definitions.emplace_back(text(name, "(", parameters, ")\n--\n\n", doc), entries);
+  added.method = added.twin = {name, erased(entries.plain), METH_FASTCALL | METH_KEYWORDS, added.doc.c_str()};
+  added.observable = str(module.attr("__name__")) == "pyshmem._core";
+  module.attr(name) = make_function(added.method);
+  *entries.twin = make_function(added.twin).release().ptr();
+}
+
+void bind_observer(nb::module_& module) { module.def("observe", observe, nb::arg().none()); }
 
 }  // namespace pyshmem::core

@@ -58,12 +58,26 @@ PyObject* trampoline(PyObject*, PyObject* const* values, Py_ssize_t count, PyObj
   return nullptr;
 }
 
+using FastFunction = PyObject* (*)(PyObject*, PyObject* const*, Py_ssize_t, PyObject*);
+
+// A function's entry points, and its twin that no observer sees.
+struct Entries {
+  FastFunction plain, observed;
+  PyObject** twin;
+};
+
+PyObject* call_observer(PyObject* twin, const Passed& passed);
+
 void add_function(nb::module_& module, const char* name, const char* parameters, const std::string& doc,
-                  PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t, PyObject*));
+                  Entries entries);
 
 template <nb::object (*Function)(const Passed&)>
 void define(nb::module_& module, const char* name, const char* parameters, const std::string& doc) {
-  add_function(module, name, parameters, doc, trampoline<Function>);
+  static PyObject* twin;
+  const FastFunction observed = [](PyObject*, PyObject* const* values, Py_ssize_t count, PyObject* keywords) {
+    return call_observer(twin, {values, size_t(count), keywords});
+  };
+  add_function(module, name, parameters, doc, {trampoline<Function>, observed, &twin});
 }
 
 }  // namespace pyshmem::core

@@ -36,6 +36,7 @@ NB_MODULE(_core, module) {
       set_python_error(error);
     }
   });
+  bind_observer(module);
   bind_setup(module);
   bind_rma(module);
   bind_atomics(module);

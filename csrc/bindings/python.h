@@ -28,6 +28,7 @@ inline const char* type_name(PyObject* object) { return Py_TYPE(object)->tp_name
 // Where a call has a twin that only checks its arguments, as recording it must.
 inline nb::module_ checks_of(nb::module_& module) { return module.def_submodule("checks"); }
 
+void bind_observer(nb::module_& module);
 void bind_setup(nb::module_& module);
 void bind_rma(nb::module_& module);
 void bind_atomics(nb::module_& module);

@@ -11,6 +11,7 @@ import numpy
 
 from .. import _core, _job
 from .._arrays import resolve_device
+from .._observers import observed
 from .._operands import require_array
 from .._staging import HOST, dense_copy
 from .._teams import TEAM_WORLD
@@ -242,6 +243,7 @@ class CommandBuffer:
 
     # Life
 
+    @observed
     def end(self) -> None:
         """Ends the recording. On the GPU, it builds the graph."""
         self._check_recording()
@@ -255,6 +257,7 @@ class CommandBuffer:
 
             self._program = GraphProgram(self._recorder, self._commands, self._operands.slots)
 
+    @observed
     def submit(
         self,
         *,

@@ -7,6 +7,7 @@ from typing import Any, Literal, overload
 import pyshmem as shmem
 from pyshmem import _gpu
 from pyshmem._capture import capturing
+from pyshmem._observers import observed
 from pyshmem.ops import _attention_cpu, _attention_gpu, _exchange
 from pyshmem.ops._attention_plan import AttentionPlan, check_layouts, plan_attention
 from pyshmem.ops._call import Call
@@ -19,6 +20,7 @@ from pyshmem.ops._sharded import ShardedArray, check_sharded, sharded_output
 
 
 @overload
+@observed
 def attention(
     q: ShardedArray,
     k: ShardedArray,
@@ -34,6 +36,7 @@ def attention(
 
 
 @overload
+@observed
 def attention(
     q: ShardedArray,
     k: ShardedArray,
@@ -48,6 +51,7 @@ def attention(
 ) -> tuple[ShardedArray, ShardedArray]: ...
 
 
+@observed
 def attention(
     q: ShardedArray,
     k: ShardedArray,

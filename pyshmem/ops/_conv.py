@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pyshmem._observers import observed
 from pyshmem.ops import _conv_cpu, _conv_gpu
 from pyshmem.ops._call import Call
 from pyshmem.ops._conv_filters_plan import FiltersPlan, Slab, plan_filters
@@ -20,6 +21,7 @@ from pyshmem.ops._slide_plan import plan_slide
 Convolve = Callable[[Array, Array, Array, Array | None, tuple[Window, ...]], None]
 
 
+@observed
 def conv(
     x: Any,
     weight: Any,

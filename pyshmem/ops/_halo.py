@@ -4,6 +4,7 @@ import operator
 from functools import lru_cache
 from typing import Any
 
+from pyshmem._observers import observed
 from pyshmem.ops._exchange import Exchange
 from pyshmem.ops._fetch import fetch_rows
 from pyshmem.ops._layout import Interval, Layout, along
@@ -13,6 +14,7 @@ from pyshmem.ops._scratch import writing
 from pyshmem.ops._sharded import ShardedArray, check_sharded
 
 
+@observed
 def halo_exchange(
     x: ShardedArray, before: int, after: int, *, periodic: bool = False, out: Any = None
 ) -> Array:

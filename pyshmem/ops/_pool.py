@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
+from pyshmem._observers import observed
 from pyshmem.ops import _pool_cpu, _pool_gpu
 from pyshmem.ops._conv_plan import check_rank, integers, resolve_windows
 from pyshmem.ops._exchange import Exchange
@@ -18,6 +19,7 @@ from pyshmem.ops._slide_plan import plan_slide
 Integers = Sequence[int] | None
 
 
+@observed
 def max_pool(
     x: ShardedArray,
     kernel_shape: Sequence[int],
@@ -32,6 +34,7 @@ def max_pool(
     return _pool("max_pool", "max", x, kernel_shape, strides, pads, dilations, auto_pad, out)
 
 
+@observed
 def average_pool(
     x: ShardedArray,
     kernel_shape: Sequence[int],
@@ -75,6 +78,7 @@ def _pool(
         return y
 
 
+@observed
 def global_average_pool(x: ShardedArray, *, out: ShardedArray | None = None) -> ShardedArray:
     """The mean over all spatial axes, which keep a length of 1. Collective.
 

@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 import pyshmem as shmem
 from pyshmem import _gpu, _job
 from pyshmem._arrays import resolve_device
+from pyshmem._observers import observed
 from pyshmem._operands import as_array
 from pyshmem._teams import Team, require_team
 from pyshmem.ops._call import SHARDING_TEAMS, Call
@@ -65,6 +66,7 @@ class ShardedArray:
         """Where the parts are: ``"cpu"`` or ``"cuda"``."""
         return device_of(self._local)
 
+    @observed
     def gather(self, *, out: Any = None) -> Array:
         """Return the whole array on every PE. Collective."""
         with Call("gather", self._team, self.device).guarded() as call:
@@ -72,6 +74,7 @@ class ShardedArray:
             call.agree(repr(self))
             return _rows_into(whole, self, self.axis, ((0, self.shape[self.axis]),) * call.n)
 
+    @observed
     def reshard(self, axis: int, *, out: "ShardedArray | None" = None) -> "ShardedArray":
         """Return a copy that is split evenly along ``axis``, which may be the same one. Collective."""
         with Call("reshard", self._team, self.device).guarded() as call:
@@ -115,6 +118,7 @@ def _described(layout: Layout, dtype: DType, device: str) -> str:
     return f"ShardedArray(shape={shape}, dtype={dtype}, axis={axis}, bounds={bounds}, device={device}{order})"
 
 
+@observed
 def shard(array: Any, axis: int = 0, *, team: Team | None = None, device: str | None = None) -> ShardedArray:
     """Split ``array`` evenly along ``axis``. Every PE passes the whole array and keeps a copy of its part.
 
@@ -132,6 +136,7 @@ def shard(array: Any, axis: int = 0, *, team: Team | None = None, device: str | 
     return ShardedArray(copied(part, channels_last) if local is part else local, layout, team)
 
 
+@observed
 def from_local(
     part: Any, axis: int = 0, *, team: Team | None = None, device: str | None = None
 ) -> ShardedArray:

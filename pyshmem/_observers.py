@@ -1,0 +1,51 @@
+"""Lets the tracer and the checker see every public call, at no cost to the compiled ones otherwise."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from . import _core
+
+# Takes a call's name, the function that makes it, and its arguments; makes it, and returns its result.
+# It also sees the calls that this one makes, and its own.
+Observer = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_observers: tuple[Observer, ...] = ()
+
+
+def add(observer: Observer) -> None:
+    """Puts it round those that there are."""
+    global _observers
+    _observers = (*_observers, observer)
+    _core.observe(_dispatch)
+
+
+def clear() -> None:
+    global _observers
+    _observers = ()
+    _core.observe(None)
+
+
+def observed(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """For a public call that is written in Python."""
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **keywords: _P.kwargs) -> _R:
+        return _dispatch(function, *args, **keywords) if _observers else function(*args, **keywords)
+
+    return call
+
+
+def _dispatch(function: Callable[..., _R], /, *args: Any, **keywords: Any) -> _R:
+    name = function.__qualname__
+    for observer in _observers:
+        function = functools.partial(_through, observer, name, function)
+    return function(*args, **keywords)
+
+
+def _through(
+    observer: Observer, name: str, function: Callable[..., Any], /, *args: Any, **keywords: Any
+) -> Any:
+    return observer(name, function, args, keywords)
