@@ -9,7 +9,7 @@ device: "cpu" for a numpy.ndarray, "cuda" for a cupy.ndarray, or "auto": "cuda" 
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any, Literal, SupportsIndex
 
 import numpy
@@ -27,6 +27,7 @@ Order = Literal["C", "F"]
 
 # No two arrays share a cache line, so polling one does not slow puts to another.
 _ALIGNMENT = {"cpu": 128, "cuda": 256}
+_MAX_AXES = 64
 _ZERO_BYTES = object()
 
 
@@ -182,7 +183,10 @@ def _extents(shape: Shape) -> tuple[int, ...]:
     try:
         return (operator.index(shape),)  # type: ignore[arg-type]
     except TypeError:
-        return tuple(operator.index(extent) for extent in shape)  # type: ignore[union-attr]
+        extents: Any = shape
+    if isinstance(extents, Sized) and len(extents) > _MAX_AXES:  # It may be data, passed by mistake.
+        raise ValueError(f"an array may have at most {_MAX_AXES} axes, not {len(extents)}")
+    return tuple(map(operator.index, extents))
 
 
 def read_layout(shape: Shape, dtype: DTypeLike) -> tuple[tuple[int, ...], numpy.dtype[Any]]:
@@ -191,8 +195,9 @@ def read_layout(shape: Shape, dtype: DTypeLike) -> tuple[tuple[int, ...], numpy.
     extents, dtype = _extents(shape) + like.shape[1:], like.dtype
     if min(extents, default=0) < 0:
         raise ValueError(f"shape {extents} has a negative extent")
-    if len(extents) > 64:
-        raise ValueError(f"an array may have at most 64 axes, not {len(extents)}")
+    if 0 in extents or not dtype.itemsize or len(extents) > _MAX_AXES:
+        # This takes no memory, and NumPy would otherwise refuse the shape after the PEs have agreed.
+        numpy.empty(extents, dtype)
     if dtype.hasobject:
         raise TypeError(f"dtype {dtype} holds pointers, which mean nothing to another PE")
     return extents, dtype

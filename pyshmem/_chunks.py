@@ -1,5 +1,6 @@
 """Adds a chunk of memory to a heap, on all PEs or on none."""
 
+import collections
 import os
 import secrets
 from collections.abc import Callable
@@ -36,7 +37,7 @@ class Growth:
         try:
             if not sparse and self.device is None:
                 # All ask before any takes, so that one PE's share is not counted against another's.
-                self._all(lambda: _require_ram(size, len(self.mesh.pes)))
+                require_ram(size, self.gather(_host.available_memory()))
             self._all(lambda: created.append(self.heap.create(size, sparse)))
             self._all(lambda: self._attach(size, created[0]))
         except SharedFailure:
@@ -81,6 +82,15 @@ class Growth:
         return [outcome for _, outcome in outcomes]
 
 
-def _require_ram(size: int, pes: int) -> None:
-    if size * pes > (available := _host.available_memory()):
-        raise MemoryError(f"{pes} PEs need {size} more bytes each, and the host has {available} available")
+def require_ram(size: int, pools: list[dict[str, int]]) -> None:
+    """`pools` holds every PE's `available_memory`, so all come to the same end."""
+    sharers = collections.Counter(name for theirs in pools for name in theirs)
+    for pe, theirs in enumerate(pools):
+        for name, available in theirs.items():
+            if size * sharers[name] > available:
+                raise SharedFailure(
+                    MemoryError(
+                        f"the {name.split()[0]} of PE {pe} has {available} bytes available, and its "
+                        f"{sharers[name]} PEs need {size} more each"
+                    )
+                )

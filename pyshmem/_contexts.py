@@ -1,20 +1,47 @@
 """Contexts: streams of calls that are ordered and completed apart from each other."""
 
+import threading
+import weakref
 from typing import Any, Self
 
-from . import _core
+from . import _core, _job
 from ._teams import TEAM_WORLD, Team, require_team
+
+MAX_CONTEXTS = 1024  # Every barrier completes them all.
+
+
+class _Contexts:
+    """A job's contexts. Destroying one waits for its calls, so that is left to the next `open`."""
+
+    def __init__(self) -> None:
+        self._handles: dict[weakref.ref[Ctx], _core.ContextHandle] = {}
+        self._dropped: list[weakref.ref[Ctx]] = []
+        self._lock = threading.Lock()
+
+    def open(self, context: "Ctx") -> _core.ContextHandle:
+        with self._lock:
+            while self._dropped:
+                self._handles.pop(self._dropped.pop()).destroy()
+            if len(self._handles) >= MAX_CONTEXTS:
+                raise MemoryError(f"a PE can have at most {MAX_CONTEXTS} contexts at once; destroy some")
+            handle = _core.ContextHandle(context.team._handle)
+            self._handles[weakref.ref(context, self._dropped.append)] = handle
+            return handle
+
+    def forget(self, context: "Ctx") -> None:
+        self._handles.pop(weakref.ref(context), None)
 
 
 class Ctx:
     """A context with queue pairs of its own. Pass it as `ctx=`; PE numbers are then ranks in its team.
 
-    Making and destroying one involves no other PE.
+    Making and destroying one involves no other PE. One that is dropped is destroyed when another is made.
     """
 
     def __init__(self, team: Team | None = None) -> None:
         self.team = TEAM_WORLD if team is None else require_team(team)
-        self._handle = _core.ContextHandle(self.team._handle)
+        self._contexts: _Contexts = _job.current().cache.setdefault(_Contexts, _Contexts())
+        self._handle = self._contexts.open(self)
 
     def fence(self) -> None:
         """Makes this context's earlier puts and atomics reach each PE before its later ones."""
@@ -27,6 +54,7 @@ class Ctx:
     def destroy(self) -> None:
         """Completes this context's calls and frees its queue pairs. Does nothing the second time."""
         self._handle.destroy()
+        self._contexts.forget(self)
 
     def __enter__(self) -> Self:
         return self

@@ -3,9 +3,10 @@
 import os
 import resource
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 
-_CGROUP = Path("/sys/fs/cgroup")
+_PROC, _CGROUP = Path("/proc"), Path("/sys/fs/cgroup")
 
 
 def identity() -> tuple[str, str]:
@@ -25,23 +26,34 @@ def address_budget() -> tuple[int, int]:
     return max(physical, 2**38), total
 
 
-def available_memory() -> int:
-    """Bytes that can be taken without waking the kernel's out-of-memory killer."""
-    fields = dict(line.split()[:2] for line in _read(Path("/proc/meminfo")).splitlines())
-    available = 1024 * (int(fields["MemAvailable:"]) + int(fields.get("SwapFree:", 0)))
-    return min([available, *_cgroup_headroom()])
+def available_memory() -> dict[str, int]:
+    """Bytes that can be taken without waking the kernel's out-of-memory killer, by what limits them.
+
+    PEs that draw on the same machine or control group give it the same name.
+    """
+    fields = _table(_PROC / "meminfo")
+    machine = identity()[0]
+    pools = {f"host {machine}": 1024 * (fields["MemAvailable:"] + fields.get("SwapFree:", 0))}
+    for folder, limit_file, held in _memory_groups():
+        if (limit := _read(folder / limit_file)).isdigit():
+            used = _table(folder / "memory.stat")  # File cache counts as free.
+            pools[f"cgroup {machine} {folder.stat().st_ino}"] = int(limit) - sum(used.get(k, 0) for k in held)
+    return pools
 
 
-def _cgroup_headroom() -> list[int]:
-    """Under each version 2 control group that limits this process. File cache counts as free."""
-    own = next((line[4:] for line in _read(Path("/proc/self/cgroup")).splitlines() if line[:4] == "0::/"), "")
-    headroom = []
-    for group in (Path(own), *Path(own).parents):
-        limit = _read(_CGROUP / group / "memory.max")
-        if limit.isdigit():
-            used = dict(line.split() for line in _read(_CGROUP / group / "memory.stat").splitlines())
-            headroom.append(int(limit) - int(used.get("anon", 0)) - int(used.get("shmem", 0)))
-    return headroom
+def _memory_groups() -> Iterator[tuple[Path, str, tuple[str, ...]]]:
+    """This process's control groups, of either version: a folder, its limit, and what counts."""
+    for line in _read(_PROC / "self/cgroup").splitlines():
+        _, controllers, own = line.split(":", 2)
+        for group in (Path(own[1:]), *Path(own[1:]).parents):
+            if not controllers:
+                yield _CGROUP / group, "memory.max", ("anon", "shmem")
+            elif "memory" in controllers.split(","):
+                yield _CGROUP / "memory" / group, "memory.limit_in_bytes", ("total_rss", "total_shmem")
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, _read(path).splitlines())}
 
 
 def _read(path: Path) -> str:

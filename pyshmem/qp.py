@@ -13,6 +13,8 @@ __all__ = ["QueuePair", "Wqe", "decode_wqe"]
 
 _OPS = {name.lower(): op for name, op in _core.Atomic.__members__.items()} | {"set": _core.Atomic.SWAP}
 
+_MAX_OPEN = 4096  # The engine looks at each in turn.
+
 
 @dataclass(frozen=True)
 class Wqe:
@@ -68,6 +70,8 @@ class QueuePair:
             )
         if device not in ("cpu", "cuda"):
             raise ValueError(f"device is {device!r}; it must be 'cpu' or 'cuda'")
+        if len(job.queue_pairs) >= _MAX_OPEN:
+            raise MemoryError(f"a PE can have at most {_MAX_OPEN} queue pairs open; close some")
         if device == "cuda":
             _gpu.current()
         self._pair = _core.QueuePair(self.pe, self.depth, device == "cuda")

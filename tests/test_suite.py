@@ -35,6 +35,10 @@ def test_cpu(n, transport, env):
     run_suite(n, transport, "cpu", **env)
 
 
+def test_attention_on_four_pes():
+    run_suite(4, "direct", "cpu", files=["tests/spmd/test_ops_attention.py"], least=10)
+
+
 def test_collectives_between_hosts():
     """Two hosts of two PEs and one of one, over a link that demands all it may and promises nothing."""
     files = [
