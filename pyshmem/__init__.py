@@ -71,7 +71,7 @@ from ._core import (
     wait_until,
     xor_reduce,
 )
-from ._errors import Error, KernelError, MismatchError, PeerError, TimeoutError, TransportError
+from ._errors import Error, KernelError, MismatchError, PeerError, RaceError, TimeoutError, TransportError
 from ._gpu import device_ctx
 from ._kernels import kernel_options
 from ._life import finalize, global_exit, init
@@ -122,6 +122,7 @@ __all__ = [
     "Lock",
     "MismatchError",
     "PeerError",
+    "RaceError",
     "Slot",
     "Submission",
     "Team",

@@ -5,6 +5,7 @@ import weakref
 from typing import Any, Self
 
 from . import _core, _job
+from ._observers import observed
 from ._teams import TEAM_WORLD, Team, require_team
 
 MAX_CONTEXTS = 1024  # Every barrier completes them all.
@@ -42,6 +43,7 @@ class Ctx:
         self.team = TEAM_WORLD if team is None else require_team(team)
         self._contexts: _Contexts = _job.current().cache.setdefault(_Contexts, _Contexts())
         self._handle = self._contexts.open(self)
+        self._pes = self.team._member().pes  # A context may outlive its team.
 
     def fence(self) -> None:
         """Makes this context's earlier puts and atomics reach each PE before its later ones."""
@@ -51,6 +53,7 @@ class Ctx:
         """Completes this context's calls."""
         _core.quiet(self, stream=stream)
 
+    @observed
     def destroy(self) -> None:
         """Completes this context's calls and frees its queue pairs. Does nothing the second time."""
         self._handle.destroy()

@@ -39,6 +39,12 @@ class KernelError(Error, ValueError):
     __module__ = "pyshmem"
 
 
+class RaceError(RuntimeError):
+    """PYSHMEM_CHECK found missing synchronisation. The call that raises it was made; the job can go on."""
+
+    __module__ = "pyshmem"
+
+
 class IndexValueError(IndexError, ValueError):
     """An index out of range: an IndexError as in NumPy, and a ValueError as every other bad argument."""
 

@@ -123,6 +123,8 @@ def _start(job: _job.Job) -> Gpu:
         device, memory, route, len(sharers) == 1, time_sliced, sm_share, kernels, stream_getter
     )
     job.heaps["cuda"] = SymmetricHeap(growth, job.runtime, reserved)
+    if job.settings.check:
+        job.runtime.track_arrays()
     _job.agree(_FIRST_USE)  # Every PE has cleared its flags.
     return Gpu(ordinal, sm_share, route == _core.GpuRoute.DIRECT, len(sharers) == 1, time_sliced)
 

@@ -76,4 +76,6 @@ def _module(file: str, defines: tuple[str, ...]) -> Any:
 
 
 def _options(defines: tuple[str, ...]) -> tuple[str, ...]:
-    return (*kernel_options(), f"-I{_SOURCES}", *(f"-D{define}" for define in defines))
+    # The host has checked our kernels' operands, and their scratch memory lies in no array.
+    unchecked = (option for option in kernel_options() if option != "-DPYSHMEM_CHECK")
+    return (*unchecked, f"-I{_SOURCES}", *(f"-D{define}" for define in defines))

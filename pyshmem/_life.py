@@ -47,6 +47,10 @@ def init(comm: Any = None, *, transport: str | None = None, timeout: float | Non
     except SharedFailure as failure:
         raise failure.error from None
     _teams.start()
+    if _job.current().settings.check:
+        from . import _check
+
+        _check.start(_job.current())
     atexit.unregister(_finalize_at_exit)
     atexit.register(_finalize_at_exit)
 
@@ -96,13 +100,20 @@ def finalize() -> None:
     job = _job.running()
     if job is None:
         return
+    finding = None
     try:
         if not job.runtime.reported:
             with _job.committed("finalize"):
+                if job.settings.check:
+                    from . import _check
+
+                    finding = _check.finish(job)
                 job.quiet_all()
                 job.runtime.leave()
     finally:
         _close(job)
+    if finding:
+        raise finding
 
 
 def _close(job: _job.Job) -> None:

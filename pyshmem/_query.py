@@ -7,6 +7,7 @@ import numpy
 
 from . import _job
 from ._heap import Block
+from ._observers import observed
 from ._operands import Array, on_gpu, require_array
 
 
@@ -45,6 +46,7 @@ def addr_accessible(addr: Any, pe: int) -> bool:
     return pe_accessible(pe)
 
 
+@observed
 def ptr(target: Array, pe: int) -> Array | None:
     """PE `pe`'s copy of a symmetric view, as an array; None where loads and stores do not reach it."""
     job = _job.current()

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy
 
 from . import _core, _gpu, _job
+from ._observers import observed
 from ._operands import Array
 
 __all__ = ["QueuePair", "Wqe", "decode_wqe"]
@@ -61,6 +62,7 @@ class QueuePair:
     A post waits for room when the ring is full. Twice a lap, one asks for a CQE whatever `signaled` says.
     """
 
+    @observed
     def __init__(self, pe: int, *, depth: int = 1024, device: str = "cpu") -> None:
         job = _job.current()
         self.pe, self.depth, self.device = job.runtime.check_pe(pe), operator.index(depth), device

@@ -229,7 +229,8 @@ nb::object sync(const Passed& passed) {
   return meet(*runtime, "sync", *parse_collective(runtime->job, "sync", passed, parse).second);
 }
 
-nb::object sync_all() {
+nb::object sync_all(const Passed& passed) {
+  if (passed.positional || passed.keywords) refuse(ErrorKind::Type, "sync_all() takes no arguments");
   const Current runtime = Current::healthy();
   return meet(*runtime, "sync_all", runtime->job.world);
 }
@@ -247,7 +248,7 @@ void bind_collectives(nb::module_& module) {
   }(std::make_index_sequence<std::size(kVariants)>());
   define<sync>(module, "sync", "team=None",
                "Waits for all PEs of the team. Unlike barrier_all, it completes nothing.");
-  module.def("sync_all", sync_all, "Waits for all PEs. Unlike barrier_all, it completes nothing.");
+  define<sync_all>(module, "sync_all", "", "Waits for all PEs. Unlike barrier_all, it completes nothing.");
   module.def(
       "withdraw",
       [](const char* name, nb::handle team, nb::handle target, nb::handle source) {

@@ -81,7 +81,11 @@ void bind_growth(nb::class_<Runtime>& runtime) {
   runtime.def("enroll", enroll, "heap"_a, "size"_a, "sparse"_a, "random"_a, "device"_a.none(), Released())
       .def(
           "withdraw", [](Runtime& self) { self.job.nic.withdraw(); }, Released())
-      .def("commit", commit, Released());
+      .def("commit", commit, Released())
+      .def("track_arrays", [](Runtime& self) { self.job.gpu->context.track_arrays(); })
+      .def(
+          "checked_uses",
+          [](Runtime& self) { return self.job.gpu ? self.job.gpu->context.checked_uses() : 0; }, Released());
 }
 
 }  // namespace pyshmem::core

@@ -41,7 +41,8 @@ u64 agree(Runtime& self, const std::string& description, u64 votes) {
 }
 
 // After this, no PE addresses another.
-void leave(Runtime& self) {
+// Unless it is for good, the PEs only meet, and may still make collective calls.
+void leave(Runtime& self, bool for_good) {
   Job& job = self.job;
   job.health.check();
   self.run("finalize", [&, gpu = job.gpu.get()](Call& call) { gpu && gpu->path.idle(call, 0); });
@@ -49,6 +50,7 @@ void leave(Runtime& self) {
     Health& health = job.health;
     health.set_standing(health.me(), Standing::Leaving);
     job.world.agree(call, kFinalize);
+    if (!for_good) return;
     job.context.path.quiet(call);
     health.set_standing(health.me(), Standing::Drained);
     if (!job.nic.networked()) return;
@@ -135,7 +137,7 @@ void bind_runtime(nb::class_<Runtime>& runtime) {
       .def("check", [](Runtime& self) { self.job.health.check(); })
       .def_prop_ro("reported", [](const Runtime& self) { return self.job.health.reported(); })
       .def("fail", [](Runtime& self, const std::string& why) { self.job.health.fail(ErrorKind::Peer, why); })
-      .def("leave", leave)
+      .def("leave", leave, nb::arg("for_good") = true)
       .def(
           "close",
           [](Runtime& self) {

@@ -61,6 +61,7 @@ DeviceContext::DeviceContext(Call& call, std::shared_ptr<cuda::Device> gpu, std:
 
 DeviceContext::~DeviceContext() {
   health_.on_failure(nullptr);
+  heap->on_arrays_changed(nullptr);
   device->clean_up([] { cuda::synchronize_context.unchecked(); });
 }
 
@@ -127,6 +128,33 @@ void DeviceContext::publish_chunk() {
   device->write(copy->ends, table.ends, sizeof table.ends);
   device->write(&copy->count, &table.count, sizeof table.count);
   device->write(&copy->bytes, &table.bytes, sizeof table.bytes);
+}
+
+void DeviceContext::track_arrays() {
+  arrays_ = allocate<LiveArrays>();
+  publish_arrays();
+  device->write(&handle_.state->arrays, &arrays_, sizeof arrays_);
+  heap->on_arrays_changed([this] { publish_arrays(); });
+}
+
+// Arrays past the table's capacity count as one with the last that fits.
+void DeviceContext::publish_arrays() {
+  std::vector<Span> spans;
+  for (const auto& [begin, end] : heap->arrays()) {
+    if (spans.size() < kMaxLiveArrays) spans.push_back({reinterpret_cast<u64>(begin), 0});
+    spans.back().bytes = reinterpret_cast<u64>(end) - spans.back().address;
+  }
+  const u64 count = spans.size();
+  LiveArrays::Bank* bank = &arrays_->banks[++arrays_version_ % 2];
+  if (count) device->write(bank->arrays, spans.data(), count * sizeof(Span));
+  device->write(&bank->count, &count, sizeof count);
+  device->write(&arrays_->version, &arrays_version_, sizeof arrays_version_);
+}
+
+u64 DeviceContext::checked_uses() const {
+  u64 count = 0;
+  if (arrays_) device->read(&count, &arrays_->uses, sizeof count);
+  return count;
 }
 
 u64 DeviceContext::quiets() const {

@@ -56,6 +56,11 @@ class DeviceContext {
   // Shows kernels, running ones too, the heap's newest chunk.
   void publish_chunk();
 
+  // From now on, shows kernels the heap's live arrays, for PYSHMEM_CHECK.
+  void track_arrays();
+  // Grows with the calls of kernels that were compiled for it.
+  u64 checked_uses() const;
+
   // Kernels' calls of Ctx::quiet off the direct path.
   u64 quiets() const;
 
@@ -67,6 +72,7 @@ class DeviceContext {
   template <class T>
   T* seen_by_kernels(int pe, T* in_control) const;
   void open_queues(Call& call, Nic& nic);
+  void publish_arrays();
   void plan_stream_barrier();
   void route_gates(const Heap& cpu_heap);
 
@@ -76,6 +82,8 @@ class DeviceContext {
   std::shared_ptr<char> rings_;
   std::vector<std::shared_ptr<Queue>> queues_;
   PeerKeys* peers_;
+  LiveArrays* arrays_ = nullptr;
+  u64 arrays_version_ = 0;
   DeviceHandle handle_{};
   GateLaunch gates_{};
   std::vector<cuda::StreamOp> stream_barrier_;

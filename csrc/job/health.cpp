@@ -4,6 +4,8 @@
 #include <cstdio>
 #include <utility>
 
+#include "misuse.h"
+
 namespace pyshmem::core {
 
 Health::Health(int me, std::vector<Control*> controls, u64 timeout_ns, bool crowded)
@@ -61,6 +63,8 @@ void Health::report(const char* call, Cause cause, int pe, u64 detail) {
     case Cause::BadGrid:
       return fail(ErrorKind::Kernel, text("dispatch_indirect on PE ", me_, " read ", i64(detail),
                                           " blocks for axis ", pe, " of its grid, which is out of range"));
+    case Cause::Misuse:
+      return fail(ErrorKind::Kernel, describe(own_->trouble.misuse, me_, pe, pes()));
     case Cause::BadPe:
       return fail(ErrorKind::Kernel, text(who, " named PE ", pe, ", but the job has ", pes(), " PEs"));
     case Cause::NotSymmetric:

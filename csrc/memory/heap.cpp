@@ -51,12 +51,14 @@ std::vector<Heap::Extent>::const_iterator Heap::first_after(const char* address)
 void Heap::add_array(u64 offset, u64 size) {
   const char* begin = base() + offset;
   arrays_.insert(first_after(begin), {begin, begin + size});
+  if (notify_) notify_();
 }
 
 void Heap::remove_array(u64 offset) {
   const auto next = first_after(base() + offset);
   if (next != arrays_.begin() && next[-1].begin == base() + offset) arrays_.erase(next - 1);
   recent_ = {};
+  if (notify_) notify_();
 }
 
 bool Heap::search(const char* low, const char* high) const {

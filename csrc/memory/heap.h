@@ -4,6 +4,7 @@
 
 #include <pyshmem/core/chunks.h>
 
+#include <functional>
 #include <vector>
 
 #include "window.h"
@@ -12,6 +13,10 @@ namespace pyshmem::core {
 
 class Heap {
  public:
+  struct Extent {
+    const char *begin, *end;
+  };
+
   // The window has `stride` bytes for each of the `mapped` PEs, in their order. This PE is among them.
   Heap(std::unique_ptr<Window> window, int me, int pes, const std::vector<int>& mapped, u64 stride);
 
@@ -38,16 +43,14 @@ class Heap {
   // The arrays that calls may name. The caller serialises these, as the GIL does.
   void add_array(u64 offset, u64 bytes);
   void remove_array(u64 offset);
+  const std::vector<Extent>& arrays() const { return arrays_; }
+  void on_arrays_changed(std::function<void()> notify) { notify_ = std::move(notify); }
   bool within_array(const char* low, const char* high) const {
     return (low >= recent_.begin && high <= recent_.end) || search(low, high);
   }
   bool within_own_part(const char* address) const { return u64(address - base()) < stride_; }
 
  private:
-  struct Extent {
-    const char *begin, *end;
-  };
-
   bool search(const char* low, const char* high) const;
   std::vector<Extent>::const_iterator first_after(const char* address) const;
 
@@ -58,6 +61,7 @@ class Heap {
   ChunkTable table_{};
   std::vector<Extent> arrays_;  // sorted
   mutable Extent recent_{};
+  std::function<void()> notify_;
 };
 
 }  // namespace pyshmem::core

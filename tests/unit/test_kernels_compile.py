@@ -58,7 +58,7 @@ def test_options_change_with_every_header(tmp_path, monkeypatch):
     for name in ("_INCLUDE", "_SOURCES"):
         monkeypatch.setattr(_kernels, name, shutil.copytree(getattr(_kernels, name), tmp_path / name))
     monkeypatch.setattr(_kernels, "headers_digest", _kernels.headers_digest.__wrapped__)
-    uncached = _kernels.kernel_options.__wrapped__
+    uncached = _kernels.kernel_options
     headers = [file for file in tmp_path.rglob("*.*") if file.suffix != ".cu"]
     seen = {uncached(), uncached()}
     for header in headers:

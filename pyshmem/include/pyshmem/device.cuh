@@ -28,6 +28,7 @@ class Ctx : core::Router {
   // The peer's copy of a symmetric address, or null where loads and stores do not reach it.
   template <class T>
   PYSHMEM_FN T* ptr(T* p, int pe) const {
+    PYSHMEM_NOTE_USE(job_.state);
     return !valid(pe) || !in_window(p) ? nullptr : pe == job_.me ? p : job_.mapped_on(pe, p);
   }
 
@@ -35,6 +36,7 @@ class Ctx : core::Router {
 
   template <class T>
   PYSHMEM_FN void p(T* dst, Like<T> value, int pe) const {
+    PYSHMEM_AUDIT(Thread, void(), "Ctx::p", pe, core::element("target", dst));
     if (near(dst, pe)) return core::store_element(on(pe, dst), value);
     if (!check(dst, pe)) return;
     if (T* there = beside(pe, dst)) return core::store_element(there, value);
@@ -44,6 +46,7 @@ class Ctx : core::Router {
 
   template <class T>
   PYSHMEM_FN T g(const T* src, int pe) const {
+    PYSHMEM_AUDIT(Thread, T{}, "Ctx::g", pe, core::element("source", src));
     const bool healthy = watch()->known_ok();
     if (near(src, pe)) return zero_unless(healthy, core::load_element(on(pe, src)));
     if (!check(src, pe)) return T{};
@@ -55,21 +58,29 @@ class Ctx : core::Router {
   // The _nbi forms promise that only after quiet.
   template <class Scope = Thread, class T>
   PYSHMEM_FN void put(T* dst, const T* src, u64 count, int pe) const {
+    PYSHMEM_AUDIT(Scope, void(), "Ctx::put", pe, core::elements("target", dst, count),
+                  core::elements("source", src, count));
     transfer<Scope>(core::Direction::Put, dst, src, count, pe, core::kAwait | core::kEager);
   }
 
   template <class Scope = Thread, class T>
   PYSHMEM_FN void put_nbi(T* dst, const T* src, u64 count, int pe) const {
+    PYSHMEM_AUDIT(Scope, void(), "Ctx::put_nbi", pe, core::elements("target", dst, count),
+                  core::elements("source", src, count));
     transfer<Scope>(core::Direction::Put, dst, src, count, pe, core::kEager);
   }
 
   template <class Scope = Thread, class T>
   PYSHMEM_FN void get(T* dst, const T* src, u64 count, int pe) const {
+    PYSHMEM_AUDIT(Scope, void(), "Ctx::get", pe, core::elements("target", dst, count),
+                  core::elements("source", src, count));
     transfer<Scope>(core::Direction::Get, src, dst, count, pe, core::kAwait | core::kEager);
   }
 
   template <class Scope = Thread, class T>
   PYSHMEM_FN void get_nbi(T* dst, const T* src, u64 count, int pe) const {
+    PYSHMEM_AUDIT(Scope, void(), "Ctx::get_nbi", pe, core::elements("target", dst, count),
+                  core::elements("source", src, count));
     transfer<Scope>(core::Direction::Get, src, dst, count, pe, core::kEager);
   }
 
@@ -78,31 +89,38 @@ class Ctx : core::Router {
   // The peer sees the signal only after the data.
   template <class Scope = Thread, class T, class S>
   PYSHMEM_FN void put_signal(T* dst, const T* src, u64 count, S* signal, u64 value, Signal op, int pe) const {
+    PYSHMEM_AUDIT(Scope, void(), "Ctx::put_signal", pe, core::elements("target", dst, count),
+                  core::elements("source", src, count), core::element("signal", signal));
     put_then_signal<Scope>(dst, src, count, signal, value, op, pe, true);
   }
 
   template <class Scope = Thread, class T, class S>
   PYSHMEM_FN void put_signal_nbi(T* dst, const T* src, u64 count, S* signal, u64 value, Signal op,
                                  int pe) const {
+    PYSHMEM_AUDIT(Scope, void(), "Ctx::put_signal_nbi", pe, core::elements("target", dst, count),
+                  core::elements("source", src, count), core::element("signal", signal));
     put_then_signal<Scope>(dst, src, count, signal, value, op, pe, false);
   }
 
   // The signal alone. To announce earlier puts with it, call fence first.
   template <class S>
   PYSHMEM_FN void signal(S* signal, u64 value, Signal op, int pe) const {
+    PYSHMEM_AUDIT(Thread, void(), "Ctx::signal", pe, core::element("signal", signal));
     send_signal(signal, value, op, pe);
   }
 
   // ---- Atomics, on 32- and 64-bit integers and, bar the bitwise ones, float and double
 
-#define PYSHMEM_ATOMIC(name, fetching_name, op)                        \
-  template <class T>                                                   \
-  PYSHMEM_FN void name(T* target, Like<T> value, int pe) const {       \
-    atomic<Atomic::op, false>(target, value, T{}, pe);                 \
-  }                                                                    \
-  template <class T>                                                   \
-  PYSHMEM_FN T fetching_name(T* target, Like<T> value, int pe) const { \
-    return atomic<Atomic::op, true>(target, value, T{}, pe);           \
+#define PYSHMEM_ATOMIC(name, fetching_name, op)                                              \
+  template <class T>                                                                         \
+  PYSHMEM_FN void name(T* target, Like<T> value, int pe) const {                             \
+    PYSHMEM_AUDIT(Thread, void(), "Ctx::" #name, pe, core::element("target", target));       \
+    atomic<Atomic::op, false>(target, value, T{}, pe);                                       \
+  }                                                                                          \
+  template <class T>                                                                         \
+  PYSHMEM_FN T fetching_name(T* target, Like<T> value, int pe) const {                       \
+    PYSHMEM_AUDIT(Thread, T{}, "Ctx::" #fetching_name, pe, core::element("target", target)); \
+    return atomic<Atomic::op, true>(target, value, T{}, pe);                                 \
   }
   PYSHMEM_ATOMIC(atomic_set, atomic_swap, Swap)
   PYSHMEM_ATOMIC(atomic_add, atomic_fetch_add, Add)
@@ -115,21 +133,25 @@ class Ctx : core::Router {
 
   template <class T>
   PYSHMEM_FN void atomic_inc(T* target, int pe) const {
+    PYSHMEM_AUDIT(Thread, void(), "Ctx::atomic_inc", pe, core::element("target", target));
     atomic_add(target, 1, pe);
   }
 
   template <class T>
   PYSHMEM_FN T atomic_fetch_inc(T* target, int pe) const {
+    PYSHMEM_AUDIT(Thread, T{}, "Ctx::atomic_fetch_inc", pe, core::element("target", target));
     return atomic_fetch_add(target, 1, pe);
   }
 
   template <class T>
   PYSHMEM_FN T atomic_fetch(const T* target, int pe) const {
+    PYSHMEM_AUDIT(Thread, T{}, "Ctx::atomic_fetch", pe, core::element("target", target));
     return atomic<Atomic::Fetch, true>(const_cast<T*>(target), T{}, T{}, pe);
   }
 
   template <class T>
   PYSHMEM_FN T atomic_compare_swap(T* target, Like<T> cond, Like<T> value, int pe) const {
+    PYSHMEM_AUDIT(Thread, T{}, "Ctx::atomic_compare_swap", pe, core::element("target", target));
     return atomic<Atomic::CompareSwap, true>(target, value, cond, pe);
   }
 
@@ -154,6 +176,7 @@ class Ctx : core::Router {
   // On a true return, what was put before `ivar` changed is visible to the scope.
   template <class Scope = Thread, class T>
   PYSHMEM_FN bool wait_until(const T* ivar, Cmp cmp, Like<T> value) const {
+    PYSHMEM_AUDIT(Scope, false, "Ctx::wait_until", job_.me, core::element("variable", ivar));
     return core::by_leader<Scope>([&] {
       if (!check(ivar, job_.me)) return false;
       const bool healthy = watch()->known_ok();  // Not looked at yet, so its load overlaps the wait.
@@ -167,6 +190,7 @@ class Ctx : core::Router {
 
   template <class Scope = Thread, class T>
   PYSHMEM_FN bool test(const T* ivar, Cmp cmp, Like<T> value) const {
+    PYSHMEM_AUDIT(Scope, false, "Ctx::test", job_.me, core::element("variable", ivar));
     return core::by_leader<Scope>([&] {
       return watch()->known_ok() && check(ivar, job_.me) && core::holds(acquire(ivar), cmp, value) &&
              catch_up();
@@ -176,6 +200,7 @@ class Ctx : core::Router {
   // A quiet, then a wait for all PEs. One thread, warp or block of each PE calls it.
   template <class Scope = Thread>
   PYSHMEM_FN bool barrier_all() const {
+    PYSHMEM_NOTE_USE(job_.state);
     return core::by_leader<Scope>([&] {
       const u64 epoch = core::load(&job_.state->epoch) + 1;
       if (!complete()) return false;
@@ -188,6 +213,8 @@ class Ctx : core::Router {
 
   template <class Scope = Block, class T>
   PYSHMEM_FN bool broadcast(T* dst, const T* src, u64 count, int root) const {
+    PYSHMEM_AUDIT(Scope, false, "Ctx::broadcast", root, core::any_elements("target", dst, count),
+                  core::any_elements("source", src, root == job_.me ? count : 0));
     return core::aside(core::block_move)(
         job_, collective<Scope>(core::Collective::Broadcast, dst, src, count, root));
   }
@@ -195,12 +222,16 @@ class Ctx : core::Router {
   // For these two, `count` is one PE's block.
   template <class Scope = Block, class T>
   PYSHMEM_FN bool fcollect(T* dst, const T* src, u64 count) const {
+    PYSHMEM_AUDIT(Scope, false, "Ctx::fcollect", job_.me, core::any_elements("target", dst, count * job_.pes),
+                  core::any_elements("source", src, count));
     return core::aside(core::block_move)(job_,
                                          collective<Scope>(core::Collective::FCollect, dst, src, count));
   }
 
   template <class Scope = Block, class T>
   PYSHMEM_FN bool alltoall(T* dst, const T* src, u64 count) const {
+    PYSHMEM_AUDIT(Scope, false, "Ctx::alltoall", job_.me, core::any_elements("target", dst, count * job_.pes),
+                  core::any_elements("source", src, count * job_.pes));
     return core::aside(core::block_move)(job_,
                                          collective<Scope>(core::Collective::AllToAll, dst, src, count));
   }
@@ -208,6 +239,8 @@ class Ctx : core::Router {
   // For the built-in integer and floating types. Every PE gets the same bits.
   template <class Scope = Block, class T>
   PYSHMEM_FN bool reduce(T* dst, const T* src, u64 count, Reduce op = Reduce::Sum) const {
+    PYSHMEM_AUDIT(Scope, false, "Ctx::reduce", job_.me, core::any_elements("target", dst, count),
+                  core::any_elements("source", src, count));
     if (!core::exists<T>(op)) return watch()->report(core::Cause::NoSuchOp, 0, u64(op)), false;
     core::BlockCall call = collective<Scope>(core::Collective::Reduce, dst, src, count);
     call.element |= core::Arithmetic<T>::kInteger << 16;

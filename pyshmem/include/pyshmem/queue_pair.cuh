@@ -23,17 +23,22 @@ class QueuePair {
   // Both arrays are symmetric. `signaled` asks for a CQE; without `ring`, the WQE waits for a doorbell.
   template <class Scope = Thread, class T>
   PYSHMEM_FN void put_nbi(T* dst, const T* src, u64 count, bool signaled = false, bool ring = true) const {
+    PYSHMEM_AUDIT(Scope, void(), "QueuePair::put_nbi", core::elements("target", dst, count),
+                  core::elements("source", src, count));
     transfer<Scope>(core::Direction::Put, dst, src, count, flags(signaled, ring));
   }
 
   template <class Scope = Thread, class T>
   PYSHMEM_FN void get_nbi(T* dst, const T* src, u64 count, bool signaled = false, bool ring = true) const {
+    PYSHMEM_AUDIT(Scope, void(), "QueuePair::get_nbi", core::elements("target", dst, count),
+                  core::elements("source", src, count));
     transfer<Scope>(core::Direction::Get, src, dst, count, flags(signaled, ring));
   }
 
   // One element, inside the WQE.
   template <class T>
   PYSHMEM_FN void p(T* dst, Like<T> value, bool signaled = false, bool ring = true) const {
+    PYSHMEM_AUDIT(Thread, void(), "QueuePair::p", core::element("target", dst));
     if (!core::check_aligned(queue_.state, dst)) return;
     core::aside(core::queue_store)(queue_, dst, core::bit_cast<ulonglong2>(value), sizeof(T),
                                    flags(signaled, ring));
@@ -41,6 +46,7 @@ class QueuePair {
 
   template <class T>
   PYSHMEM_FN T g(const T* src) const {
+    PYSHMEM_AUDIT(Thread, T{}, "QueuePair::g", core::element("source", src));
     if (!core::check_aligned(queue_.state, src)) return T{};
     return core::bit_cast<T>(core::aside(core::queue_load)(queue_, src, sizeof(T)));
   }
@@ -48,6 +54,7 @@ class QueuePair {
   // The scope makes one update, and all its threads get the old value.
   template <class Scope = Thread, class T>
   PYSHMEM_FN T atomic_fetch(T* target, Atomic op, Like<T> value, Like<T> compare = T{}) const {
+    PYSHMEM_AUDIT(Scope, T{}, "QueuePair::atomic_fetch", core::element("target", target));
     Scope::sync();
     const u64 old = Scope::rank() == 0 ? update(target, op, value, compare, core::kFetch) : 0;
     return core::bit_cast<T>(Scope::from_leader(old));
@@ -55,6 +62,7 @@ class QueuePair {
 
   template <class Scope = Thread, class T>
   PYSHMEM_FN void atomic(T* target, Atomic op, Like<T> value, Like<T> compare = T{}) const {
+    PYSHMEM_AUDIT(Scope, void(), "QueuePair::atomic", core::element("target", target));
     core::by_leader<Scope>([&] { return update(target, op, value, compare, 0), true; });
   }
 
@@ -84,6 +92,13 @@ class QueuePair {
   }
 
  private:
+#ifdef PYSHMEM_CHECK
+  template <class... Operands>
+  PYSHMEM_FN bool audit(const char* call, Operands... operands) const {
+    return core::audit_call(queue_.state, call, pe(), operands...);
+  }
+#endif
+
   PYSHMEM_FN static u32 flags(bool signaled, bool ring) {
     return (signaled ? core::kSignal : 0u) | (ring ? 0u : core::kDefer);
   }

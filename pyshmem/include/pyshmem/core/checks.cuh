@@ -1,6 +1,7 @@
 // Argument checks in a kernel. A failed one is reported to the host, and the call moves nothing.
 #pragma once
 
+#include "audit.cuh"
 #include "device_state.h"
 #include "word.h"
 

@@ -22,6 +22,7 @@ struct DeviceState {
   Ring* flusher;  // this PE's ring to itself if the GPU lags, and otherwise null
   GpuTeam world;
   alignas(128) ChunkTable chunks;
+  LiveArrays* arrays;  // null without PYSHMEM_CHECK
 };
 
 // Symmetric: the start of the GPU heap.

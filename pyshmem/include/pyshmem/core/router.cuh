@@ -46,7 +46,10 @@ class Router {
   }
 
   // Follows the sight of a flag, and makes the data that it announces visible.
-  PYSHMEM_FN bool catch_up() const { return likely(!job_.lagging) || aside(queue_consistency)(job_.state); }
+  PYSHMEM_FN bool catch_up() const {
+    PYSHMEM_NOTE_USE(job_.state);
+    return likely(!job_.lagging) || aside(queue_consistency)(job_.state);
+  }
 
   template <class T>
   PYSHMEM_FN static T acquire(const T* p) {
@@ -78,6 +81,13 @@ class Router {
     report_element(job_.state, element, sizeof(T), pe, job_.pes);
     return false;
   }
+
+#ifdef PYSHMEM_CHECK
+  template <class... Operands>
+  PYSHMEM_FN bool audit(const char* call, int pe, Operands... operands) const {
+    return audit_call(job_.state, call, pe, operands...);
+  }
+#endif
 
   // Calls ask for `healthy` first and use it last, so that its load overlaps theirs.
   template <class T>

@@ -1,6 +1,7 @@
 // Bounds on waiting. Every spin has a deadline and watches the job's abort word; the first trouble sticks.
 #pragma once
 
+#include "live_arrays.h"
 #include "port.h"
 
 namespace pyshmem::core {
@@ -32,12 +33,14 @@ enum class Cause : u32 {
   Overflow,      // detail: the bytes that a collect's target lacks room for
   NoSuchOp,      // detail: a Reduce
   BadGrid,       // pe: the axis; detail: its extent
+  Misuse,        // see Trouble::misuse
 };
 
 struct Trouble {
   u32 cause;  // a Cause, stored last
   int pe;
   u64 detail;
+  Misuse misuse;
 };
 
 // A kernel's view of the job's health. It never traps, since that would take the CUDA context with it.

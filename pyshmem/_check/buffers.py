@@ -1,0 +1,104 @@
+"""The local operands of this PE's _nbi calls, which are the library's until a quiet."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._operands import Array, on_gpu
+from .regions import Region, RegionMap
+from .snapshots import Snapshot, Snapshots
+
+_CAPACITY = 1 << 16  # for each context
+
+
+@dataclass(slots=True, eq=False)
+class _Lent:
+    site: str
+    region: Region
+    array: Array  # keeps the addresses from being used again
+    contents: int | Snapshot | None = None  # of a source: a checksum, or a copy from the GPU
+
+    def changed_on_host(self) -> bool:
+        return isinstance(self.contents, int) and self.contents != _checksum(self.region)
+
+
+@dataclass
+class _Context:
+    sources: RegionMap[_Lent] = field(default_factory=RegionMap)
+    results: RegionMap[_Lent] = field(default_factory=RegionMap)
+    lent: list[_Lent] = field(default_factory=list)
+
+
+class Buffers:
+    """Hands each mistake to `report`, as what was wrong and the two sites."""
+
+    def __init__(self, report: Callable[[str, str, str], None]) -> None:
+        self._report = report
+        self._contexts: dict[int, _Context] = {}
+        self.snapshots: Snapshots | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._contexts)
+
+    def touch(self, site: str, region: Region, writing: bool) -> None:
+        """Another call reads or writes there."""
+        for state in self._contexts.values():
+            for lent in _overlapping(state.results, region):
+                verb = "overwritten" if writing else "used"
+                self._report(f"a result was {verb} before quiet had completed it", lent.site, site)
+            for lent in _overlapping(state.sources, region) if writing else ():
+                lent.contents = None
+                self._report("a source was overwritten before quiet", lent.site, site)
+
+    def lend(self, site: str, context: int, array: Array, region: Region, is_result: bool) -> None:
+        state = self._contexts.get(context) or self._contexts.setdefault(context, _Context())
+        if len(state.lent) == _CAPACITY:
+            return
+        new = _Lent(site, region, array)
+        lent = (state.results if is_result else state.sources).setdefault(region, new)
+        if lent is not new:
+            if lent.changed_on_host():
+                self._changed(lent, site)
+            return
+        state.lent.append(new)
+        if not is_result and not on_gpu(array):
+            new.contents = _checksum(region)
+        elif not is_result and self.snapshots:
+            new.contents = self.snapshots.take(array, region)
+
+    def give_back(self, site: str, context: int | None, blocking: bool) -> Callable[[], None]:
+        """Goes before a quiet of one context or all, since afterwards peers may write to a source.
+
+        Call the result once the quiet has returned.
+        """
+        copied: list[tuple[_Lent, Snapshot]] = []
+        for number in list(self._contexts) if context is None else self._contexts.keys() & {context}:
+            for lent in self._contexts.pop(number).lent:
+                if lent.changed_on_host():
+                    self._changed(lent, site)
+                elif blocking and isinstance(lent.contents, Snapshot) and lent.contents.take_again():
+                    copied.append((lent, lent.contents))
+
+        def compare() -> None:
+            for lent, snapshot in copied:
+                if snapshot.differs():
+                    self._changed(lent, site)
+
+        return compare
+
+    def forget(self) -> None:
+        self._contexts.clear()
+
+    def _changed(self, lent: _Lent, site: str) -> None:
+        lent.contents = None
+        self._report("a source was changed before quiet, between these two calls", lent.site, site)
+
+
+def _overlapping(lent: RegionMap[_Lent], region: Region) -> Iterator[_Lent]:
+    return (value for other, value in lent.near(region) if other.overlaps(region))
+
+
+def _checksum(region: Region) -> int:
+    view: Any = region.view()
+    return zlib.crc32(view.tobytes() if region.axes else view)

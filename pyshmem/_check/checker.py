@@ -1,0 +1,136 @@
+"""One PE's state of checking, and the steps of which the rules are made."""
+
+import contextlib
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from .. import _job
+from .._errors import RaceError
+from . import records, report
+from .arrays import Arrays
+from .buffers import Buffers
+from .log import Log
+from .records import Access, Condition, Record
+from .regions import Region
+from .replay import find_races
+
+T = TypeVar("T")
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.call = ""  # the outermost
+        self.unobserved = False  # within a call whose rule accounts for those that it makes
+        self.findings: dict[str, None] = {}  # in order, without repeats
+
+    def found(self, pe: int, what: str, first: str, second: str) -> None:
+        self.findings[report.describe_mistake(pe, what, first, second)] = None
+
+
+class Checker:
+    def __init__(self, job: _job.Job) -> None:
+        self.job, self.thread, self.lock = job, _Thread(), threading.RLock()
+        self.arrays, self.log = Arrays(), Log(job)
+        # A method of our own would make a cycle, which would keep the job's memory past finalize.
+        self.buffers = Buffers(functools.partial(self.thread.found, job.me))
+        self.begun = self.ended = 0  # calls, of all threads
+        self._contexts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._numbers = itertools.count(1)
+        self._side_doors: list[weakref.ref[Any]] = []
+        self._kernel_uses = 0
+
+    @contextlib.contextmanager
+    def unobserved(self) -> Iterator[None]:
+        with self.lock:
+            self.begun += 1
+        self.thread.unobserved = True
+        try:
+            yield
+        finally:
+            self.thread.unobserved = False
+            with self.lock:
+                self.ended += 1
+
+    def verdict(self) -> RaceError | None:
+        """What this thread has found since it was last asked."""
+        findings, self.thread.findings = list(self.thread.findings), {}
+        return RaceError(report.summary(findings)) if findings else None
+
+    def context(self, ctx: Any) -> int:
+        with self.lock:
+            return 0 if ctx is None else self._contexts.setdefault(ctx, next(self._numbers))
+
+    def accesses(
+        self, mode: int, ends: int, pe: int, regions: Iterable[Region], value: int | None = None
+    ) -> list[Access]:
+        """Leaves out private memory, which no other PE can reach."""
+        return [Access(mode, ends, pe, *found, value) for found in map(self.arrays.locate, regions) if found]
+
+    def sights(self, pe: int, regions: Iterable[Region], condition: Condition | None) -> list[Record]:
+        stamp = self.log.stamp()
+        return [(stamp, records.SEE, pe, *at, condition) for at in map(self.arrays.locate, regions) if at]
+
+    def note(self, noted: list[Record], polling: bool) -> None:
+        with self.lock:
+            alone = self.begun == self.ended + 1  # Another thread's call could rely on the earlier sight.
+            if not (polling and alone and self.log.absorb(noted)):
+                for record in noted:
+                    self.log.add(record)
+
+    def touch(self, site: str, regions: Iterable[Region], writing: bool) -> None:
+        with self.lock:
+            for region in regions if self.buffers else ():
+                self.buffers.touch(site, region, writing)
+
+    def quiet(self, site: str, context: int | None, call: Callable[[], T], blocking: bool = True) -> T:
+        with self.lock:
+            compare = self.buffers.give_back(site, context, blocking)
+        result = call()
+        compare()
+        return result
+
+    def meet(self, pes: range, call: Callable[[], T]) -> T:
+        stamp = self.log.stamp()
+        result = self._alone(call)
+        self.log.add((stamp, records.MEET, pes.start, pes.step, len(pes)))
+        return result
+
+    def barrier(self, site: str, call: Callable[[], T]) -> T:
+        """`call` completes everything and meets all PEs, so no race spans it. Nor can a PE be elsewhere."""
+        result = self._alone(lambda: self.quiet(site, None, call))
+        with _job.committed("the exchange for PYSHMEM_CHECK"):
+            self._look_for_side_doors()
+            with self.lock:
+                exchange = self.log.cut()
+            races = find_races(exchange())
+        found = (report.describe_race(race, self.arrays.origin(race.first.access.array)) for race in races)
+        self.thread.findings.update(dict.fromkeys(sorted(found)))
+        return result
+
+    def open_side_door(self, owner: Any) -> None:
+        """While `owner` lives, PEs can synchronise without a call."""
+        self.log.go_blind(1)
+        with self.lock:
+            self._side_doors = [
+                *(door for door in self._side_doors if door() is not None),
+                weakref.ref(owner),
+            ]
+
+    def _look_for_side_doors(self) -> None:
+        if any(door() is not None for door in self._side_doors) or self.job.queue_pairs:
+            self.log.go_blind()
+        if (uses := self.job.runtime.checked_uses()) != self._kernel_uses:
+            self._kernel_uses = uses
+            self.log.go_blind()
+
+    def _alone(self, call: Callable[[], T]) -> T:
+        """Another thread's call during a collective one is neither before it nor after."""
+        ended = self.ended
+        result = call()
+        if self.begun != ended + 1:
+            self.log.go_blind()
+        return result

@@ -1,0 +1,92 @@
+"""One PE's records since the last barrier, and their exchange."""
+
+import json
+import math
+import operator
+import sys
+import time
+import zlib
+from collections.abc import Callable
+
+import numpy
+
+from .. import _core, _job
+from .._arrays import zeros
+from .._contexts import Ctx
+from .records import ISSUE, SEE, Record
+
+_JOB_RECORDS = 1 << 17  # Every PE reads all PEs' records.
+_LEAST_RECORDS = 1 << 10
+
+
+class Log:
+    def __init__(self, job: _job.Job) -> None:
+        self._job = job
+        self._capacity = max(_JOB_RECORDS // job.n, _LEAST_RECORDS)
+        self._records: list[Record] = []
+        self._weight = 0
+        self._full_at = math.inf  # the earliest stamp of a record that found no room
+        self._warned = False
+        self._blind: float = 0  # for how many exchanges, counting the next
+        self.stamp = _clock(job)
+
+    def add(self, record: Record) -> None:
+        if self._weight < self._capacity:
+            self._records.append(record)
+            self._weight += len(record[-1]) if record[1] == ISSUE else 1
+        else:
+            self._full_at = min(self._full_at, record[0])
+
+    def absorb(self, records: list[Record]) -> bool:
+        """If they repeat the last ones, as a polling loop's do, notes only their later sights."""
+        last = self._records[-len(records) :]
+        if self._weight >= self._capacity or [old[1:] for old in last] != [new[1:] for new in records]:
+            return False
+        self._records[-len(records) :] = [
+            new if new[1] == SEE else old for old, new in zip(last, records, strict=True)
+        ]
+        return True
+
+    def go_blind(self, exchanges: float = 2) -> None:
+        """PEs may synchronise unseen. By default that outlasts one barrier, as work on a stream can."""
+        self._blind = max(self._blind, exchanges)
+
+    def cut(self) -> Callable[[], list[list[Record]]]:
+        """Starts afresh. The result is collective: it gives all PEs' logs, or none if no race can show."""
+        records, full_at, blind = self._records, self._full_at, self._blind > 0
+        self._records, self._weight, self._full_at, self._blind = [], 0, math.inf, self._blind - 1
+        if full_at < math.inf and not self._warned:
+            self._warned = True
+            print(
+                f"pyshmem: PE {self._job.me} made more than {self._capacity} accesses between two barriers; "
+                "PYSHMEM_CHECK looked for races only among those up to there",
+                file=sys.stderr,
+            )
+        return lambda: _exchange(records, full_at, blind)
+
+
+def _exchange(records: list[Record], full_at: float, blind: bool) -> list[list[Record]]:
+    records.sort(key=operator.itemgetter(0))  # Threads add theirs as their calls end.
+    packed = zlib.compress(json.dumps([full_at, [] if blind else records]).encode(), 1)
+    totals = numpy.array([len(packed), blind, any(record[1] == ISSUE for record in records)])
+    _core.sum_reduce(totals, totals)
+    size, blind_pes, active_pes = totals
+    if blind_pes or active_pes < 2:
+        return []
+    everything = numpy.empty(size, numpy.uint8)
+    _core.collect(everything, numpy.frombuffer(packed, numpy.uint8))
+    parts, rest = [], everything.tobytes()
+    while rest:
+        unpacker = zlib.decompressobj()
+        parts.append(json.loads(unpacker.decompress(rest)))
+        rest = unpacker.unused_data
+    end = min(full_at for full_at, _ in parts)  # A record that was dropped could order later ones.
+    return [[record for record in log if record[0] < end] for _, log in parts]
+
+
+def _clock(job: _job.Job) -> Callable[[], int]:
+    """Stamps that rise along any chain of cause and effect. Hosts' clocks differ, so they draw tickets."""
+    if not any(job.cast.hosts):
+        return time.monotonic_ns
+    tickets, context = zeros(1, "int64"), Ctx()
+    return lambda: int(_core.atomic_fetch_inc(tickets, 0, context))

@@ -1,0 +1,56 @@
+"""Passes each public call to its rule, and raises what was found once the outermost has returned."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from .. import _capture
+from .._operands import stream_pointer
+from .call import Call
+from .checker import Checker
+from .report import site_of
+from .rules import RULES
+
+
+class Observer:
+    def __init__(self, checker: Checker) -> None:
+        self._checker = checker
+
+    def __call__(
+        self, name: str, function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Any:
+        thread = self._checker.thread
+        if thread.unobserved:
+            return function(*args, **keywords)
+        outer = thread.call
+        thread.call = outer or name
+        try:
+            result = self._follow(name, function, args, keywords)
+        finally:
+            thread.call = outer
+        # Raising any sooner would leave a collective call, or a lock, half done.
+        if thread.findings and not outer and (error := self._checker.verdict()):
+            raise error
+        return result
+
+    def _follow(
+        self, name: str, function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Any:
+        checker, (rule, parameters) = self._checker, RULES.get(name, (None, ()))
+        if rule is None or (name.startswith("CommandBuffer.") and args[0].device == "cpu"):
+            return function(*args, **keywords)  # It is made of other calls.
+        given = dict(zip(parameters, args, strict=False), **keywords)
+        with checker.unobserved():
+            result = rule(checker, Call(name, site_of(checker.thread.call), function, args, keywords, given))
+        if "cuda" in checker.job.heaps and _captured(keywords.get("stream")):
+            checker.log.go_blind(2 if _capture.custody() else math.inf)  # A graph's launches are not seen.
+            with checker.lock:
+                checker.buffers.forget()
+        return result
+
+
+def _captured(stream: Any) -> bool:
+    import cupy
+
+    pointer = 0 if stream is None else stream_pointer(stream)
+    return _capture.capturing() or bool(pointer and cupy.cuda.runtime.streamIsCapturing(pointer))

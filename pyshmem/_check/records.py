@@ -1,0 +1,46 @@
+"""What a PE notes of its calls. Records travel as JSON, and start with a stamp and a kind."""
+
+from typing import Any, NamedTuple
+
+from .regions import Region
+
+# (stamp, ISSUE, site, context, target PE, accesses)
+# (stamp, SEE, PE, array, region, condition): a wait, test or fetch ended, and may have seen writes there
+# (stamp, FENCE, context)
+# (stamp, QUIET, context or None for all)
+# (stamp, MEET, first PE, step, size): a team synchronised
+ISSUE, SEE, FENCE, QUIET, MEET = range(5)
+Record = tuple[Any, ...]
+
+# A comparison's number and an integer, which the value that was seen satisfied.
+Condition = tuple[int, int]
+
+# How an access touches memory. A signal also announces the earlier accesses of its call. A hint stands for
+# atomics at unknown places: it can be seen, and conflicts with nothing.
+READ, FETCH, WRITE, UPDATE, SIGNAL, HINT = range(6)
+WRITING = frozenset({WRITE, UPDATE, SIGNAL, HINT})
+CONFLICTS = {
+    READ: (WRITE, UPDATE, SIGNAL),
+    FETCH: (WRITE,),
+    WRITE: (READ, FETCH, WRITE, UPDATE, SIGNAL),
+    UPDATE: (READ, WRITE),
+    SIGNAL: (READ, WRITE),
+    HINT: (),
+}
+
+# When it is over: on return, after a quiet, or after a quiet or the sight of a write that was ordered behind.
+ON_RETURN, ON_QUIET, ON_DELIVERY = range(3)
+
+
+class Access(NamedTuple):
+    mode: int
+    ends: int
+    pe: int  # whose memory
+    array: int  # counts allocations, so an address that is used again is another place
+    region: Region  # from the array's start
+    value: int | None = None  # the word that it stores, if it stores one and that is known
+
+
+def region_from(fields: list[Any]) -> Region:
+    low, high, run, axes = fields
+    return Region(low, high, run, tuple(map(tuple, axes)))

@@ -1,0 +1,67 @@
+"""Source lines, and the words for what was found there."""
+
+import linecache
+import os
+import sys
+from collections.abc import Sequence
+from types import FrameType, ModuleType
+
+from . import records
+from .replay import Issued, Race
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MOST_SHOWN = 10
+_VERBS = {
+    records.READ: "reads",
+    records.WRITE: "writes",
+    records.FETCH: "atomically reads",
+    records.UPDATE: "atomically updates",
+    records.SIGNAL: "signals",
+}
+
+
+def site_of(call: str) -> str:
+    """A call and the user's line that led to it."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return sys.intern(
+        f"{call} at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else f"{call} at exit"
+    )
+
+
+def called_from(module: ModuleType) -> bool:
+    """Whether that module of ours lies between the user's line and here."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        if frame.f_globals is vars(module):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def describe_mistake(pe: int, what: str, first: str, second: str) -> str:
+    return f"on PE {pe}, {what}:\n  {_quoted(first)}\n  {_quoted(second)}"
+
+
+def describe_race(race: Race, origin: str) -> str:
+    """The same words whichever came first."""
+    sides = "".join(f"\n  {_side(issued)}" for issued in sorted(race, key=lambda issued: issued.by))
+    return f"nothing orders two calls on PE {race.first.access.pe}'s copy of the array from {origin}:{sides}"
+
+
+def summary(findings: Sequence[str]) -> str:
+    more = len(findings) - _MOST_SHOWN
+    return "\n".join([*findings[:_MOST_SHOWN], *([f"and {more} more"] if more > 0 else [])])
+
+
+def _side(issued: Issued) -> str:
+    region = issued.access.region
+    where = f"{'some of ' if region.axes else ''}bytes {region.low} to {region.high - 1}"
+    return f"PE {issued.by} {_VERBS[issued.access.mode]} {where} in {_quoted(issued.site)}"
+
+
+def _quoted(site: str) -> str:
+    file, _, line = site.partition(" at ")[2].rpartition(":")
+    source = linecache.getline(file, int(line)).strip() if line.isdigit() else ""
+    return f"{site}\n    {source}" if source else site

@@ -1,0 +1,149 @@
+"""What each public call means for order. A rule makes its call, and notes what that did."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from .. import _add_at, _core, _gather, _waits
+from .._contexts import Ctx
+from .._operands import as_array, on_gpu, require_array
+from .._teams import TEAM_WORLD, Team
+from . import records, transfers
+from .call import Call
+from .checker import Checker
+from .regions import regions_of
+from .report import called_from
+from .snapshots import Snapshots
+
+Rule = Callable[[Checker, Call], Any]
+
+
+def _fence(checker: Checker, call: Call) -> None:
+    stamp = checker.log.stamp()
+    call.run()
+    checker.log.add((stamp, records.FENCE, checker.context(call.given.get("ctx"))))
+
+
+def _quiet(checker: Checker, call: Call) -> None:
+    ctx = call.given.get("ctx")
+    if not isinstance(ctx, Ctx | None) or (call.name == "Ctx.destroy" and checker.job.runtime.reported):
+        call.run()
+        return
+    stamp, context = checker.log.stamp(), checker.context(ctx)
+    checker.quiet(call.site, context, call.run, blocking=call.given.get("stream") is None)
+    checker.log.add((stamp, records.QUIET, context))
+
+
+def _barrier(checker: Checker, call: Call) -> None:
+    if call.given.get("stream") is None:
+        checker.barrier(call.site, call.run)
+        return
+    checker.log.add((checker.log.stamp(), records.QUIET, None))
+    checker.meet(range(checker.job.n), lambda: checker.quiet(call.site, None, call.run, blocking=False))
+
+
+def _meet(checker: Checker, call: Call, team: Any) -> Any:
+    team = TEAM_WORLD if team is None else team
+    if not isinstance(team, Team) or not team or checker.job.runtime.reported:
+        return call.run()
+    return checker.meet(team._member().pes, call.run)
+
+
+def _sync(checker: Checker, call: Call) -> Any:
+    return _meet(checker, call, call.given.get("team"))
+
+
+def _collective(checker: Checker, call: Call) -> None:
+    if called_from(_gather):  # The GPU is starting, which on other PEs may happen within an allocation.
+        call.run()
+        return
+    _sync(checker, call)
+    source, target, count = call.array("source"), call.array("target"), call.size()
+    if count is None:  # At least this many of each operand take part.
+        count = min(1 if array is None else array.size for array in (source, target))
+    team = call.given.get("team") or TEAM_WORLD
+    if source is not None and call.given.get("root", team.my_pe()) == team.my_pe():
+        checker.touch(call.site, regions_of(source, call.size()), writing=False)
+    if target is not None:
+        checker.touch(call.site, regions_of(target, count), writing=True)
+
+
+def _operation(checker: Checker, call: Call) -> Any:
+    """Of pyshmem.ops."""
+    operands = [*((None, operand) for operand in call.args), *call.keywords.items()]
+    teams = (operand.team for _, operand in operands if hasattr(operand, "bounds"))
+    result = _meet(checker, call, next(teams, call.keywords.get("team")))
+    for name, operand in operands if checker.buffers else ():
+        if hasattr(local := getattr(operand, "local", operand), "__dlpack__"):
+            checker.touch(call.site, regions_of(as_array(local)), writing=name == "out")
+    return result
+
+
+def _allocate(checker: Checker, call: Call) -> Any:
+    array = _meet(checker, call, None)
+    if (initial := call.array("obj")) is not None:
+        checker.touch(call.site, regions_of(initial), writing=False)
+    with checker.lock:
+        for region in regions_of(array):
+            checker.arrays.add(region, call.site)
+    if on_gpu(array) and checker.buffers.snapshots is None:
+        checker.buffers.snapshots = Snapshots()
+    return array
+
+
+def _ptr(checker: Checker, call: Call) -> Any:
+    view = call.run()
+    if view is None or not view.size or call.given["pe"] == checker.job.me:
+        return view
+    anchor = require_array(call.given["target"], "target").view()  # which the result and its views keep alive
+    checker.open_side_door(anchor)
+    return call.function(anchor, call.given["pe"])
+
+
+def _unseen(checker: Checker, call: Call) -> Any:
+    """It may complete calls and synchronise PEs in ways that no rule follows."""
+    checker.log.go_blind()
+    with checker.lock:
+        checker.buffers.forget()
+    return call.run()
+
+
+def _rules() -> dict[str, tuple[Rule, tuple[str, ...]]]:
+    """Each with the names of as many positional parameters as it reads."""
+    compiled = [name for name in dir(_core) if name.startswith("atomic_")]
+    by_signature: list[tuple[Rule, Any, list[str]]] = [
+        (transfers.put, _core, ["put", "put_nbi", "put_signal", "put_signal_nbi"]),
+        (transfers.get, _core, ["get", "get_nbi"]),
+        (transfers.atomic, _core, compiled),
+        (transfers.add_at, _add_at, ["atomic_add_at"]),
+        (transfers.wait, _core, ["wait_until", "test", "signal_wait_until", "signal_fetch"]),
+        (transfers.wait_for_many, _waits, [n for n in dir(_waits) if n.startswith(("wait_until_", "test_"))]),
+        (_fence, _core, ["fence"]),
+        (_quiet, _core, ["quiet"]),
+        (_sync, _core, ["sync", "sync_all"]),
+        (_collective, _core, ["broadcast", "collect", "fcollect", "alltoall"]),
+        (_collective, _core, [name for name in dir(_core) if "reduce" in name]),
+    ]
+    by_hand: list[tuple[Rule, tuple[str, ...], str]] = [
+        (_quiet, ("ctx",), "Ctx.destroy"),
+        (_barrier, (), "barrier_all free"),
+        (_sync, ("team",), "Team.split_strided Team.split_2d Team.destroy"),
+        (_allocate, (), "empty zeros ones full new_signal"),
+        (_allocate, ("obj",), "array"),
+        (_ptr, ("target", "pe"), "ptr"),
+        (_unseen, (), "CommandBuffer.submit CommandBuffer.end QueuePair.__init__"),
+        (_operation, (), "conv attention linear layer_norm rms_norm halo_exchange shard from_local"),
+        (
+            _operation,
+            (),
+            "max_pool average_pool global_average_pool ShardedArray.gather ShardedArray.reshard",
+        ),
+    ]
+    return {
+        name: (rule, tuple(inspect.signature(getattr(module, name)).parameters))
+        for rule, module, names in by_signature
+        for name in names
+    } | {name: (rule, parameters) for rule, parameters, names in by_hand for name in names.split()}
+
+
+RULES = _rules()

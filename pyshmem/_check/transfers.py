@@ -1,0 +1,188 @@
+"""The rules for puts, gets, atomics and waits."""
+
+import numbers
+from typing import Any
+
+import numpy
+
+from .. import _add_at, _core
+from .._operands import Array, as_array, as_source, on_gpu
+from .call import Call
+from .checker import Checker
+from .records import (
+    FETCH,
+    HINT,
+    ISSUE,
+    ON_DELIVERY,
+    ON_QUIET,
+    ON_RETURN,
+    READ,
+    SIGNAL,
+    UPDATE,
+    WRITE,
+    Access,
+    Condition,
+    Record,
+)
+from .regions import Region, element_of, regions_of
+
+_MOST_ELEMENTS = 1024  # of an atomic_add_at, or a wait on many, that are followed one by one
+
+
+def put(checker: Checker, call: Call) -> None:
+    stamp = checker.log.stamp()
+    call.run()
+    target, source, signal = as_array(call.given["target"]), call.array("source"), call.array("signal")
+    me, pe, nbi = checker.job.me, call.pe(), call.name.endswith("_nbi")
+    count = _count(call, call.given["source"] if source is None else source, target)
+    written, read = regions_of(target, count), [] if source is None else regions_of(source, count)
+    value = _word(target, call.given["source"]) if count == 1 else None
+    accesses = checker.accesses(WRITE, ON_DELIVERY, pe, written, value)
+    accesses += checker.accesses(READ, ON_DELIVERY if nbi else ON_RETURN, me, read)
+    if signal is not None:
+        value = _word(signal, call.given["value"]) if call.given["sigop"] is _core.SignalOp.SET else None
+        accesses += checker.accesses(SIGNAL, ON_DELIVERY, pe, regions_of(signal), value)
+        written += regions_of(signal)
+    checker.touch(call.site, read, writing=False)
+    if pe == me:
+        checker.touch(call.site, written, writing=True)
+    if nbi and not (pe == me and any(a.overlaps(b) for a in read for b in written)):
+        _lend(checker, call, source, read, is_result=False)
+    checker.log.add(_issue(checker, call, stamp, pe, accesses))
+
+
+def get(checker: Checker, call: Call) -> None:
+    stamp = checker.log.stamp()
+    call.run()
+    target, source = as_array(call.given["target"]), as_array(call.given["source"])
+    me, pe, nbi = checker.job.me, call.pe(), call.name.endswith("_nbi")
+    count, ends = _count(call, source, target), ON_QUIET if nbi else ON_RETURN
+    written, read = regions_of(target, count), regions_of(source, count)
+    checker.touch(call.site, written, writing=True)
+    if pe == me:
+        checker.touch(call.site, read, writing=False)
+    if nbi:
+        _lend(checker, call, target, written, is_result=True)
+    accesses = checker.accesses(READ, ends, pe, read) + checker.accesses(WRITE, ends, me, written)
+    checker.log.add(_issue(checker, call, stamp, pe, accesses))
+
+
+def atomic(checker: Checker, call: Call) -> Any:
+    stamp = checker.log.stamp()
+    old = call.run()
+    target, fetch, pe = as_array(call.given["target"]), call.array("fetch"), call.pe()
+    word, seen, expected = regions_of(target), _word(target, old), _word(target, call.given.get("cond"))
+    failed_swap = seen is not None and expected is not None and seen != expected
+    reading = failed_swap or call.name in ("atomic_fetch", "atomic_fetch_nbi")
+    value = _word(target, call.given["value"]) if call.name == "atomic_set" else None
+    ends = ON_RETURN if reading and fetch is None else ON_DELIVERY  # An update is seen by its own fetch.
+    accesses = checker.accesses(FETCH if reading else UPDATE, ends, pe, word, value)
+    if pe == checker.job.me:
+        checker.touch(call.site, word, writing=not reading)
+    if (operand := call.array("value")) is not None:
+        checker.touch(call.site, regions_of(operand), writing=False)
+    if fetch is not None:
+        checker.touch(call.site, regions_of(fetch), writing=True)
+        _lend(checker, call, fetch, regions_of(fetch), is_result=True)
+        accesses += checker.accesses(WRITE, ON_QUIET, checker.job.me, regions_of(fetch))
+        if on_gpu(fetch):
+            checker.log.go_blind()  # What it will see is yet to be written.
+    noted = [_issue(checker, call, stamp, pe, accesses)]
+    if old is not None or fetch is not None:
+        noted += checker.sights(pe, word, _condition("==", seen))
+    checker.note(noted, polling=reading)
+    return old
+
+
+def add_at(checker: Checker, call: Call) -> None:
+    stamp = checker.log.stamp()
+    call.run()
+    for parameter in ("indices", "values", "pe"):
+        if (operand := call.array(parameter)) is not None:
+            checker.touch(call.site, regions_of(operand), writing=False)
+    target, pes = as_array(call.given["target"]), call.pes()
+    chosen = _chosen(target, call.given["indices"], call.given["pe"])
+    for rank, pe in enumerate(pes):
+        if chosen is None:
+            accesses = checker.accesses(HINT, ON_DELIVERY, pe, regions_of(target))
+        else:
+            words = [element_of(target, index) for index in chosen.get(rank, ())]
+            accesses = checker.accesses(UPDATE, ON_DELIVERY, pe, words)
+        if accesses:
+            checker.log.add(_issue(checker, call, stamp, pe, accesses))
+
+
+def wait(checker: Checker, call: Call) -> Any:
+    """On one variable."""
+    result = call.run()
+    variable = as_array(call.given["ivar" if "ivar" in call.given else "signal"])
+    checker.touch(call.site, regions_of(variable), writing=False)
+    if call.given.get("stream") is not None:
+        checker.log.go_blind()
+    elif result is not False:
+        cmp, value = ("==", result) if "signal" in call.given else (call.given["cmp"], call.given["value"])
+        _see(checker, regions_of(variable), _condition(cmp, _word(variable, value)))
+    return result
+
+
+def wait_for_many(checker: Checker, call: Call) -> Any:
+    result = call.run()
+    variables = as_array(call.given["ivars"])
+    if "_all" in call.name:
+        _see(checker, [] if result is False else regions_of(variables), None)
+    elif result is not None:
+        met = result if isinstance(result, list) else [result]
+        few = len(met) <= _MOST_ELEMENTS
+        _see(checker, [element_of(variables, i) for i in met] if few else regions_of(variables), None)
+    return result
+
+
+def _see(checker: Checker, regions: list[Region], condition: Condition | None) -> None:
+    if regions and (sights := checker.sights(checker.job.me, regions, condition)):
+        checker.note(sights, polling=True)
+
+
+def _issue(checker: Checker, call: Call, stamp: int, pe: int, accesses: list[Access]) -> Record:
+    return stamp, ISSUE, call.site, checker.context(call.given.get("ctx")), pe, accesses
+
+
+def _lend(checker: Checker, call: Call, array: Array, regions: list[Region], is_result: bool) -> None:
+    with checker.lock:
+        for region in regions:
+            checker.buffers.lend(call.site, checker.context(call.given.get("ctx")), array, region, is_result)
+
+
+def _count(call: Call, source: Any, target: Array) -> int:
+    """How many elements moved."""
+    if (size := call.size()) is not None:
+        return size
+    if isinstance(source, numbers.Number):
+        return int(target.size)
+    source = as_source(source, target.dtype)
+    return int(source.size if source.ndim else target.size)
+
+
+def _word(variable: Array, value: Any) -> int | None:
+    """An integer whose bits are the same in any integer dtype that fits it, signed or not."""
+    plain = variable.dtype.kind in "iu" and isinstance(value, numbers.Integral)
+    return int(value) if plain and 0 <= int(value) < 1 << 8 * variable.itemsize - 1 else None
+
+
+def _condition(cmp: Any, value: int | None) -> Condition | None:
+    return None if value is None else (_core.comparison(cmp).value, value)
+
+
+def _chosen(target: Array, indices: Any, pe: Any) -> dict[int, set[int]] | None:
+    """By rank, the elements that an atomic_add_at named; None if they are many, or known only to a GPU."""
+    given = [as_array(operand) for operand in (*(indices if isinstance(indices, tuple) else [indices]), pe)]
+    if any(map(on_gpu, given)):
+        return None
+    arrays, ranks = _add_at._index_arrays(target, tuple(given[:-1])), given[-1]
+    flat = _add_at._flat_indices(target, arrays)
+    if flat.size > _MOST_ELEMENTS:
+        return None
+    ranks = numpy.broadcast_to(ranks.reshape(ranks.shape + (1,) * (target.ndim - len(arrays))), flat.shape)
+    chosen: dict[int, set[int]] = {}
+    for rank, index in zip(ranks.ravel().tolist(), flat.ravel().tolist(), strict=True):
+        chosen.setdefault(rank, set()).add(index % target.size)
+    return chosen
