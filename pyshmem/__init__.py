@@ -76,7 +76,7 @@ from ._gpu import device_ctx
 from ._kernels import kernel_options
 from ._life import finalize, global_exit, init
 from ._locks import Lock
-from ._query import addr_accessible, my_pe, n_pes, pe_accessible, ptr, stats, transport
+from ._query import addr_accessible, my_pe, n_pes, pe_accessible, ptr, stats, traffic_matrix, transport
 from ._strided import alltoalls, iget, iput
 from ._teams import TEAM_SHARED, TEAM_WORLD, Team
 from ._waits import (
@@ -209,6 +209,7 @@ __all__ = [
     "test_any_vector",
     "test_some",
     "test_some_vector",
+    "traffic_matrix",
     "transport",
     "wait_until",
     "wait_until_all",

@@ -10,7 +10,7 @@ import time
 import traceback
 from typing import Any, NoReturn
 
-from . import _bootstrap, _core, _hello, _job, _network, _observers, _settings, _teams
+from . import _bootstrap, _core, _hello, _job, _network, _observers, _settings, _teams, _trace
 from ._allocator import round_up
 from ._chunks import Growth
 from ._errors import SharedFailure
@@ -51,6 +51,7 @@ def init(comm: Any = None, *, transport: str | None = None, timeout: float | Non
         from . import _check
 
         _check.start(_job.current())
+    _trace.start()
     atexit.unregister(_finalize_at_exit)
     atexit.register(_finalize_at_exit)
 
@@ -80,6 +81,8 @@ def _start(world: _bootstrap.World, cast: _hello.Cast) -> _job.Job:
             seed=settings.unruly_seed,
         )
         undo.callback(runtime.close)
+        _trace.prepare(world, cast, mesh, runtime)
+        undo.callback(_trace.release)
         network = _network.start(world, cast, runtime, relay)
         growth.publish(runtime, first, sparse=False)
         growth.add(runtime, reserved + TEAMS_BYTES - first, sparse=True)
@@ -103,7 +106,7 @@ def finalize() -> None:
     finding = None
     try:
         if not job.runtime.reported:
-            with _job.committed("finalize"):
+            with _trace.shown("finalize"), _job.committed("finalize"):
                 if job.settings.check:
                     from . import _check
 
@@ -118,6 +121,7 @@ def finalize() -> None:
 
 def _close(job: _job.Job) -> None:
     _observers.clear()
+    _trace.stop(job.runtime)
     job.runtime.close()
     for queue_pair in job.queue_pairs:
         queue_pair.close()
@@ -127,6 +131,7 @@ def _close(job: _job.Job) -> None:
     _teams.stop()
     job.mesh.close()
     job.relay.close()
+    _trace.release()
 
 
 def _finalize_at_exit() -> None:

@@ -42,6 +42,7 @@ Outcome Loopback::check(int pe, std::span<Request> requests) const {
 
 Outcome Loopback::execute(Call& call, int pe, std::span<Request> requests) {
   const Outcome outcome = check(pe, requests);
+  const bool noting = noting_landings.load(std::memory_order_relaxed);
   try {
     std::unique_ptr<GpuMover::Batch> gpu;
     for (Request& request : requests.first(outcome.completed)) {
@@ -56,6 +57,8 @@ Outcome Loopback::execute(Call& call, int pe, std::span<Request> requests) {
       } else {
         if (gpu) gpu->finish();
         execute_on_host(request);
+        if (noting) [[unlikely]]
+          request.landing = {clock_ns(), false};
       }
     }
     if (gpu) gpu->finish();

@@ -42,10 +42,20 @@ void add_at_call(nb::handle object, nb::handle indices, nb::handle values, nb::h
   }
   if (!job.count) return;
 
-  if (!target.on_gpu)
-    return runtime->run_on_host(name, *context, [&](Call& call) { add_at(call, context->path, job); });
-  runtime->run_on_stream(
-      name, [&](Call& call, StreamPath& path, cuda::Stream stream) { path.add_at(call, stream, job); });
+  const int pe = job.ranks ? -1 : job.members.pe(job.one_rank);
+  if (runtime->journal) runtime->journal->describe(pe, job.count * width_of(word));
+  if (!target.on_gpu) {
+    std::vector<u64> sent;
+    runtime->run_on_host(name, *context, [&](Call& call) { sent = add_at(call, context->path, job); });
+    for (size_t rank = 0; rank < sent.size(); ++rank)
+      runtime->traffic[job.members.pe(rank)].atomics += sent[rank];
+    return;
+  }
+  bool captured;
+  runtime->run_on_stream(name, [&](Call& call, StreamPath& path, cuda::Stream stream) {
+    captured = path.add_at(call, stream, job);
+  });
+  if (!job.ranks && !captured) runtime->traffic[pe].atomics += job.count;
   runtime->hold_for_streams(nb::make_tuple(indices, values, ranks));
 }
 

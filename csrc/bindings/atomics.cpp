@@ -68,14 +68,20 @@ nb::object apply(const char* name, const Variant& variant, const Given& given) {
   const bool by_kernel = fetch && fetch->on_gpu && target.operand.on_gpu &&
                          fetch->gpu_ordinal == target.operand.gpu_ordinal &&
                          reinterpret_cast<u64>(fetch->view.data) % fetch->view.itemsize == 0;
+  if (runtime->journal) [[unlikely]]
+    runtime->journal->describe(pe, width_of(target.word));
   u64 old = 0;
   if (target.operand.on_gpu) {
+    bool captured = false;
     runtime->run_on_stream(name, [&](Call& call, StreamPath& path, cuda::Stream stream) {
       if (variant.fetching && !by_kernel)
         return void(old = path.fetch(call, stream, target.address, atomic, pe));
-      path.update(call, stream, target.address, atomic, pe, by_kernel ? fetch->view.data : nullptr);
+      captured =
+          path.update(call, stream, target.address, atomic, pe, by_kernel ? fetch->view.data : nullptr);
     });
+    runtime->traffic[pe].atomics += !captured;
   } else {
+    ++runtime->traffic[pe].atomics;
     runtime->run_on_host(name, *context, [&](Call& call) {
       old = context->path.atomic(call, target.address, atomic, pe, variant.fetching);
     });

@@ -62,6 +62,7 @@ class QueuePair {
     target.require_support(name, op);
     const AtomicCall atomic{op, target.word, target.bits(value.ptr()), target.bits(compare.ptr())};
     if (target.operand.on_gpu) use.reach_gpu();
+    ++use.runtime->traffic[use.queue->memory().pe].atomics;
     u64 old;
     use.run([&](Call& call) {
       old = post_atomic(call, *use.queue, *target.heap, target.address, atomic, fetching ? kFetch : 0u);

@@ -1,5 +1,7 @@
 // What a command buffer needs of CUDA graphs beyond CuPy's capture: launches that keep this PE's order, and
 // a look at kernels and their nodes.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/vector.h>
 
 #include "runtime.h"
@@ -9,10 +11,13 @@ namespace {
 
 using namespace nb::literals;
 
+// By PE, the fields of a Traffic.
+using Rows = std::map<int, std::array<u64, 3>>;
+
 struct Replay {
   cuda::GraphExec graph;
-  std::vector<int> teams;    // the slots of those whose collectives it holds
-  u64 bytes_put, bytes_got;  // by loads and stores, which no ring counts
+  std::vector<int> teams;  // the slots of those whose collectives it holds
+  Rows traffic;            // what no ring counts
 };
 
 u64 launch(const Replay& self, nb::object stream, u64 after, nb::handle in_use) {
@@ -29,8 +34,7 @@ u64 launch(const Replay& self, nb::object stream, u64 after, nb::handle in_use) 
     number = runtime->job.gpu->path.replay(call, on, self.graph, after, previous);
   });
   for (const int slot : self.teams) runtime->team_streams[slot] = stream;
-  runtime->counted.bytes_put += self.bytes_put;
-  runtime->counted.bytes_got += self.bytes_got;
+  for (const auto& [pe, row] : self.traffic) runtime->traffic.at(pe) += {row[0], row[1], row[2]};
   runtime->hold_for_streams(in_use);
   return number;
 }
@@ -72,8 +76,8 @@ std::vector<size_t> parameter_sizes(u64 kernel) {
 void bind_replay(nb::module_& module) {
   nb::class_<Replay>(module, "Replay")
       .def("__init__",
-           [](Replay* self, u64 graph, std::vector<int> teams, u64 bytes_put, u64 bytes_got) {
-             new (self) Replay{cuda::GraphExec(graph), std::move(teams), bytes_put, bytes_got};
+           [](Replay* self, u64 graph, std::vector<int> teams, Rows traffic) {
+             new (self) Replay{cuda::GraphExec(graph), std::move(teams), std::move(traffic)};
            })
       .def("launch", launch, "stream"_a.none(), "after"_a, "in_use"_a);
   module.def("replayed", replayed);

@@ -14,36 +14,58 @@ inline bool needs_staging(const Heap& heap, int pe, const Operand& remote, const
   return overlap(heap, pe, remote, local);
 }
 
+// Whether anything is to arrive at the peer.
+bool sends(const Transfer& transfer, const SignalLaunch* signal) {
+  return transfer.direction == Direction::Put && (transfer.bytes || signal);
+}
+
+template <bool Traced>
 [[gnu::always_inline]] inline void move_on_host(Runtime& runtime, Context& context, const char* name,
                                                 Transfer& transfer, int pe, const Operand& local,
                                                 bool blocking, const SignalLaunch* signal) {
   HostPath& host = context.path;
-  (transfer.direction == Direction::Put ? runtime.counted.bytes_put : runtime.counted.bytes_got) +=
-      transfer.bytes;
+  runtime.traffic[pe].add(transfer.direction, transfer.bytes);
+  if (signal) ++runtime.traffic[pe].atomics;
   // A scalar's bytes do not outlive this call.
   const bool inlined = transfer.direction == Direction::Put && transfer.bytes <= kInlineLimit;
   const u32 flags = (blocking || !local.object) && !inlined ? kAwait : kEager;
   runtime.run_on_host(name, context, [&](Call& call) {
     if (transfer.bytes) host.transfer(call, transfer, pe, signal ? kDefer : flags);
     if (signal) host.signal(call, signal->signal, signal->op, signal->value, pe, flags);
+    // Here, since the GIL may be long in coming back.
+    if constexpr (Traced) {
+      if (const u64 put = Tracker::sending(); put && host.direct(pe))
+        runtime.journal->land(put, EntryKind::Arrived, clock_ns());
+    }
   });
   if (!host.direct(pe) && flags != kAwait && !inlined) runtime.hold_for_rings(name, context, local.object);
+}
+
+[[gnu::noinline, gnu::cold]] void trace_on_host(Runtime& runtime, Context& context, const char* name,
+                                                Transfer& transfer, int pe, const Operand& local,
+                                                bool blocking, const SignalLaunch* signal) {
+  const u64 number = runtime.journal->describe(pe, transfer.bytes);
+  const Tracker::Sending sending(sends(transfer, signal) ? number : 0);
+  move_on_host<true>(runtime, context, name, transfer, pe, local, blocking, signal);
 }
 
 [[gnu::noinline]] void move_on_gpu(Runtime& runtime, const char* name, const Transfer& transfer, int pe,
                                    const Operand& local, const SignalLaunch* signal) {
   Segment scalar{};
   bool captured = false;
+  const bool direct = runtime.job.gpu->context.direct(pe);
+  if (runtime.journal) {
+    const EntryKind put = direct ? EntryKind::DirectStreamPut : EntryKind::QueuedStreamPut;
+    runtime.journal->describe(pe, transfer.bytes, sends(transfer, signal) ? put : EntryKind::Call);
+  }
   if (!local.on_gpu && transfer.bytes) std::memcpy(&scalar, local.view.data, local.view.itemsize);
   runtime.run_on_stream(name, [&](Call& call, StreamPath& path, cuda::Stream stream) {
     if (transfer.bytes)
       captured = path.transfer(call, stream, transfer, pe, local.on_gpu ? nullptr : &scalar);
-    if (signal) path.signal(call, stream, *signal);
+    if (signal) captured = path.signal(call, stream, *signal);
   });
-  if (runtime.job.gpu->context.direct(pe) && !captured) {
-    (transfer.direction == Direction::Put ? runtime.counted.bytes_put : runtime.counted.bytes_got) +=
-        transfer.bytes;
-  }
+  if (direct && !captured) runtime.traffic[pe].add(transfer.direction, transfer.bytes);
+  if (signal && !captured) ++runtime.traffic[pe].atomics;
   if (local.on_gpu) runtime.hold_for_streams(local.object);
 }
 
@@ -95,10 +117,11 @@ SignalLaunch check_signal(const Job& job, const char* name, const SignalArgument
     source.replace(copy_beside(nb::handle(source.object), nb::handle(target.object)));
     transfer = Transfer(Direction::Put, target.view, source.view, count);
   }
-  if (target.on_gpu)
-    return move_on_gpu(*runtime, name, transfer, pe, source, signal_arguments ? &signal : nullptr);
-  move_on_host(*runtime, *context, name, transfer, pe, source, mode == Mode::Blocking,
-               signal_arguments ? &signal : nullptr);
+  const SignalLaunch* const then = signal_arguments ? &signal : nullptr;
+  if (target.on_gpu) return move_on_gpu(*runtime, name, transfer, pe, source, then);
+  if (runtime->journal)
+    return trace_on_host(*runtime, *context, name, transfer, pe, source, mode == Mode::Blocking, then);
+  move_on_host<false>(*runtime, *context, name, transfer, pe, source, mode == Mode::Blocking, then);
 }
 
 [[gnu::always_inline]] inline void get(const char* name, Mode mode, PyObject* to, PyObject* from,
@@ -115,13 +138,16 @@ SignalLaunch check_signal(const Job& job, const char* name, const SignalArgument
   if (!transfer.bytes || mode == Mode::Check) return;
 
   if (needs_staging(heap, pe, source, target)) [[unlikely]] {
+    if (runtime->journal) runtime->journal->describe(pe, transfer.bytes);
     static const nb::handle staged_get = helper("_staging", "staged_get");
     staged_get(nb::handle(target.object), nb::handle(source.object), nb::handle(rank),
                transfer.bytes / target.view.itemsize, nb::handle(ctx ? ctx : Py_None));
   } else if (source.on_gpu) {
     move_on_gpu(*runtime, name, transfer, pe, target, nullptr);
+  } else if (runtime->journal) {
+    trace_on_host(*runtime, *context, name, transfer, pe, target, mode == Mode::Blocking, nullptr);
   } else {
-    move_on_host(*runtime, *context, name, transfer, pe, target, mode == Mode::Blocking, nullptr);
+    move_on_host<false>(*runtime, *context, name, transfer, pe, target, mode == Mode::Blocking, nullptr);
   }
 }
 

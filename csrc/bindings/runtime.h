@@ -53,8 +53,11 @@ class Runtime {
   std::deque<std::pair<u64, nb::object>> held_for_streams;
 
   Job job;
-  Counters counted{};        // what no ring counts
-  nb::object stream_getter;  // returns CuPy's current stream
+  // What no ring counts.
+  u64 quiets = 0;
+  std::array<Traffic, kMaxPes> traffic{};
+  Journal* journal = nullptr;  // if the job is traced
+  nb::object stream_getter;    // returns CuPy's current stream
   // By slot, the stream that took each team's last collective, which one on another must follow.
   std::array<nb::object, kMaxTeams> team_streams;
   // While threads have command buffers left to run: takes a team's slot, and waits for those that use it.
@@ -101,7 +104,7 @@ class Runtime {
   // Completes a context's calls, runs `then` without the GIL if need be, and lets go of their operands.
   template <class F>
   void quiet(const char* name, Context& context, F then) {
-    ++counted.quiets;
+    ++quiets;
     const bool with_gpu = bool(job.gpu);
     const cuda::Stream stream = with_gpu ? current_stream() : nullptr;
     const u64 mark = context.held.mark();
@@ -130,6 +133,7 @@ class Runtime {
 };
 
 nb::dict counters_dict(const Counters& counters);
+void bind_trace(nb::module_& module, nb::class_<Runtime>& runtime);
 
 // The job that calls go to, kept alive for one call although another thread may finalize it.
 class Current {

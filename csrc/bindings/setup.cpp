@@ -62,18 +62,6 @@ void leave(Runtime& self, bool for_good) {
   });
 }
 
-nb::dict stats(Runtime& self) {
-  Counters sum = self.counted;
-  const auto stream =
-      self.job.gpu && !self.job.health.stopped() ? std::optional(self.current_stream()) : std::nullopt;
-  self.run("stats", [&, gpu = self.job.gpu.get()](Call& call) {
-    if (stream) gpu->path.synchronize(call, *stream);
-    if (gpu) sum.quiets += gpu->context.quiets();
-    sum += self.job.nic.counters();
-  });
-  return counters_dict(sum);
-}
-
 void bind_runtime(nb::class_<Runtime>& runtime) {
   runtime
       .def(
@@ -133,7 +121,6 @@ void bind_runtime(nb::class_<Runtime>& runtime) {
       .def(
           "check_pe", [](const Runtime& self, nb::handle pe) { return peer(self.job.context, pe.ptr()); },
           "pe"_a.none())
-      .def("stats", stats)
       .def("check", [](Runtime& self) { self.job.health.check(); })
       .def_prop_ro("reported", [](const Runtime& self) { return self.job.health.reported(); })
       .def("fail", [](Runtime& self, const std::string& why) { self.job.health.fail(ErrorKind::Peer, why); })
@@ -182,6 +169,7 @@ void bind_setup(nb::module_& module) {
   bind_runtime(runtime);
   bind_growth(runtime);
   bind_network(runtime);
+  bind_trace(module, runtime);
   bind_external(module, runtime);
   module.def("activate", Current::set, "runtime"_a.none());
   module.def("gpu_reserved_bytes", GpuLayout::bytes);

@@ -132,7 +132,7 @@ nb::object fence(const Passed& passed) {
 // Calls on the CPU heap are completed here and now, as no stream can wait for them.
 [[gnu::noinline]] void enqueue(Runtime& runtime, const char* name, Context& context, cuda::Stream stream,
                                void (StreamPath::*what)(Call&, cuda::Stream)) {
-  ++runtime.counted.quiets;
+  ++runtime.quiets;
   runtime.quiet_rings(name, context);
   if (runtime.job.gpu) runtime.run(name, [&](Call& call) { (runtime.job.gpu->path.*what)(call, stream); });
 }

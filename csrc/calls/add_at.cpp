@@ -19,8 +19,9 @@ inline void check_item(const Additions& job, u64 i) {
 
 // By value, so that the compiler knows that the sums do not change `job`.
 template <class T>
-void add_all(Call& call, HostPath& path, const Additions job) {
+void add_all(Call& call, HostPath& path, const Additions job, u64* sent) {
   const auto add = [&](u64 index, int member, T value) {
+    ++sent[member];
     path.atomic(call, job.address(index), {Atomic::Add, job.word, bit_cast<u64>(value), 0},
                 job.members.pe(member), false);
   };
@@ -44,14 +45,16 @@ void add_all(Call& call, HostPath& path, const Additions job) {
 
 }  // namespace
 
-void add_at(Call& call, HostPath& path, const Additions& additions) {
+std::vector<u64> add_at(Call& call, HostPath& path, const Additions& additions) {
   call.block();
   // Signed integers add as unsigned ones do.
   const bool real = is_float(additions.word);
   const auto run = width_of(additions.word) == 4 ? real ? add_all<float> : add_all<u32>
                    : real                        ? add_all<double>
                                                  : add_all<u64>;
-  run(call, path, additions);
+  std::vector<u64> sent(additions.members.size);
+  run(call, path, additions, sent.data());
+  return sent;
 }
 
 }  // namespace pyshmem::core

@@ -8,6 +8,7 @@
 namespace pyshmem::core {
 
 // Throws, with nothing added, if an index or a rank is out of range.
-void add_at(Call& call, HostPath& path, const Additions& additions);
+// Returns how many atomics went to each member.
+std::vector<u64> add_at(Call& call, HostPath& path, const Additions& additions);
 
 }  // namespace pyshmem::core

@@ -12,7 +12,9 @@ Nic::Nic(Health& health, std::shared_ptr<Heap> cpu_heap, Stress stress)
       regions_(health.pes()),
       loopback_(regions_),
       carriers_(health.pes()),
-      engine_(health) {
+      engine_(health),
+      retired_(health.pes()) {
+  noting_landings = false;
   if (stress.seed) unruly_.emplace(loopback_, *stress.seed + health.me());
 }
 
@@ -115,12 +117,23 @@ std::vector<std::shared_ptr<Queue>> Nic::queues() {
   return open;
 }
 
-Counters Nic::counters() {
-  Counters sum{};
+Usage Nic::usage() {
   const auto open = queues();
-  for (const auto& queue : open) sum += queue->snapshot().counters;
-  const std::lock_guard lock(mutex_);
-  return sum += retired_;
+  std::unique_lock lock(mutex_);
+  Usage sum = retired_;
+  lock.unlock();
+  for (const auto& queue : open) {
+    sum.add(queue->snapshot(), queue->memory().pe, queue->for_kernels());
+    if (queue->for_kernels()) continue;
+    Times& times = queue->ring()->times;
+    for (Gauge* gauge : {&times.building, &times.ringing, &times.polling}) gauge->restart();
+  }
+  return sum;
+}
+
+void Nic::keep_journal(std::shared_ptr<Journal> journal) {
+  journal_ = std::move(journal);
+  noting_landings = true;
 }
 
 }  // namespace pyshmem::core

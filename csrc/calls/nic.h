@@ -9,6 +9,7 @@
 #include "../backends/unruly.h"
 #include "../memory/heap.h"
 #include "../network/network.h"
+#include "usage.h"
 
 namespace pyshmem::core {
 
@@ -26,16 +27,6 @@ struct ChunkCard {
   u32 key;   // for WQEs
   Gateway gateway;
 };
-
-inline Counters& operator+=(Counters& sum, const Counters& more) {
-  sum.wqes += more.wqes;
-  sum.doorbells += more.doorbells;
-  sum.cqes += more.cqes;
-  sum.quiets += more.quiets;
-  sum.bytes_put += more.bytes_put;
-  sum.bytes_got += more.bytes_got;
-  return sum;
-}
 
 class Nic final : Backend {
  public:
@@ -71,8 +62,10 @@ class Nic final : Backend {
   void attend(Call& call);
 
   std::vector<std::shared_ptr<Queue>> queues();
-  // Of all queue pairs, closed ones too.
-  Counters counters();
+  // Of all queue pairs, closed ones too. It restarts the gauges, so that some of what follows is timed.
+  Usage usage();
+  // Must precede the first queue pair.
+  void keep_journal(std::shared_ptr<Journal> journal);
 
  private:
   friend class Queue;
@@ -82,6 +75,7 @@ class Nic final : Backend {
   void route(Network& network, const std::vector<int>& pes);
 
   Health& health_;
+  std::shared_ptr<Journal> journal_;
   std::array<std::shared_ptr<Heap>, 2> heaps_;  // Peers may reach them for as long as the engine runs.
   Regions regions_;
   Loopback loopback_;
@@ -94,7 +88,7 @@ class Nic final : Backend {
   std::atomic<u32> next_qpn_ = 0x100;
   std::mutex mutex_;
   std::vector<std::weak_ptr<Queue>> queues_;
-  Counters retired_{};
+  Usage retired_;
 };
 
 }  // namespace pyshmem::core

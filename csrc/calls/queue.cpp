@@ -40,13 +40,16 @@ Queue::Queue(Nic& nic, int pe, u32 depth, std::shared_ptr<cuda::Device> device, 
   }
   notes_ = allocate(memory_.depth * sizeof(BlockNote), false);
   fresh.memory.notes = reinterpret_cast<BlockNote*>(notes_.get());
+  if (nic.journal_ && !device_)
+    fresh.witness = &tracker_.emplace(*nic.journal_, memory_.depth, nic.has_rings());
   if (device_) {
     device_->write(ring_.get(), &fresh, sizeof fresh);
   } else {
     *ring_ = fresh;
   }
   if (nic_ring_) return;
-  executor_.emplace(memory_, first_index_, nic.health_.me(), nic.regions_, static_cast<Backend&>(nic));
+  executor_.emplace(memory_, first_index_, nic.health_.me(), nic.regions_, static_cast<Backend&>(nic),
+                    tracker_ ? &*tracker_ : nullptr);
   nic.engine_.add(*executor_, for_kernels());
 }
 
@@ -61,16 +64,16 @@ std::shared_ptr<char> Queue::allocate(u64 bytes, bool shared) const {
 Queue::~Queue() {
   if (executor_) nic_.engine_.remove(*executor_);
   try {
-    const Counters last = snapshot().counters;
+    const Ring last = snapshot();
     const std::lock_guard lock(nic_.mutex_);
-    nic_.retired_ += last;
+    nic_.retired_.add(last, memory_.pe, for_kernels());
   } catch (const Error&) {
     // The CUDA context is lost, and the counters with it.
   }
 }
 
 Ring Queue::snapshot() const {
-  Ring copy;
+  Ring copy{};
   if (device_) {
     device_->read(&copy, ring(), sizeof copy);
     return copy;
@@ -79,6 +82,8 @@ Ring Queue::snapshot() const {
   copy.ready = load(&ring_->ready);
   copy.counters = {load(&live.wqes),   load(&live.doorbells), load(&live.cqes),
                    load(&live.quiets), load(&live.bytes_put), load(&live.bytes_got)};
+  const Times& times = ring_->times;
+  copy.times = {{load(&times.building.ns), 0}, {load(&times.ringing.ns), 0}, {load(&times.polling.ns), 0}, 0};
   return copy;
 }
 

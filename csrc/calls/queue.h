@@ -30,7 +30,7 @@ class Queue : public Progress {
   bool connected() const;
   void await_connection(Call& call) const;
 
-  // The ring's indices and counters, wherever it lives.
+  // The ring's indices, counters and times, wherever it lives.
   Ring snapshot() const;
 
   // Serves the ring from the calling thread, which is quicker than waking the engine's.
@@ -66,6 +66,7 @@ class Queue : public Progress {
   std::shared_ptr<char> shared_, notes_;
   RingMemory memory_;  // as the host sees it
   u64 first_index_ = 0;
+  std::optional<Tracker> tracker_;
   // One of these:
   std::shared_ptr<NicRing> nic_ring_;
   std::optional<Executor> executor_;

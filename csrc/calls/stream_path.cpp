@@ -169,15 +169,15 @@ void StreamPath::launch_atomic(Stream stream, char* word, const AtomicCall& atom
   launch(word_atomic_, stream, 1, 1, handle_, job);
 }
 
-void StreamPath::update(Call& call, Stream stream, char* word, const AtomicCall& atomic, int pe,
+bool StreamPath::update(Call& call, Stream stream, char* word, const AtomicCall& atomic, int pe,
                         void* result) {
-  logged(call, stream, [&] { launch_atomic(stream, word, atomic, pe, result); });
+  return logged(call, stream, [&] { launch_atomic(stream, word, atomic, pe, result); });
 }
 
-void StreamPath::add_at(Call& call, Stream stream, const Additions& additions) {
+bool StreamPath::add_at(Call& call, Stream stream, const Additions& additions) {
   const u64 blocks =
       std::min<u64>(divide_up(additions.count, kAddThreads * kUnitsPerThread), most_blocks_ / 8);
-  logged(call, stream, [&] {
+  return logged(call, stream, [&] {
     launch(add_at_check_, stream, blocks, kAddThreads, handle_, additions);
     // Each block sends its own sums, and the engine takes microseconds over each.
     launch(add_at_, stream, handle_.rings ? 1 : blocks, kAddThreads, handle_, additions);
@@ -217,8 +217,8 @@ bool StreamPath::collective(Call& call, Stream stream, const CollectiveLaunch& j
   return captured;
 }
 
-void StreamPath::signal(Call& call, Stream stream, const SignalLaunch& signal) {
-  logged(call, stream, [&] { launch(word_signal_, stream, 1, 1, handle_, signal); });
+bool StreamPath::signal(Call& call, Stream stream, const SignalLaunch& signal) {
+  return logged(call, stream, [&] { launch(word_signal_, stream, 1, 1, handle_, signal); });
 }
 
 void StreamPath::enqueue_wait(Call& call, Stream stream, const WaitLaunch& wait) {

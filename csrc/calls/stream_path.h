@@ -19,14 +19,14 @@ class StreamPath {
   StreamPath(const DeviceContext& context, Nic& nic, const std::map<std::string, u64>& kernels);
 
   // These enqueue, and can be captured in a graph. With `scalar`, the local side is that host value.
-  // Returns whether it was captured.
+  // Some return whether they were captured.
   bool transfer(Call& call, Stream stream, const Transfer& transfer, int pe, const Segment* scalar);
-  void update(Call& call, Stream stream, char* word, const AtomicCall& atomic, int pe, void* result);
-  void add_at(Call& call, Stream stream, const Additions& additions);
+  bool update(Call& call, Stream stream, char* word, const AtomicCall& atomic, int pe, void* result);
+  bool add_at(Call& call, Stream stream, const Additions& additions);
   // `previous` is the stream that took the team's last collective. Only if `logs` can the caller learn when
   // this one has ended, since an event costs as much as a small collective. Returns whether it was captured.
   bool collective(Call& call, Stream stream, const CollectiveLaunch& job, Stream previous, bool logs);
-  void signal(Call& call, Stream stream, const SignalLaunch& signal);
+  bool signal(Call& call, Stream stream, const SignalLaunch& signal);
   void enqueue_wait(Call& call, Stream stream, const WaitLaunch& wait);
   void enqueue_quiet(Call& call, Stream stream);
   void enqueue_barrier(Call& call, Stream stream);

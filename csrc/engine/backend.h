@@ -3,6 +3,7 @@
 
 #include <pyshmem/core/cqe.h>
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <span>
@@ -25,6 +26,14 @@ struct Update {
   }
 };
 
+// Whether back ends note when requests land. All PEs of a job agree.
+inline std::atomic<bool> noting_landings = false;
+
+struct Landing {
+  u64 at = 0;         // 0 if nobody saw it
+  bool afar = false;  // It is by the target's clock.
+};
+
 struct Request {
   enum class Kind : u8 { Nothing, Write, Read, Atomic };
 
@@ -36,6 +45,7 @@ struct Request {
   Place mapped;  // the back end's note of `remote`
   Update update;
   u64 old;  // an atomic's result, from the back end
+  Landing landing = {};
 };
 
 struct Outcome {

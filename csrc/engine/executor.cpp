@@ -4,8 +4,15 @@
 
 namespace pyshmem::core {
 
-Executor::Executor(const RingMemory& memory, u64 first, int me, const Regions& regions, Backend& backend)
-    : memory_(memory), me_(me), regions_(regions), backend_(backend), completed_(first), produced_(first) {}
+Executor::Executor(const RingMemory& memory, u64 first, int me, const Regions& regions, Backend& backend,
+                   Tracker* tracker)
+    : memory_(memory),
+      me_(me),
+      regions_(regions),
+      backend_(backend),
+      tracker_(tracker),
+      completed_(first),
+      produced_(first) {}
 
 u64 Executor::rung() const {
   // The record has 16 bits, so it is read against an index that held both before and after.
@@ -62,7 +69,19 @@ bool Executor::start(Call& call) {
   return true;
 }
 
+void Executor::track(size_t count) {
+  u64 index = completed();
+  for (size_t i = 0; i < count; index += pending_[i++].blocks) {
+    Request& request = requests_[i];
+    if (request.kind == Request::Kind::Nothing) continue;  // A put that waits may post a NOP.
+    tracker_->note(index, std::exchange(request.landing, {}), request.fence);
+  }
+  tracker_->flush();
+}
+
 void Executor::finish(Outcome outcome) {
+  if (tracker_) [[unlikely]]
+    track(outcome.completed);
   if (outcome.completed == sound_) outcome.syndrome = unsound_;
   u64 index = completed();
   for (size_t i = 0; i < outcome.completed + (outcome.syndrome != Syndrome::None); ++i) {

@@ -9,13 +9,15 @@
 #include <vector>
 
 #include "parser.h"
+#include "tracker.h"
 
 namespace pyshmem::core {
 
 class Executor {
  public:
   // `first` is the index at which the ring and its CQ start.
-  Executor(const RingMemory& memory, u64 first, int me, const Regions& regions, Backend& backend);
+  Executor(const RingMemory& memory, u64 first, int me, const Regions& regions, Backend& backend,
+           Tracker* tracker = nullptr);
 
   // Starts or finishes a batch. False if there is nothing to do for now, or another thread is at it.
   bool serve(Call& call);
@@ -47,6 +49,7 @@ class Executor {
   size_t room_in_cq() const;
   bool start(Call& call);
   void finish(Outcome outcome);
+  void track(size_t count);
   Syndrome decode(u64 index, u64 limit, Request& request, Pending& pending);
   Place find_local(const ParsedWqe& wqe) const;
   void complete(u64 index, const Request& request, const Pending& pending, Syndrome syndrome);
@@ -55,6 +58,7 @@ class Executor {
   const int me_;
   const Regions& regions_;
   Backend& backend_;
+  Tracker* const tracker_;
 
   std::mutex busy_;
   std::atomic<u64> completed_;

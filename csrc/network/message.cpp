@@ -70,4 +70,10 @@ Syndrome answer(Call& call, Backend& backend, std::span<char> entries, std::vect
   return outcome.syndrome;
 }
 
+void append_time(std::vector<char>& reply) {
+  const u64 now = clock_ns();
+  const char* bytes = reinterpret_cast<const char*>(&now);
+  if (reply.size() + sizeof now <= kMessageBytes) reply.insert(reply.end(), bytes, bytes + sizeof now);
+}
+
 }  // namespace pyshmem::core

@@ -3,7 +3,8 @@
 //
 // A message is a header and, in a request, an entry for each operation, followed by a write's data or an
 // atomic's Update. A reply holds the data of the reads and the old values of the atomics, in order. Every
-// part is padded to 8 bytes. Numbers are in host order, which all PEs share.
+// part is padded to 8 bytes. Numbers are in host order, which all PEs share. In a traced job, a
+// reply that has room ends with the time at which the request had been carried out.
 #pragma once
 
 #include "../engine/backend.h"
@@ -44,5 +45,7 @@ char* write_entry(char* at, const Request& request, u64 offset, u32 bytes);
 
 // Carries out a request's entries on this PE, trusting none of their bytes. Appends the results to `reply`.
 Syndrome answer(Call& call, Backend& backend, std::span<char> entries, std::vector<char>& reply);
+
+void append_time(std::vector<char>& reply);
 
 }  // namespace pyshmem::core

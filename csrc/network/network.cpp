@@ -55,6 +55,7 @@ Network::Errand* Network::take_errand(Voyage& voyage, bool buffered) {
   free_tickets_.pop_back();
   errand.voyage = &voyage;
   errand.deliveries.clear();
+  errand.carried.clear();
   if (buffered) {
     errand.buffer = free_buffers_.back();
     free_buffers_.pop_back();
@@ -142,6 +143,8 @@ void Network::received(Call& call, std::span<char> message) {
   Reply& reply = outbox_.emplace_back(header.from, std::vector<char>(sizeof header));
   header = {party_.secret, u32(party_.me), header.ticket, true, answer(call, own_, body, reply.bytes)};
   std::memcpy(reply.bytes.data(), &header, sizeof header);
+  if (noting_landings.load(std::memory_order_relaxed)) [[unlikely]]
+    append_time(reply.bytes);
 }
 
 void Network::send_waiting() {

@@ -69,6 +69,7 @@ class Network final : public Listener {
     char* buffer = nullptr;
     bool with_link = false, unanswered = false;
     std::vector<Delivery> deliveries;
+    std::vector<Request*> carried;  // by a message, if landings are noted
   };
 
   struct Chunk {

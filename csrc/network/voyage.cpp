@@ -154,6 +154,8 @@ u32 Voyage::pack(Request& request) {
   } else {
     message_->deliveries.push_back({&request, offset_, piece});
   }
+  if (noting_landings.load(std::memory_order_relaxed)) [[unlikely]]
+    message_->carried.push_back(&request);
   used += request_bytes(request.kind, piece);
   reply_bytes_ += reply_bytes(request.kind, piece);
   return piece;
@@ -229,6 +231,10 @@ void Voyage::landed(Call& call, const Errand& errand, Syndrome syndrome, std::sp
       stage(Kind::Write, *request, offset, next, bytes);
     }
     next += padded(bytes);
+  }
+  if (u64 at; !errand.carried.empty() && data.size() >= expected + sizeof at) {
+    std::memcpy(&at, next, sizeof at);
+    for (Request* request : errand.carried) request->landing = {std::max(at, request->landing.at), true};
   }
   finish_staging(call);
   if (network_.lagging_ && errand.work.kind == Work::Kind::Read && !errand.buffer) network_.own_.flush_gpu();

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy
 
-from .. import _core, _job, _nvtx
+from .. import _core, _job, _trace
 from .._operands import Array
 from .._teams import TEAM_WORLD, Team
 from . import advice
@@ -67,11 +67,11 @@ class Encoder:
         function(*args, **keywords)
 
     def begin_group(self, name: str) -> None:
-        _nvtx.ranges().push(name)
+        _trace.begin_group(name)
         self.groups.append(name)
 
     def end_group(self) -> None:
-        _nvtx.ranges().pop()
+        _trace.end_group()
         self.groups.pop()
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import cupy
 import numpy
 
-from .. import _capture, _core, _gpu, _job, _kernels, _nvtx
+from .. import _capture, _core, _gpu, _job, _kernels, _nvtx, _trace
 from .._operands import Array, as_bits
 from .._query import addr_accessible
 from .._teams import Team
@@ -21,7 +21,7 @@ class Encoder:
         self.flush = self._steps.flush
         # What a launch of the graph has to know.
         self.teams: set[Team] = set()
-        self.bytes_put = self.bytes_got = 0
+        self.traffic: dict[int, list[int]] = {}  # by PE: bytes put and got, and atomics
         self.groups = 0
 
     def fill(self, target: Array, pattern: bytes) -> None:
@@ -61,10 +61,10 @@ class Encoder:
             cupy.cuda.get_current_stream().synchronize()
 
     def put(self, target: Array, source: Array, pe: int, size: int | None) -> None:
-        self.bytes_put += self._transfer(target, source, pe, size, is_put=True)
+        self._row(pe)[0] += self._transfer(target, source, pe, size, is_put=True)
 
     def get(self, target: Array, source: Array, pe: int, size: int | None) -> None:
-        self.bytes_got += self._transfer(target, source, pe, size, is_put=False)
+        self._row(pe)[1] += self._transfer(target, source, pe, size, is_put=False)
 
     def put_signal(
         self, target: Array, source: Array, pe: int, signal: Array, value: int, sigop: Any, size: int | None
@@ -79,6 +79,10 @@ class Encoder:
         self._steps.add(
             Action.SIGNAL, signal.data.ptr, value=as_bits(value, signal.dtype), pe=pe, op=sigop.value
         )
+        self._row(pe)[2] += 1
+
+    def _row(self, pe: int) -> list[int]:
+        return self.traffic.setdefault(self._job.runtime.check_pe(pe), [0, 0, 0])
 
     def _transfer(self, target: Array, source: Array, pe: int, size: int | None, is_put: bool) -> int:
         """Returns the bytes that go by loads and stores."""
@@ -153,12 +157,12 @@ class Encoder:
 
     def begin_group(self, name: str) -> None:
         self._cut_for_profiler()
-        _nvtx.ranges().push(name)
+        _trace.begin_group(name)
         self.groups += 1
 
     def end_group(self) -> None:
         self._cut_for_profiler()
-        _nvtx.ranges().pop()
+        _trace.end_group()
         self.groups -= 1
 
     def _cut_for_profiler(self) -> None:

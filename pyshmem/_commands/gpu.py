@@ -43,7 +43,7 @@ class Recorder:
             graph.upload(self._stream)
             _job.current().runtime.synchronize("building a command buffer's graph")
         teams = [team._member().slot for team in encoder.teams]
-        replay = _core.Replay(graph.graphExec, teams, encoder.bytes_put, encoder.bytes_got)
+        replay = _core.Replay(graph.graphExec, teams, encoder.traffic)
         return Graph(replay, (graph, custody, commands))
 
     def _capture(

@@ -7,6 +7,7 @@
 
 #ifdef __CUDACC__
 #define PYSHMEM_FN __device__ __forceinline__
+#define PYSHMEM_FLAT PYSHMEM_FN
 // One copy for each kernel, out of line: paths that wait for a ring must not bloat those that do not.
 #define PYSHMEM_COLD __device__ __noinline__ inline
 #define PYSHMEM_UNROLL _Pragma("unroll")
@@ -14,6 +15,7 @@
 #include <sched.h>
 #include <time.h>
 #define PYSHMEM_FN inline
+#define PYSHMEM_FLAT [[gnu::flatten]] inline  // with all that it calls inlined, as in a kernel
 #define PYSHMEM_COLD inline
 #define PYSHMEM_UNROLL
 #endif

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "cqe.h"
+#include "stopwatch.h"
 #include "watch.h"
 #include "wqe.h"
 
@@ -65,6 +66,19 @@ struct Written {
   bool fenced;   // the first has the fence bit
 };
 
+#ifdef __CUDACC__
+struct Witness;
+#else
+// Hears of a traced ring's WQEs, by their blocks.
+struct Witness {
+  virtual void written(u64 index) = 0;
+  virtual void completed(u64 from, u64 to) = 0;
+
+ protected:
+  ~Witness() = default;
+};
+#endif
+
 struct alignas(256) Ring {
   RingMemory memory;
 
@@ -85,6 +99,8 @@ struct alignas(256) Ring {
   u32 poller;
 
   alignas(128) Counters counters;
+  Times times;
+  Witness* witness;  // of a host's ring, or null
 
   template <class Watch>
   PYSHMEM_COLD Receipt post(Watch* watch, Wqe wqe, u32 flags) {
@@ -109,8 +125,15 @@ struct alignas(256) Ring {
       wqe.deliver_to({reinterpret_cast<u64>(at.results + slot), at.result_key});
     const u8 control = (flags & kSignal || (signals && lanes.last()) ? kControlSignaled : 0) |
                        (fenced && index == start ? kControlFence : 0);
-    const u64 doorbell = !(flags & kOnce) || lanes.last() ? write(at, index, wqe, control) : 0;
-    fence(at.reach);  // Each producer fences for itself, because another may ring for it.
+    u64 doorbell;
+    {
+      const Stopwatch stopwatch(&times.building, lanes);
+      doorbell = !(flags & kOnce) || lanes.last() ? write(at, index, wqe, control) : 0;
+      fence(at.reach);  // Each producer fences for itself, because another may ring for it.
+    }
+#ifndef __CUDACC__
+    if (!likely(!witness)) witness->written(index);
+#endif
 
     if (!publish(watch, lanes, {start, end, doorbell, count, signals, fenced})) return {};
     if (!(flags & kDefer)) ring(lanes);
@@ -160,6 +183,7 @@ struct alignas(256) Ring {
       if (written.fenced) store(&fence_given, written.start + 1);
       store_release(&ready, written.end);
       tally(&counters.wqes, written.wqes);
+      Stopwatch::vouch(&times, written.wqes);
     }
     return true;
   }
@@ -167,6 +191,7 @@ struct alignas(256) Ring {
   // Step 4. Nobody waits here: the first to arrive rings for all who arrive meanwhile.
   PYSHMEM_FN void ring(Lanes lanes) {
     if (lanes.by_last([&] { return fetch_add_acquire(&ringers, 1); })) return;
+    const Stopwatch stopwatch(&times.ringing, lanes);
     for (u32 served = 1; served;) {
       served = lanes.by_last([&] {
         const u64 doorbell = load(&latest);
@@ -204,7 +229,7 @@ struct alignas(256) Ring {
 
   // Consumes CQEs until `done` reaches `target`, unless another thread is doing so.
   template <class Watch>
-  PYSHMEM_FN u32 poll(Watch* watch, Lanes lanes, u64 target) {
+  PYSHMEM_FLAT u32 poll(Watch* watch, Lanes lanes, u64 target) {
     if (!lanes.by_last([&] { return u32{try_lock(&poller)}; })) return kBusy;
     u64 position = load(&consumed), finished = load(&done);
     u32 polled = lanes.all(finished < target) ? kAdvanced : kReached;
@@ -237,6 +262,9 @@ struct alignas(256) Ring {
     }
     const u64 index = finished + u16(tail.wqe_index() - finished);
     finished = index + load(&memory.notes[index & (memory.depth - 1)].blocks);
+#ifndef __CUDACC__
+    if (!likely(!witness)) witness->completed(load(&done), finished);
+#endif
     store(memory.cq_record, consumer_record(++position));
     store(&consumed, position);
     tally(&counters.cqes, 1);
@@ -247,7 +275,7 @@ struct alignas(256) Ring {
   template <class Watch>
   PYSHMEM_COLD bool await(Watch* watch, Lanes lanes, u64 target, Awaited what) {
     typename Watch::Spin spin(watch, what, memory.pe);
-    for (;;) {
+    for (Stopwatch stopwatch(&times.polling, lanes);;) {
       const u64 last = load(&latest), last_rung = load(&rung);
       const u32 ringing = load(&ringers), polling = load(&poller);
       const u64 finished = lanes.from_last(load_acquire(&done));
@@ -256,6 +284,7 @@ struct alignas(256) Ring {
       if (lanes.from_last(u32{last != last_rung && !ringing})) ring(lanes);
       const u32 polled = lanes.from_last(polling) ? kBusy : poll(watch, lanes, target);
       if (polled < kBusy) return lanes.from_last(polled) == kReached;
+      stopwatch.wait_on();
       if (!lanes.all(spin.again(polled == kBusy ? target - finished : 0))) return false;
     }
   }

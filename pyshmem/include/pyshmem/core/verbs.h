@@ -30,6 +30,9 @@ PYSHMEM_FN bool post_transfer(Ring* ring, Watch* watch, Direction direction, Loc
   const bool readable = !local.heap || local.heap->on_gpu == kInKernel;
   const bool inlined = direction == Direction::Put && bytes <= kInlineLimit && readable;
   if (inlined) flags &= ~kAwait;
+  // The thread that waits may be the one to copy, which takes too long for a sample to stand for it.
+  constexpr u64 kLongTransfer = 32 << 10;
+  if (!kInKernel && bytes >= kLongTransfer) ring->times.polling.restart();
   while (bytes) {
     const Stretch there = remote.heap->remote(remote.address, ring->memory.pe);
     const Stretch here = local.heap && !inlined

@@ -1,0 +1,63 @@
+// Follows traced puts through one ring of the host's, and tells the journal when they land.
+#pragma once
+
+#include <pyshmem/core/ring.h>
+
+#include <utility>
+
+#include "../trace/journal.h"
+#include "backend.h"
+
+namespace pyshmem::core {
+
+class Tracker final : public Witness {
+ public:
+  // While it lives, what this thread posts belongs to that call.
+  struct Sending {
+    explicit Sending(u64 call) { sending_ = call; }
+    Sending(const Sending&) = delete;
+    ~Sending() { sending_ = 0; }
+  };
+
+  static u64 sending() { return sending_; }
+
+  Tracker(Journal& journal, u32 depth, bool by_nic) : journal_(journal), calls_(depth), by_nic_(by_nic) {}
+
+  void written(u64 index) override { calls_[index % calls_.size()] = sending_; }
+
+  // Of a NIC's work, only the CQEs tell.
+  void completed(u64 from, u64 to) override {
+    if (!by_nic_) return;
+    for (u64 index = from; index < to; ++index) note(index, {}, false);
+    flush();
+  }
+
+  // For each of a batch's WQEs, before their CQEs. A call's neighbouring WQEs make one entry.
+  void note(u64 index, Landing landing, bool fenced) {
+    const u64 call = std::exchange(calls_[index % calls_.size()], 0);
+    if (call != call_) flush();
+    // All before a fenced WQE has landed when it does. Times by two clocks cannot be compared.
+    const bool alone = !call_ || fenced;
+    if (!alone && (!landing_.at || landing.afar != landing_.afar)) landing = {};
+    if (alone || !landing.at || landing.at > landing_.at) landing_ = landing;
+    call_ = call;
+  }
+
+  void flush() {
+    const u64 call = std::exchange(call_, 0);
+    if (!call) return;
+    if (!landing_.at) return journal_.land(call, EntryKind::Completed, clock_ns());
+    journal_.land(call, landing_.afar ? EntryKind::ArrivedAfar : EntryKind::Arrived, landing_.at);
+  }
+
+ private:
+  static inline thread_local u64 sending_ = 0;
+
+  Journal& journal_;
+  std::vector<u64> calls_;  // by block
+  const bool by_nic_;
+  u64 call_ = 0;  // noted, and not yet in the journal
+  Landing landing_;
+};
+
+}  // namespace pyshmem::core

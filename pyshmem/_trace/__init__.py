@@ -1,0 +1,95 @@
+"""Shows calls on a timeline: in the file that PYSHMEM_TRACE names, and to a profiler as NVTX ranges.
+
+Each PE notes its calls in a journal in shared memory. A scribe, one process on each host, reads the journals
+when the job has ended, however it has ended, and the scribe of PE 0's host writes the file.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .. import _core, _nvtx, _observers
+from .._bootstrap import World
+from .._hello import Cast
+from .._mesh import Mesh
+from .recorder import Recorder
+from .session import Session
+
+_session: Session | None = None
+_recorder: Recorder | None = None
+
+
+def prepare(world: World, cast: Cast, mesh: Mesh, runtime: _core.Runtime) -> None:
+    """Collective, before the first queue pair. Raises on every PE if the file cannot be written."""
+    global _session
+    if cast.settings.trace:
+        _session = Session(world, cast, mesh)
+        runtime.keep_journal(_session.journal)
+
+
+def start() -> None:
+    global _recorder
+    if _nvtx.profiler_attached():
+        _observers.add(_as_range)
+    if _session:
+        _recorder = Recorder(_session.journal)
+        _observers.add(_recorder.observe)
+
+
+def stop(runtime: _core.Runtime) -> None:
+    """Ends this PE's journal, before its runtime closes."""
+    global _recorder
+    recorder, _recorder = _recorder, None
+    if recorder and _session:
+        recorder.finish()
+        _session.sign_off(runtime)
+
+
+def release() -> None:
+    """Waits for the file, or if the job has failed, briefly. Also undoes `prepare`."""
+    global _session
+    session, _session = _session, None
+    if session:
+        session.close()
+
+
+def _forget() -> None:
+    global _session, _recorder
+    if _recorder:
+        _observers.clear()
+    _session = _recorder = None
+
+
+os.register_at_fork(after_in_child=_forget)  # The journal stays the parent's alone.
+
+
+def begin_group(name: str) -> None:
+    """Names what this thread does until `end_group`."""
+    _nvtx.ranges().push(name)
+    if recorder := _recorder:
+        recorder.begin_group(name)
+
+
+def end_group() -> None:
+    if recorder := _recorder:
+        recorder.end_group()
+    _nvtx.ranges().pop()
+
+
+@contextlib.contextmanager
+def shown(name: str) -> Iterator[None]:
+    """For a call that observers cannot see, because it removes them."""
+    with _recorder.call(name) if _recorder else contextlib.nullcontext():
+        yield
+
+
+def _as_range(
+    name: str, function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]
+) -> Any:
+    push, pop = _nvtx.ranges()
+    push(f"pyshmem.{name}")
+    try:
+        return function(*args, **keywords)
+    finally:
+        pop()

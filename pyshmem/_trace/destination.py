@@ -1,0 +1,54 @@
+"""Where the timeline goes, and how much of it. All of that is settled before the job starts."""
+
+import contextlib
+import errno
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from .._bootstrap import World
+
+_DEFAULT_EVENTS, _MOST_EVENTS = 1 << 17, 1 << 26
+
+
+def capacity() -> int:
+    """How many events a PE keeps."""
+    value = os.environ.get("PYSHMEM_TRACE_EVENTS", "").strip() or str(_DEFAULT_EVENTS)
+    if not (value.isdecimal() and 1 <= int(value) <= _MOST_EVENTS):
+        raise ValueError(f"PYSHMEM_TRACE_EVENTS is {value!r}; it must be a number from 1 to {_MOST_EVENTS}")
+    return int(value)
+
+
+def choose(world: World, name: str, number: int) -> str:
+    """Collective: the file for PE 0's `number`th job. Raises on every PE if PE 0 cannot write it."""
+    path, code = world.gather(lambda: _probe(_numbered(name, number)) if world.me == 0 else ("", 0))[0]
+    if code:
+        raise OSError(code, f"PE 0 cannot write the file that PYSHMEM_TRACE names: {os.strerror(code)}", path)
+    return path
+
+
+def _numbered(name: str, number: int) -> str:
+    """Jobs of one program, one after another or side by side, get a file each."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    rank = mpi.COMM_WORLD.rank if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else 0
+    if name.endswith(os.sep) or (os.path.exists(name) and not os.path.isfile(name)):
+        return name
+    stem, suffix = os.path.splitext(name)
+    return stem + (f".rank{rank}" if rank else "") + (f".{number}" if number > 1 else "") + suffix
+
+
+def _probe(name: str) -> tuple[str, int]:
+    """The full path, and an errno or 0. It changes no file."""
+    path = Path(os.path.realpath(name))
+    try:
+        if name.endswith(os.sep) or path.is_dir():
+            return name, errno.EISDIR
+        if path.exists() and not path.is_file():
+            return str(path), 0 if os.access(path, os.W_OK) else errno.EACCES
+        with contextlib.suppress(FileNotFoundError):
+            os.close(os.open(path, os.O_WRONLY))
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        return name, error.errno or errno.EIO
+    return str(path), 0

@@ -1,0 +1,119 @@
+"""Reads a PE's journal, whose layout is in csrc/trace/journal.h."""
+
+import enum
+import fcntl
+import json
+import os
+import struct
+import time
+from typing import Any, NamedTuple
+
+# How the keys of stats() for each matrix begin. They end in a PE's number.
+TRAFFIC_ROWS = {"bytes_put": "bytes_put_to_", "bytes_got": "bytes_got_from_", "atomics": "atomics_to_"}
+
+_HEADER = struct.Struct("5Q24x")  # capacity, appended, dropped, bytes of text, fate
+_FATE_AT = 32
+_ENTRY = struct.Struct("4Qqi5I")
+_OPEN_BYTES = 4096 * _ENTRY.size
+_TEXTS_AT = _HEADER.size + _OPEN_BYTES
+_ENTRIES_AT = _TEXTS_AT + (4 << 20)
+_RUNNING, _FINALIZED, _FAILED = range(3)
+_MOST_READ = 1 << 30
+
+
+class Kind(enum.IntEnum):
+    CALL = 0
+    DIRECT_STREAM_PUT = 1
+    QUEUED_STREAM_PUT = 2
+    STREAM = 3
+    ARRIVED = 4
+    ARRIVED_AFAR = 5
+    COMPLETED = 6
+
+
+class Entry(NamedTuple):
+    serial: int
+    call: int
+    begin: int
+    end: int  # 0 while the call is open
+    nbytes: int
+    peer: int
+    kind: int
+    name: int
+    site: int
+    track: int
+    error: int
+
+
+class Copy(NamedTuple):
+    """What a journal held at one moment."""
+
+    facts: dict[str, Any]  # pe, until, dropped, ending, stats
+    packed: bytes  # the open calls, and then the other entries
+    texts: bytes
+
+    def entries(self) -> list[Entry]:
+        return [Entry._make(fields) for fields in _ENTRY.iter_unpack(self.packed) if fields[0]]
+
+    def text(self, number: int) -> str:
+        if not number:
+            return "(no room for this text)"
+        (length,) = struct.unpack_from("I", self.texts, number)
+        return self.texts[number + 4 : number + 4 + length].decode(errors="backslashreplace")
+
+
+def sign_off(fd: int, failure: str | None, stats: dict[str, int] | None) -> None:
+    """A PE's last words go after its entries."""
+    os.pwrite(fd, json.dumps({"ending": failure, "stats": stats}).encode(), os.fstat(fd).st_size)
+    os.pwrite(fd, struct.pack("Q", _FAILED if failure else _FINALIZED), _FATE_AT)
+
+
+class Journal:
+    def __init__(self, pe: int, fd: int) -> None:
+        self._pe, self._fd = pe, fd
+        self._ended_at = 0
+
+    def look(self) -> tuple[bool, bool]:
+        """Whether the PE has ended, and whether it has failed."""
+        try:
+            fcntl.lockf(self._fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            gone = True
+        except (BlockingIOError, PermissionError):
+            gone = False
+        fate = self._header()[-1]
+        if gone or fate != _RUNNING:
+            self._ended_at = self._ended_at or time.monotonic_ns()
+        return bool(self._ended_at), bool(self._ended_at) and fate != _FINALIZED
+
+    def copy(self, most: int) -> Copy:
+        """With the last `most` entries. The PE may be adding more meanwhile."""
+        opened = self._read(_HEADER.size, _OPEN_BYTES).rstrip(b"\0")
+        opened += bytes(-len(opened) % _ENTRY.size)
+        capacity, appended, dropped, _, fate = self._header()
+        first = max(0, appended - min(most, capacity))
+        start, count = first % capacity, appended - first
+        before_wrap = min(count, capacity - start)
+        packed = self._read(_ENTRIES_AT + start * _ENTRY.size, before_wrap * _ENTRY.size)
+        packed += self._read(_ENTRIES_AT, (count - before_wrap) * _ENTRY.size)
+        _, appended_since, _, text_bytes, _ = self._header()
+        overwritten = min(count, max(0, appended_since - capacity - first))
+
+        facts = {
+            "pe": self._pe,
+            "until": self._ended_at or time.monotonic_ns(),
+            "dropped": dropped + first + overwritten,
+            "ending": "ended without finalize" if self._ended_at else "still running when the job failed",
+            "stats": None,
+        }
+        if fate != _RUNNING:
+            end = _ENTRIES_AT + capacity * _ENTRY.size
+            facts |= json.loads(self._read(end, os.fstat(self._fd).st_size - end))
+        return Copy(facts, opened + packed[overwritten * _ENTRY.size :], self._read(_TEXTS_AT, text_bytes))
+
+    def _header(self) -> tuple[int, ...]:
+        return _HEADER.unpack(self._read(0, _HEADER.size))
+
+    def _read(self, at: int, size: int) -> bytes:
+        return b"".join(
+            os.pread(self._fd, min(_MOST_READ, size - done), at + done) for done in range(0, size, _MOST_READ)
+        )
