@@ -1,6 +1,8 @@
 """How PEs first find each other. This is all that MPI does for a job."""
 
+import contextlib
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,8 +13,12 @@ from ._errors import TransportError
 
 T = TypeVar("T")
 
-# Where launchers give the job's size. Slurm's counts only within a step, not in the batch script itself.
-_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+# Where launchers give the job's size, and the rank. Slurm's count only in a step, not in the batch script.
+_SIZE_VARIABLES = {
+    "OMPI_COMM_WORLD_SIZE": "OMPI_COMM_WORLD_RANK",
+    "PMI_SIZE": "PMI_RANK",
+    "SLURM_STEP_NUM_TASKS": "SLURM_PROCID",
+}
 
 
 @dataclass(frozen=True)
@@ -40,13 +46,18 @@ class World:
         return [outcome for _, outcome in outcomes]
 
 
-def join(comm: Any) -> World:
-    """The PEs of `comm`; by default, of the launcher's job, or this process alone."""
+def join(comm: Any, awaited: Callable[[int], None]) -> World:
+    """The PEs of `comm`; by default, of the launcher's job, or this process alone.
+
+    Calls `awaited` with this one's rank as soon as it is clear that there are other processes.
+    """
     if comm is not None:
         from mpi4py import MPI
 
         if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
             raise TypeError(f"comm must be an mpi4py intracommunicator, not {comm!r}")
+        if _shared_world():
+            awaited(comm.rank)
         return World(comm.rank, comm.size, comm)
 
     variable = next((name for name in _SIZE_VARIABLES if name in os.environ), None)
@@ -54,7 +65,11 @@ def join(comm: Any) -> World:
     if launched in (None, 1) and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules:
         return World(0, 1, None)
 
+    if launched and launched > 1 and (rank := os.environ.get(_SIZE_VARIABLES[str(variable)])):
+        awaited(int(rank))  # MPI takes long enough to start for a Ctrl-C to come meanwhile.
     world = _comm_world()
+    if world.size > 1:
+        awaited(world.rank)
     if launched is not None and world.size < launched:
         from mpi4py import MPI
 
@@ -63,7 +78,17 @@ def join(comm: Any) -> World:
             f"that launcher does not belong to the MPI that mpi4py loaded ({MPI.get_vendor()[0]}). "
             "Start the job with `pyshmem run`, which finds the right one."
         )
+    world.Barrier()
+    _unlink_mpich_memory()
     return World(world.rank, world.size, world)
+
+
+def _unlink_mpich_memory() -> None:
+    """MPICH removes these files only in its finalize. Once all ranks have mapped them, they need no name."""
+    with open("/proc/self/maps", "rb") as maps:
+        for path in set(re.findall(rb" (/dev/shm/mpich_\w+)$", maps.read(), re.MULTILINE)):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
 
 
 def _comm_world() -> Any:
@@ -85,10 +110,12 @@ def _shared_world() -> Any:
 
 def abort(status: int) -> NoReturn:
     """Ends the whole job. An ordinary exit would wait in MPI for the other PEs."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    _core.limit_life(status)  # MPI waits to be killed by the launcher, which a broken link prevents.
+    status = _core.life_limited() or status
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
     if world := _shared_world():
-        _core.limit_abort(status, at_exit=False)
         world.Abort(status)
     os._exit(status)
 
@@ -99,4 +126,3 @@ def abort_at_exit(status: int) -> None:
         from mpi4py.run import set_abort_status
 
         set_abort_status(status)
-        _core.limit_abort(status, at_exit=True)

@@ -5,12 +5,23 @@ import contextlib
 import dataclasses
 import functools
 import os
-import sys
 import time
 import traceback
 from typing import Any, NoReturn
 
-from . import _bootstrap, _core, _hello, _job, _network, _observers, _settings, _teams, _trace
+from . import (
+    _bootstrap,
+    _core,
+    _endings,
+    _exits,
+    _hello,
+    _job,
+    _network,
+    _observers,
+    _settings,
+    _teams,
+    _trace,
+)
 from ._allocator import round_up
 from ._chunks import Growth
 from ._errors import SharedFailure
@@ -18,9 +29,6 @@ from ._gather import gather
 from ._heap import GRANULE, TEAMS_BYTES, SymmetricHeap
 from ._mesh import Mesh
 from ._relay import Relay
-
-# How long a failing PE lets the others report before it has the launcher kill them.
-_GRACE_SECONDS = 1.0
 
 
 def init(comm: Any = None, *, transport: str | None = None, timeout: float | None = None) -> None:
@@ -39,7 +47,7 @@ def init(comm: Any = None, *, transport: str | None = None, timeout: float | Non
             )
         return
 
-    world = _bootstrap.join(comm)
+    world = _bootstrap.join(comm, _endings.starting)
     if world.n > _core.MAX_PES:
         raise ValueError(f"a job may have at most {_core.MAX_PES} PEs, not {world.n}")
     try:
@@ -52,6 +60,7 @@ def init(comm: Any = None, *, transport: str | None = None, timeout: float | Non
 
         _check.start(_job.current())
     _trace.start()
+    _endings.started()
     atexit.unregister(_finalize_at_exit)
     atexit.register(_finalize_at_exit)
 
@@ -81,6 +90,7 @@ def _start(world: _bootstrap.World, cast: _hello.Cast) -> _job.Job:
             seed=settings.unruly_seed,
         )
         undo.callback(runtime.close)
+        mesh.hold_launcher_line()
         _trace.prepare(world, cast, mesh, runtime)
         undo.callback(_trace.release)
         network = _network.start(world, cast, runtime, relay)
@@ -103,25 +113,32 @@ def finalize() -> None:
     job = _job.running()
     if job is None:
         return
-    finding = None
     try:
-        if not job.runtime.reported:
-            with _trace.shown("finalize"), _job.committed("finalize"):
-                if job.settings.check:
-                    from . import _check
-
-                    finding = _check.finish(job)
-                job.quiet_all()
-                job.runtime.leave()
+        finding = _leave(job)
     finally:
         _close(job)
     if finding:
         raise finding
 
 
+def _leave(job: _job.Job) -> Exception | None:
+    """Returns what PYSHMEM_CHECK has yet to raise."""
+    finding = None
+    if not job.runtime.reported:
+        with _trace.shown("finalize"), _job.committed("finalize"):
+            if job.settings.check:
+                from . import _check
+
+                finding = _check.finish(job)
+            job.quiet_all()
+            job.runtime.leave()
+    return finding
+
+
 def _close(job: _job.Job) -> None:
     _observers.clear()
     _trace.stop(job.runtime)
+    _core.release_signals()
     job.runtime.close()
     for queue_pair in job.queue_pairs:
         queue_pair.close()
@@ -138,37 +155,30 @@ def _finalize_at_exit() -> None:
     job = _job.running()
     if job is None or job.pid != os.getpid():
         return
-    if uncaught := _uncaught():
-        job.runtime.fail(f"PE {job.me} ended with {traceback.format_exception_only(uncaught)[-1].strip()}")
+    if uncaught := _exits.uncaught():  # The program may have replaced our hook.
+        job.runtime.fail(f"PE {job.me} {_exits.explain(uncaught)[0]}")
+        _endings.end(*_exits.explain(uncaught))
+    if uncaught or _core.life_limited() is not None:
         _close(job)
-        _await_peers(job)
-        _bootstrap.abort_at_exit(1)
+        _endings.await_peers(job)
         return
+    job.runtime.exiting()
     try:
-        finalize()
-    except BaseException:
+        if finding := _leave(job):
+            raise finding
+    except BaseException as error:
+        _endings.end(*_exits.explain(error))
         traceback.print_exc(limit=0)
-        _await_peers(job)
+        _close(job)
+        _endings.await_peers(job)
         _bootstrap.abort(1)
-
-
-def _uncaught() -> BaseException | None:
-    """The exception that is ending the program. Shells and test runners record ones that they survive."""
-    error: BaseException | None = getattr(sys, "last_value", None)
-    trace = getattr(sys, "last_traceback", None)
-    reached_the_top = trace is not None and trace.tb_frame.f_back is None
-    return error if reached_the_top and not hasattr(sys, "ps1") else None
-
-
-def _await_peers(job: _job.Job) -> None:
-    deadline = time.monotonic() + _GRACE_SECONDS
-    # Whether other hosts' PEs have reported is not known here.
-    while (any(job.cast.hosts) or not job.runtime.all_closed) and time.monotonic() < deadline:
-        time.sleep(0.01)
+    _close(job)
 
 
 def global_exit(status: int = 0) -> NoReturn:
     """Ends every PE of the job now, with this exit status."""
     if job := _job.running():
         job.runtime.fail(f"PE {job.me} called global_exit({status})")  # releases waiting kernels
+        _endings.end(f"called global_exit({status})", status)
+        time.sleep(0.1)  # for them to return, and for that line to go ahead of the launcher's
     _bootstrap.abort(status)

@@ -8,7 +8,9 @@ import hmac
 import os
 import secrets
 import socket
+import stat
 import struct
+import time
 from collections.abc import Iterator
 
 from ._bootstrap import World
@@ -16,6 +18,7 @@ from ._errors import PeerError
 
 _MESSAGE_BYTES = 4096
 _START_SECONDS = 60.0
+_WATCHDOG_SECONDS = 0.2
 
 
 class Mesh:
@@ -23,6 +26,7 @@ class Mesh:
         """Collective over all hosts. `pes` are this one's."""
         self._me, self.pes = world.me, pes
         self._sockets: dict[int, socket.socket] = {}
+        self._held: int | None = None
         if world.n == 1:
             return
         name, secret = f"\0pyshmem-{secrets.token_hex(16)}", secrets.token_bytes(32)
@@ -50,18 +54,29 @@ class Mesh:
                 socket.send_fds(self._sockets[ahead], [b"fd"], [fd])
                 data, fds, _, _ = socket.recv_fds(self._sockets[behind], _MESSAGE_BYTES, 1)
             except OSError as error:
-                raise PeerError(
-                    f"PE {self._me} lost touch with PE {ahead} or PE {behind}: {error}"
-                ) from error
+                raise _lost(f"PE {self._me} lost touch with PE {ahead} or PE {behind}: {error}") from error
             if not data:
-                raise PeerError(f"PE {behind} died")
+                raise _lost(f"PE {behind} died")
             try:
                 yield behind, fds[0] if fds else -1
             finally:
                 for received in fds:
                     os.close(received)
 
+    def hold_launcher_line(self) -> None:
+        """Collective. Keeps a neighbour's connection to MPICH's launcher open for as long as the job runs.
+
+        When one hangs up, that launcher kills the other PEs before they can say why, and may exit with 0.
+        """
+        with open(os.devnull) as nothing:
+            for _, theirs in self.exchange(_launcher_line() or nothing.fileno()):
+                self._held = os.dup(theirs) if theirs >= 0 else None
+                break
+
     def close(self) -> None:
+        if self._held is not None:
+            os.close(self._held)
+            self._held = None
         for link in self._sockets.values():
             link.close()
 
@@ -86,6 +101,19 @@ class Mesh:
                 self._sockets[struct.unpack("i", hello[-4:])[0]] = link
             else:
                 link.close()
+
+
+def _launcher_line() -> int | None:
+    try:
+        fd = int(os.environ["PMI_FD"])
+        return fd if stat.S_ISSOCK(os.fstat(fd).st_mode) else None
+    except (KeyError, ValueError, OSError):
+        return None
+
+
+def _lost(message: str) -> PeerError:
+    time.sleep(_WATCHDOG_SECONDS)  # It knows more, and the first explanation is the one that counts.
+    return PeerError(message)
 
 
 def _new_socket() -> socket.socket:

@@ -199,6 +199,7 @@ def test_a_slow_pe_is_no_alarm_and_a_missing_one_is_named(job, transport):
     """
     said = lines(job(3, program, PYSHMEM_TRANSPORT=transport))
     timeout = r"TimeoutError: barrier_all on PE [02] timed out after 1.5 s waiting for PE 1"
+    timeout += r"; PE 1 last called barrier_all, \d\.\d s ago"
     assert len(said) == 2 and all(re.fullmatch(timeout, line) for line in said), said
 
 

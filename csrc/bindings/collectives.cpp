@@ -240,6 +240,7 @@ nb::object sync_all(const Passed& passed) {
 void bind_collectives(nb::module_& module) {
   module.def("agree_on_stream", [](nb::handle team, const std::string& description) {
     const Current runtime = Current::healthy();
+    runtime->job.health.activity().spell(description.c_str());
     launch(*runtime, description.c_str(), *find_team(team.ptr()),
            CollectiveCall(Collective::Nothing, Signature(description)), false);
   });

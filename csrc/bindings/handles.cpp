@@ -57,6 +57,7 @@ u64 agree(const Handle<Team>& handle, const std::string& description, u64 votes)
   const Current runtime = Current::healthy();
   const auto team = alive(handle, "team");
   runtime->follow_backlog(*team);
+  runtime->job.health.activity().spell(description.c_str());
   runtime->run(description.c_str(),
                [&](Call& call) { votes = team->agree(call, Signature(description), votes); });
   return votes;

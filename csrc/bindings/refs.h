@@ -17,6 +17,7 @@ struct HeapRef {
 };
 
 void bind_memory(nb::module_& module);
+void bind_endings(nb::module_& module, nb::class_<Runtime>& runtime);
 void bind_growth(nb::class_<Runtime>& runtime);
 void bind_external(nb::module_& module, nb::class_<Runtime>& runtime);
 void bind_network(nb::class_<Runtime>& runtime);

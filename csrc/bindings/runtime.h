@@ -20,6 +20,7 @@ class PythonCall final : public Call {
   void check_interrupt() override {
     resume();
     if (PyErr_CheckSignals()) throw nb::python_error();
+    accompanied = PyThreadState_Next(PyInterpreterState_ThreadHead(PyInterpreterState_Get()));
     block();
   }
 
@@ -71,6 +72,7 @@ class Runtime {
 
   template <class F>
   void run(const char* name, F f, Progress* progress = nullptr) {
+    job.health.activity().enter(name);
     PythonCall(name, job.health, progress ? progress : job.context.path.progress()).run(f);
   }
 

@@ -4,10 +4,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <chrono>
-#include <cstdlib>
-#include <thread>
-
 #include "operand.h"
 #include "refs.h"
 
@@ -35,6 +31,7 @@ void start_gpu(Runtime& self, const DeviceRef& device, const HeapRef& heap, GpuR
 u64 agree(Runtime& self, const std::string& description, u64 votes) {
   self.job.health.check();
   self.follow_backlog(self.job.world);
+  self.job.health.activity().spell(description.c_str());
   self.run(description.c_str(),
            [&](Call& call) { votes = self.job.world.agree(call, Signature(description), votes); });
   return votes;
@@ -48,6 +45,7 @@ void leave(Runtime& self, bool for_good) {
   self.run("finalize", [&, gpu = job.gpu.get()](Call& call) { gpu && gpu->path.idle(call, 0); });
   self.quiet_all("finalize", [&](Call& call) {
     Health& health = job.health;
+    if (health.standing(health.me()) == Standing::Exiting) store(&health.notices().leaver, health.me() + 1u);
     health.set_standing(health.me(), Standing::Leaving);
     job.world.agree(call, kFinalize);
     if (!for_good) return;
@@ -92,6 +90,7 @@ void bind_runtime(nb::class_<Runtime>& runtime) {
           nb::arg().none())
       .def("synchronize",
            [](Runtime& self, const std::string& name) {
+             self.job.health.activity().spell(name.c_str());
              self.run_on_stream(name.c_str(), [](Call& call, StreamPath& path, cuda::Stream stream) {
                path.synchronize(call, stream);
              });
@@ -142,21 +141,6 @@ void bind_runtime(nb::class_<Runtime>& runtime) {
       });
 }
 
-// MPI_Abort waits for the launcher to kill the process, which it cannot do across a broken link. The wait
-// begins now, or once Python has ended.
-void limit_abort(int status, bool at_exit) {
-  static int exit_status;
-  exit_status = status;
-  const auto count_down = [] {
-    std::thread([] {
-      std::this_thread::sleep_for(std::chrono::seconds(3));
-      std::_Exit(exit_status);
-    }).detach();
-  };
-  if (!at_exit) return count_down();
-  Py_AtExit(count_down);  // runs before mpi4py's, which came first
-}
-
 }  // namespace
 
 void bind_setup(nb::module_& module) {
@@ -168,12 +152,12 @@ void bind_setup(nb::module_& module) {
   nb::class_<Runtime> runtime(module, "Runtime");
   bind_runtime(runtime);
   bind_growth(runtime);
+  bind_endings(module, runtime);
   bind_network(runtime);
   bind_trace(module, runtime);
   bind_external(module, runtime);
   module.def("activate", Current::set, "runtime"_a.none());
   module.def("gpu_reserved_bytes", GpuLayout::bytes);
-  module.def("limit_abort", limit_abort, "status"_a, "at_exit"_a);
   module.def("team_offset", Team::offset);
   module.attr("MAX_PES") = kMaxPes;
   module.attr("WINDOW_ALIGNMENT") = kWindowAlignment;

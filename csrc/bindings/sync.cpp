@@ -168,6 +168,7 @@ nb::object barrier_all(const Passed& passed) {
 // Paces a wait whose looks are made in Python, until `look` returns true.
 void poll(const char* name, nb::handle look, bool on_gpu) {
   const Current runtime = Current::healthy();
+  runtime->job.health.activity().spell(name);
   runtime->run(name, [&](PythonCall& call) {
     if (on_gpu) call.longest_sleep_ns *= kGpuLookCost;
     call.wait(Awaited::Value, runtime->job.health.me(), [&] {

@@ -75,16 +75,13 @@ void Circle::clear() {
   memory_.counts = {};
 }
 
-std::string Circle::missing(Call& call, int awaited) const {
+std::vector<int> Circle::missing(Call& call, int awaited) const {
   const auto counts = inquire(call, path_, pes_, memory_.counts);
-  std::vector<int> absent, silent;
+  std::vector<int> absent;
   for (int member = 0; member < size_; ++member) {
-    if (!counts[member] || counts[member]->epoch < epoch_)
-      (counts[member] ? absent : silent).push_back(pes_[member]);
+    if (!counts[member] || counts[member]->epoch < epoch_) absent.push_back(pes_[member]);
   }
-  if (silent.empty()) return name_pes(absent.empty() ? std::vector{awaited} : absent);
-  return text(absent.empty() ? "" : name_pes(absent) + ", and ", name_pes(silent),
-              " (no answer over the network)");
+  return absent.empty() ? std::vector{awaited} : absent;
 }
 
 void Circle::check_devices(Call& call, int afar) const {

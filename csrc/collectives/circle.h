@@ -90,7 +90,7 @@ class Circle : Roster {
 
   template <class Condition>
   void await(Call& call, int member, Condition holds);
-  std::string missing(Call& call, int awaited) const override;
+  std::vector<int> missing(Call& call, int awaited) const override;
   void check_devices(Call& call, int afar) const override;
   [[noreturn]] void disagree(Call& call, int one, int other);
 

@@ -26,7 +26,8 @@ bool interruptible(Awaited what) {
 void Call::report(Cause cause, int pe, u64 detail) {
   if (cause != Cause::Timeout || Awaited(detail) != Awaited::Collective)
     return health.report(name, cause, pe, detail);
-  health.fail(ErrorKind::Timeout, health.timeout_text(name, roster->missing(*this, pe)));
+  const std::vector<int> missing = roster->missing(*this, pe);
+  health.time_out(name, name_pes(missing), missing);
 }
 
 // The awaited PE may have sent its flag just before leaving, so it takes two looks to be sure.
@@ -36,7 +37,7 @@ void Call::Spin::check_desertion() {
   if (deserted_)
     health.fail(ErrorKind::Peer,
                 text("PE ", pe_, " left the job while PE ", health.me(), " called ", call_.name));
-  deserted_ = health.standing(pe_) != Standing::Running && health.standing(health.me()) == Standing::Running;
+  deserted_ = health.standing(pe_) >= Standing::Leaving && health.standing(health.me()) < Standing::Leaving;
 }
 
 bool Call::Spin::again(u64) {
@@ -66,6 +67,10 @@ bool Call::Spin::again(u64) {
     if (what_ == Awaited::Collective) check_desertion();
   }
   if (call_.dozing) {
+    health.activity().wait(call_.name, start_, now);
+    if (waited_ > kStalledNs &&
+        (what_ == Awaited::Collective || (what_ == Awaited::Value && !call_.accompanied)))
+      health.activity().stall(now);
     // A put wakes nobody. Sleeping a fraction of the time so far bounds the delay that sleep adds.
     std::this_thread::sleep_for(std::chrono::nanoseconds(std::min(waited_ / 16, call_.longest_sleep_ns)));
   } else if (!spinning) {

@@ -17,8 +17,8 @@ struct Progress {
 
 // The PEs of a collective call.
 struct Roster {
-  // Names those that have not arrived or, if all have, the PE awaited.
-  virtual std::string missing(Call& call, int awaited) const = 0;
+  // Those that have not arrived or do not answer; failing any, the PE awaited.
+  virtual std::vector<int> missing(Call& call, int awaited) const = 0;
   // Fails the job if one that has not arrived has gone to the GPU instead. Of other hosts, asks only `afar`.
   virtual void check_devices(Call& call, int afar) const = 0;
 
@@ -40,7 +40,8 @@ class Call {
   Progress* progress;
   const Roster* roster = nullptr;
   u64 longest_sleep_ns = 4'000'000;
-  bool dozing = false;  // Its wait has lasted so long that it sleeps between looks.
+  bool dozing = false;       // Its wait has lasted so long that it sleeps between looks.
+  bool accompanied = false;  // Another thread of the program may be the one to end its wait.
 
   // The call is about to take a while.
   virtual void block() {}

@@ -3,7 +3,9 @@
 
 #include <pyshmem/core/device_state.h>
 
+#include "activity.h"
 #include "error.h"
+#include "inquest.h"
 #include "signature.h"
 
 namespace pyshmem::core {
@@ -25,8 +27,18 @@ struct Failure {
 // How far a PE has come in finalize.
 enum class Standing : u8 {
   Running,
+  Exiting,  // Its program has ended.
   Leaving,  // All its calls are complete.
   Drained,  // So are its flags for finalize: it needs no more answers.
+};
+
+// What all PEs are to know. Each host has a copy, and nothing in it goes back, so that copies can be merged.
+struct Notices {
+  Standing standings[kMaxPes];
+  u32 leaver;           // 1 + a PE that is Leaving although its program did not call finalize
+  u16 stalls[kMaxPes];  // From then on, each PE counts the starts and ends of its stalls: odd during one.
+  u32 ending;           // 1 + the status with which every process must now end
+  Inquest inquest;
 };
 
 struct Control {
@@ -39,10 +51,12 @@ struct Control {
 
   alignas(64) u32 atomics_lock;  // held by the engine that is updating a word of this PE's GPU heap
 
-  alignas(64) Standing standings[kMaxPes];  // The first PE's are the host's.
+  alignas(64) Notices notices;  // The first PE's are the host's.
 
   // Read by others only to explain a failure.
+  Activity activity;
   alignas(64) u32 finished;
+  u32 alive;                   // see Sentry
   RecordedCall gpu_calls[64];  // by fingerprint, which is all that a kernel knows of a call
   Failure failure;
 };

@@ -1,12 +1,23 @@
 #include "health.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdio>
+#include <thread>
 #include <utility>
 
 #include "misuse.h"
 
 namespace pyshmem::core {
+namespace {
+
+constexpr u64 kAnswerNs = 1'000'000'000;
+constexpr u64 kObituaryNs = 200'000'000;
+constexpr u64 kStragglersNs = 20'000'000;  // A kernel's threads time out one by one.
+constexpr size_t kMostSuspects = 6;
+
+}  // namespace
 
 Health::Health(int me, std::vector<Control*> controls, u64 timeout_ns, bool crowded)
     : me_(me),
@@ -14,7 +25,9 @@ Health::Health(int me, std::vector<Control*> controls, u64 timeout_ns, bool crow
       own_(controls_[me]),
       first_(*std::ranges::find_if(controls_, std::identity())),
       timeout_ns_(timeout_ns),
-      crowded_(crowded) {}
+      crowded_(crowded) {
+  activity().start();
+}
 
 void Health::fail(ErrorKind kind, const std::string& message) {
   Failure failure{kind, me_, {}};
@@ -42,14 +55,16 @@ void Health::report(const char* call, Cause cause, int pe, u64 detail) {
   const void* address = reinterpret_cast<const void*>(detail);
   switch (cause) {
     case Cause::Timeout:
-      return fail(ErrorKind::Timeout, timeout_text(call, describe_wait(Awaited(detail), pe)));
+      return report_timeout(call, Awaited(u32(detail)), pe, detail >> 32);
     case Cause::Completion:
+      // The transport may be quicker to miss a dead PE than the watchdog, which knows more.
+      if (pe != me_ && Syndrome(detail & 0xff) == Syndrome::RetriesExhausted)
+        soon(kObituaryNs, [] { return false; });
       return fail(ErrorKind::Transport, text(who, ": a ", name_of(Opcode(detail >> 8)), " to PE ", pe,
                                              " failed: ", describe(Syndrome(detail & 0xff)), " (syndrome 0x",
                                              std::hex, detail & 0xff, ")"));
     case Cause::Mismatch:
-      return fail(ErrorKind::Mismatch,
-                  text(describe_gpu_call(me_, detail >> 32), " while ", describe_gpu_call(pe, u32(detail))));
+      return report_mismatch(pe, detail >> 32, u32(detail));
     case Cause::BadIndex:
       return fail(ErrorKind::Kernel, text("atomic_add_at on PE ", me_, " met the index ", i64(detail),
                                           ", which is out of range"));
@@ -73,6 +88,95 @@ void Health::report(const char* call, Cause cause, int pe, u64 detail) {
     default:
       return fail(ErrorKind::Kernel, text(who, " passed the misaligned address ", address));
   }
+}
+
+void Health::report_timeout(const char* call, Awaited what, int pe, u32 fingerprint) {
+  if (what == Awaited::Collective) {
+    soon(kStragglersNs, [] { return false; });
+    std::vector absent{pe};
+    for (const u32& mark : own_->trouble.absent) {
+      if (const int other = int(load(&mark)) - 1; other >= 0 && other != pe) absent.push_back(other);
+    }
+    std::ranges::sort(absent);
+    const RecordedCall* known = recorded(me_, fingerprint);
+    return time_out(call, text(name_pes(absent), " in ", known ? known->describe() : "a collective call"),
+                    absent);
+  }
+  // Anyone may be at the root of these.
+  const bool anyone = what == Awaited::Value || what == Awaited::Barrier || what == Awaited::Stream;
+  std::vector<int> suspects = anyone ? others() : std::vector<int>();
+  std::erase(suspects, pe);
+  if (pe != me_ && pe >= 0 && pe < pes()) suspects.insert(suspects.begin(), pe);
+  time_out(call, describe_wait(what, pe), suspects);
+}
+
+void Health::report_mismatch(int pe, u32 ours, u32 theirs) {
+  const auto calls = ask({{Question::kGpuCall, u16(me_), ours}, {Question::kGpuCall, u16(pe), theirs}});
+  fail(ErrorKind::Mismatch,
+       text(calls[0], " while ",
+            calls[1].empty() ? text("PE ", pe, " was in another collective call") : calls[1]));
+}
+
+void Health::time_out(const char* call, const std::string& awaited, const std::vector<int>& suspects) {
+  std::vector<Question> questions;
+  for (const int pe : suspects) {
+    if (questions.size() < kMostSuspects) questions.push_back({Question::kDoing, u16(pe)});
+  }
+  std::string message = timeout_text(call, awaited);
+  auto pe = suspects.begin();
+  for (const std::string& answer : ask(questions)) {
+    message += "; " + (answer.empty() ? text("the host of PE ", *pe, " does not answer") : answer);
+    ++pe;
+  }
+  fail(ErrorKind::Timeout, message);
+}
+
+std::vector<std::string> Health::ask(const std::vector<Question>& questions) {
+  std::vector<std::string> answers;
+  std::vector<const Inquest::Entry*> entries;
+  for (const Question question : questions) {
+    const bool near = on_this_host(question.pe);
+    answers.push_back(near ? answer(question) : "");
+    entries.push_back(near ? nullptr : notices().inquest.ask(question));
+  }
+  soon(kAnswerNs, [&] {
+    return std::ranges::all_of(entries, [](const auto* entry) { return !entry || load(&entry->answered); });
+  });
+  for (size_t i = 0; i < entries.size(); ++i) {
+    if (entries[i] && load(&entries[i]->answered)) answers[i] = entries[i]->answer;
+  }
+  return answers;
+}
+
+// Gives up early if another has explained the failure meanwhile.
+void Health::soon(u64 patience_ns, const std::function<bool()>& holds) {
+  for (const u64 start = clock_ns(); !holds() && !failure() && clock_ns() - start < patience_ns;) {
+    if (courier_) courier_();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+void Health::end(const std::string& why, int status) {
+  fail(ErrorKind::Peer, why);
+  doom(status);
+}
+
+void Health::doom(int status) {
+  u32 none = 0;
+  std::atomic_ref(notices().ending).compare_exchange_strong(none, 1 + u8(status));
+}
+
+std::optional<int> Health::ending() const {
+  const u32 ending = load(&notices().ending);
+  return ending ? std::optional<int>(ending - 1) : std::nullopt;
+}
+
+void Health::announce(const std::string& why) {
+  const std::lock_guard lock(announcing_);
+  if (ending() == 0 || std::exchange(announced_, true)) return;
+  // In one piece, and past the locks of stdio.
+  const std::string line = text("pyshmem: ", failure() ? failure()->text : why, "\n");
+  [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, line.data(), line.size());
 }
 
 void Health::spread() {
@@ -114,12 +218,29 @@ std::string name_pes(const std::vector<int>& pes) {
   return list;
 }
 
-std::string Health::describe_gpu_call(int pe, u32 fingerprint) const {
-  if (!on_this_host(pe)) return text("PE ", pe, " was in another collective call");
+std::string died(int pe) { return text("PE ", pe, " died: it was killed, or exited without finalizing"); }
+
+std::vector<int> Health::others() const {
+  std::vector<int> found;
+  for (int pe = 0; pe < pes(); ++pe) {
+    if (pe != me_) found.push_back(pe);
+  }
+  return found;
+}
+
+const RecordedCall* Health::recorded(int pe, u32 fingerprint) const {
   const RecordedCall& call = gpu_call(pe, fingerprint);
-  if (u32(call.fingerprint) == fingerprint && call.fingerprint)
-    return text("PE ", pe, " called ", call.describe());
-  return text("a kernel on PE ", pe, " was in collective call 0x", std::hex, fingerprint);
+  return call.fingerprint && u32(call.fingerprint) == fingerprint ? &call : nullptr;
+}
+
+std::string Health::answer(Question question) const {
+  const int pe = question.pe;
+  if (question.kind == Question::kDoing)
+    return text("PE ", pe, " ",
+                load(&control(pe).finished) ? "has finalized" : control(pe).activity.describe());
+  if (const RecordedCall* call = recorded(pe, question.fingerprint))
+    return text("PE ", pe, " called ", call->describe());
+  return text("a kernel on PE ", pe, " was in collective call 0x", std::hex, question.fingerprint);
 }
 
 std::string Health::timeout_text(const char* call, const std::string& awaited) const {

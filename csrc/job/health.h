@@ -5,6 +5,7 @@
 #include <atomic>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "control.h"
@@ -25,10 +26,12 @@ class Health {
   Control& control(int pe) const { return *controls_[pe]; }
   Control& own() const { return *own_; }
   Control& first() const { return *first_; }
+  Notices& notices() const { return first_->notices; }
+  Activity& activity() const { return own_->activity; }
 
   // News of other hosts' PEs comes late.
-  Standing standing(int pe) const { return std::atomic_ref(first_->standings[pe]).load(); }
-  void set_standing(int pe, Standing standing) { std::atomic_ref(first_->standings[pe]).store(standing); }
+  Standing standing(int pe) const { return std::atomic_ref(notices().standings[pe]).load(); }
+  void set_standing(int pe, Standing standing) { std::atomic_ref(notices().standings[pe]).store(standing); }
 
   bool failed() const { return load(&first_->abort) | load(&own_->trouble.cause); }
   bool stopped() const { return failed() || closed_.load(std::memory_order_relaxed); }
@@ -47,7 +50,16 @@ class Health {
   // Null until one has been put into words.
   const Failure* failure() const;
   void report(const char* call, Cause cause, int pe, u64 detail);
+  // Fails the job, and says what the first few `suspects` are doing.
+  void time_out(const char* call, const std::string& awaited, const std::vector<int>& suspects);
   [[noreturn]] void raise();
+
+  // A failure that no program can outlive: all processes are to end, with the first such status.
+  void end(const std::string& why, int status);
+  void doom(int status);
+  std::optional<int> ending() const;
+  // Prints the job's failure, or else `why`, as this PE's first word and only once.
+  void announce(const std::string& why = {});
 
   // Tells the other PEs of this one's kernels' trouble, and this PE's GPU of any failure.
   void spread();
@@ -60,13 +72,24 @@ class Health {
   void remember(const Signature& signature) { gpu_call(me_, u32(signature.fingerprint)).record(signature); }
 
   std::vector<int> neighbours_where(const std::function<bool(const Control&)>& holds) const;
+  std::vector<int> others() const;
   std::string timeout_text(const char* call, const std::string& awaited) const;
+
+  // For a PE of this host.
+  std::string answer(Question question) const;
+  // What carries questions to other hosts. The thread that usually does may be the one that is asking.
+  void set_courier(std::function<void()> courier) { courier_ = std::move(courier); }
 
  private:
   RecordedCall& gpu_call(int pe, u32 fingerprint) const {
     return control(pe).gpu_calls[fingerprint % std::size(own_->gpu_calls)];
   }
-  std::string describe_gpu_call(int pe, u32 fingerprint) const;
+  // An answer that does not come soon is empty.
+  std::vector<std::string> ask(const std::vector<Question>& questions);
+  void soon(u64 patience_ns, const std::function<bool()>& holds);
+  void report_timeout(const char* call, Awaited what, int pe, u32 fingerprint);
+  void report_mismatch(int pe, u32 ours, u32 theirs);
+  const RecordedCall* recorded(int pe, u32 fingerprint) const;
   std::string describe_wait(Awaited what, int pe) const;
 
   const int me_;
@@ -75,11 +98,14 @@ class Health {
   const u64 timeout_ns_;
   const bool crowded_;
   std::atomic<bool> closed_ = false, reported_ = false;
-  std::mutex failing_, notifying_;
-  std::function<void()> notify_;
+  std::mutex failing_, notifying_, announcing_;
+  bool announced_ = false;
+  std::function<void()> notify_, courier_;
 };
 
 // "PE 3", or "PEs 1, 3".
 std::string name_pes(const std::vector<int>& pes);
+// For a PE that has gone without a word.
+std::string died(int pe);
 
 }  // namespace pyshmem::core

@@ -1,12 +1,11 @@
-// Between hosts, what shared memory tells the PEs of one: that the job has failed, and who is leaving it.
-// It runs over sockets of its own, because the transport may be what has failed.
+// Between hosts, what shared memory tells the PEs of one: that the job has failed, who is leaving it, and
+// what a PE is doing. It runs over sockets of its own, because the transport may be what has failed.
 #pragma once
 
 #include <poll.h>
 
 #include <map>
 #include <optional>
-#include <span>
 #include <vector>
 
 #include "health.h"
@@ -18,30 +17,35 @@ class Relay {
   // `sockets` lead, by PE, to other hosts' first PEs: from PE 0 to all, and from each of those to PE 0.
   Relay(Health& health, const std::map<int, int>& sockets);
 
-  void watch(std::vector<pollfd>& watched) const;
-  // Takes the entries that `watch` added, after a poll.
-  void listen(std::span<pollfd> watched);
-  // Passes on whatever this host has learnt since the last time.
-  void tell();
+  void watch(std::vector<pollfd>& watched);
+  // Takes in what has come, and passes on whatever this host has learnt since the last time. Waits for no
+  // news.
+  void exchange();
   // Closing a socket that has unread input would discard what is still on its way out.
   void finish();
 
  private:
   struct Bulletin {
-    Standing standings[kMaxPes];
-    u32 failed;
+    Notices notices;
     Failure failure;
+    u32 failed;
+    u32 last;  // The hang-up that follows is no death.
   };
 
   struct Line {
     int pe, socket;
-    Bulletin heard{};
-    size_t received = 0;  // bytes of it
+    bool open = true, left = false;
+    Bulletin arriving{};
+    size_t received = 0;  // bytes of that
   };
 
   std::optional<int> receive(Line& line);
+  void lose(Line& line, int error);
+  void merge(const Bulletin& news);
+  void tell(bool last);
 
   Health& health_;
+  std::mutex mutex_;
   std::vector<Line> lines_;
   Bulletin told_{};
 };

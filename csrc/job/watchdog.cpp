@@ -1,17 +1,85 @@
 #include "watchdog.h"
 
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <fstream>
+#include <utility>
+
+#include "last_word.h"
+
 namespace pyshmem::core {
 namespace {
 
+using namespace std::chrono_literals;
+
 constexpr int kTickMs = 100, kHurriedTickMs = 1;
+constexpr auto kLastSeconds = 3s;
+// For kernels to return, which MPS needs, and for other hosts to hear before the launcher kills the
+// messenger.
+constexpr auto kLingering = 250ms;
+// Far longer than news of a stall's end takes to cross hosts.
+constexpr u64 kStandstillNs = 1'000'000'000;
+
+std::atomic<int> limited_status = -1;
+
+// How the process behind a socket that has hung up ended, as `wait` gives it, unless it has been reaped.
+std::optional<int> wait_status(int socket) {
+  constexpr int kFieldsAfterName = 50;
+  ucred peer;
+  socklen_t bytes = sizeof peer;
+  std::string stat, field;
+  if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &bytes) ||
+      !std::getline(std::ifstream(text("/proc/", peer.pid, "/stat")), stat))
+    return {};
+  std::istringstream fields(stat.substr(stat.rfind(')') + 1));
+  for (int i = 1; i < kFieldsAfterName; ++i) fields >> field;
+  int status;
+  return fields >> status ? std::optional(status) : std::nullopt;
+}
+
+std::string killed(int pe, int signal) {
+  return text("PE ", pe, " was killed by ", last_word::name_of(signal));
+}
+
+void bury(Health& health, int pe, int socket) {
+  const int status = wait_status(socket).value_or(0);
+  if (WIFSIGNALED(status)) return health.end(killed(pe, WTERMSIG(status)), 128 + WTERMSIG(status));
+  if (status)
+    return health.end(text("PE ", pe, " exited with status ", WEXITSTATUS(status)), WEXITSTATUS(status));
+  health.end(died(pe), 1);
+}
 
 }  // namespace
 
+void limit_life(int status) {
+  int none = -1;
+  if (!limited_status.compare_exchange_strong(none, status & 0xff)) return;
+  std::thread([status] {
+    std::this_thread::sleep_for(kLastSeconds);
+    std::_Exit(status);
+  }).detach();
+}
+
+std::optional<int> life_limited() {
+  return limited_status < 0 ? std::nullopt : std::optional(limited_status.load());
+}
+
 Watchdog::Watchdog(Health& health, const Sockets& sockets)
-    : health_(health),
-      neighbours_(sockets.neighbours),
-      relay_(health, sockets.hosts),
-      thread_(&Watchdog::run, this) {}
+    : health_(health), neighbours_(sockets.neighbours), relay_(health, sockets.hosts) {
+  last_word::alarm();
+  if (!neighbours_.empty()) {
+    const auto next = neighbours_.upper_bound(health.me());
+    const auto [pe, socket] = *(next == neighbours_.end() ? neighbours_.begin() : next);
+    sentry_.emplace(health.own().alive, health.control(pe).alive, [this, pe = pe, socket = socket] {
+      bury(health_, pe, socket);
+      health_.announce();
+      wake();
+    });
+  }
+  thread_ = std::thread(&Watchdog::run, this);
+}
 
 void Watchdog::hurry() {
   hurrying_ = true;
@@ -21,45 +89,104 @@ void Watchdog::hurry() {
 void Watchdog::stop() {
   stopping_ = true;
   alarm_.ring();
+  sentry_.reset();
   if (thread_.joinable()) thread_.join();
 }
 
 void Watchdog::run() {
-  std::vector<pollfd> watched{{alarm_.fd, POLLIN, 0}};
-  for (const auto& [pe, socket] : neighbours_) watched.push_back({socket, POLLRDHUP, 0});
-  relay_.watch(watched);
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);  // The handler waits for this thread.
 
-  while (!health_.failed()) {
-    relay_.tell();
+  std::vector<pollfd> watched;
+  while (!stopping_) {
+    watched = {{alarm_.fd, POLLIN, 0}, {last_word::alarm().fd, POLLIN, 0}};
+    for (const auto& [pe, socket] : neighbours_) watched.push_back({socket, POLLRDHUP, 0});
+    relay_.watch(watched);
     poll(watched.data(), watched.size(), hurrying_ ? kHurriedTickMs : kTickMs);
-    if (watched.front().revents) alarm_.silence();
-    if (stopping_) break;
-    auto entry = watched.begin() + 1;
-    for (const auto& [pe, socket] : neighbours_) {
-      if (entry->revents) {
-        entry->fd = -1;
-        if (!load(&health_.control(pe).finished)) health_.fail(ErrorKind::Peer, text("PE ", pe, " died"));
-      }
-      ++entry;
-    }
-    relay_.listen({entry, watched.end()});
-    watch_gate();
+    if (watched[0].revents) alarm_.silence();
+
+    const u64 now = clock_ns();
+    health_.activity().tick(now);
+    // Others' deaths come first, since the launcher answers them with a signal.
+    watch_neighbours(std::span(watched).subspan(2));
+    relay_.exchange();
+    if (watched[1].revents) speak_last_word(last_word::signal());
+    watch_gate(now);
+    watch_stalls(now);
+    act_on_failure();
   }
-  if (health_.failed()) health_.spread();
-  relay_.tell();
+  act_on_failure();
   relay_.finish();
 }
 
+void Watchdog::watch_neighbours(std::span<const pollfd> watched) {
+  auto entry = watched.begin();
+  std::erase_if(neighbours_, [&](const auto& neighbour) {
+    const auto [pe, socket] = neighbour;
+    const bool gone = entry++->revents;
+    if (gone && !load(&health_.control(pe).finished)) bury(health_, pe, socket);
+    return gone;
+  });
+}
+
+void Watchdog::act_on_failure() {
+  if (const std::optional<int> status = health_.ending()) {
+    health_.announce();
+    limit_life(*status);
+  }
+  if (health_.failed()) health_.spread();
+  relay_.exchange();
+}
+
+void Watchdog::speak_last_word(int signal) {
+  if (signal) {
+    const bool news = !health_.ending();
+    health_.end(killed(health_.me(), signal), 128 + signal);
+    act_on_failure();
+    if (news) std::this_thread::sleep_for(kLingering);
+  }
+  last_word::spoken();
+}
+
 // A stream's wait has no deadline of its own. Marking a closed gate tells one long wait from many.
-void Watchdog::watch_gate() {
+void Watchdog::watch_gate(u64 now) {
   constexpr u64 kMarked = kGateClosed + 1;
   u64 gate = kGateClosed;
-  if (std::atomic_ref(health_.own().gate).compare_exchange_strong(gate, kMarked)) closed_at_ = clock_ns();
-  if (gate != kMarked || !health_.timeout_ns() || clock_ns() - closed_at_ < health_.timeout_ns()) return;
+  if (std::atomic_ref(health_.own().gate).compare_exchange_strong(gate, kMarked)) closed_at_ = now;
+  if (gate != kMarked || health_.failed()) return;
+  if (now - closed_at_ > kStalledNs) health_.activity().stall_gpu(now);
+  if (!health_.timeout_ns() || now - closed_at_ < health_.timeout_ns()) return;
   const std::vector<int> absent =
       health_.neighbours_where([](const Control& other) { return !load(&other.gate); });
-  const std::string missing = absent.empty() ? "a PE on another host" : name_pes(absent);
-  health_.fail(ErrorKind::Timeout, health_.timeout_text("barrier_all(stream=...)", missing));
+  if (!absent.empty()) return health_.time_out("barrier_all(stream=...)", name_pes(absent), absent);
+  std::vector<int> afar = health_.others();
+  std::erase_if(afar, [&](int pe) { return health_.on_this_host(pe); });
+  health_.time_out("barrier_all(stream=...)", "a PE on another host", afar);
+}
+
+// A PE may end its program long before the others. It has left early only if they all come to wait for good.
+void Watchdog::watch_stalls(u64 now) {
+  if (std::atomic_ref(health_.own().trouble.stalled).exchange(0)) health_.activity().stall_gpu(now);
+  Notices& notices = health_.notices();
+  const u32 leaver = load(&notices.leaver);
+  if (!leaver || health_.failed()) return;
+  const bool stalled = health_.activity().stalled() && health_.standing(health_.me()) < Standing::Leaving;
+  u16& own = notices.stalls[health_.me()];
+  if (own % 2 != stalled) store(&own, u16(own + 1));
+
+  u64 stalls = 0;
+  bool standstill = stalled;
+  for (int pe = 0; pe < health_.pes(); ++pe) {
+    const u16 count = load(&notices.stalls[pe]);
+    stalls += count;
+    standstill &= count % 2 || health_.standing(pe) >= Standing::Leaving;
+  }
+  if (std::exchange(stalls_, stalls) != stalls || !standstill) stalls_changed_at_ = now;
+  if (now - stalls_changed_at_ < kStandstillNs) return;
+  health_.end(text("PE ", leaver - 1, " left the job while PE ", health_.me(), " waited in ",
+                   health_.activity().stalled_in()),
+              1);
 }
 
 }  // namespace pyshmem::core

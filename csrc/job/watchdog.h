@@ -1,10 +1,13 @@
-// A thread that notices what no waiting call can: a dead peer, a kernel's trouble, a stream stuck at a gate.
+// A thread that notices what no waiting call can: a dead peer, a fatal signal, a kernel's trouble, a stream
+// stuck at a gate, a job that waits for a PE that has left. It ends a process that outstays its job.
 #pragma once
 
+#include <span>
 #include <thread>
 
 #include "alarm.h"
 #include "relay.h"
+#include "sentry.h"
 
 namespace pyshmem::core {
 
@@ -13,25 +16,36 @@ struct Sockets {
   std::map<int, int> neighbours, hosts;
 };
 
+// Ends this process in a few seconds, whatever it is doing then. Only the first call counts.
+void limit_life(int status);
+// That call's status.
+std::optional<int> life_limited();
+
 class Watchdog {
  public:
   Watchdog(Health& health, const Sockets& sockets);
   ~Watchdog() { stop(); }
 
+  void wake() { alarm_.ring(); }
   // From now on other hosts are waiting for this one's news.
   void hurry();
   void stop();
 
  private:
   void run();
-  void watch_gate();
+  void watch_neighbours(std::span<const pollfd> watched);
+  void watch_gate(u64 now);
+  void watch_stalls(u64 now);
+  void act_on_failure();
+  void speak_last_word(int signal);
 
   Health& health_;
-  const std::map<int, int> neighbours_;
+  std::map<int, int> neighbours_;  // those that have not hung up
   Relay relay_;
   const Alarm alarm_;
   std::atomic<bool> hurrying_ = false, stopping_ = false;
-  u64 closed_at_ = 0;
+  u64 closed_at_ = 0, stalls_ = 0, stalls_changed_at_ = 0;
+  std::optional<Sentry> sentry_;
   std::thread thread_;
 };
 

@@ -115,10 +115,12 @@ class Channel {
   }
 
   PYSHMEM_FN bool receive(int member, u64 mine) const {
-    Watch::Spin spin(watch(), Awaited::Collective, members.pe(member));
+    Watch::Spin spin(watch(), Awaited::Collective, members.pe(member), u32(mine));
     u64 theirs;
     while (((theirs = load_acquire(&letter(member)->flag)) ^ mine) >> 32) {
-      if (!spin.again()) return false;
+      if (spin.again()) continue;
+      store(&watch()->trouble->absent[member % Trouble::kMarks], members.pe(member) + 1u);
+      return false;
     }
     if (theirs != mine) watch()->report(Cause::Mismatch, members.pe(member), mine << 32 | u32(theirs));
     return theirs == mine;

@@ -23,7 +23,7 @@ enum class Awaited : u32 {
 
 enum class Cause : u32 {
   None,
-  Timeout,       // detail: an Awaited
+  Timeout,       // detail: a collective's fingerprint << 32 | an Awaited
   Completion,    // detail: the CQE's opcode << 8 | its syndrome
   Mismatch,      // detail: our call's fingerprint << 32 | the peer's
   BadPe,         // pe: the number given
@@ -36,11 +36,18 @@ enum class Cause : u32 {
   Misuse,        // see Trouble::misuse
 };
 
+// A wait that has lasted this long may be for a PE that has left.
+constexpr u64 kStalledNs = 1'000'000'000;
+
 struct Trouble {
+  static constexpr int kMarks = 64;
+
   u32 cause;  // a Cause, stored last
   int pe;
   u64 detail;
   Misuse misuse;
+  u32 stalled;         // set again and again by such a wait
+  u32 absent[kMarks];  // 1 + each PE that a collective gave up on, by its rank modulo kMarks
 };
 
 // A kernel's view of the job's health. It never traps, since that would take the CUDA context with it.
@@ -74,7 +81,8 @@ struct Watch {
   // One wait. `again` follows each fruitless look, and says whether to look again.
   class Spin {
    public:
-    PYSHMEM_FN Spin(Watch* watch, Awaited what, int pe) : watch_(watch), what_(what), pe_(pe) {}
+    PYSHMEM_FN Spin(Watch* watch, Awaited what, int pe, u32 fingerprint = 0)
+        : watch_(watch), what_(what), pe_(pe), fingerprint_(fingerprint) {}
 
     // `backlog` is how many blocks of the ring go first. Those far back keep off the word that all watch.
     PYSHMEM_FN bool again(u64 backlog = 0) {
@@ -83,8 +91,9 @@ struct Watch {
       if (likely(++turns_ % kTurnsPerCheck != 0)) return true;
       const u64 now = clock_ns();
       if (!start_) start_ = now;
+      if (needs_peer() && now - start_ > kStalledNs) store(&watch_->trouble->stalled, 1u);
       if (watch_->timeout_ns && now - start_ > watch_->timeout_ns) {
-        watch_->report(Cause::Timeout, pe_, static_cast<u32>(what_));
+        watch_->report(Cause::Timeout, pe_, u64{fingerprint_} << 32 | static_cast<u32>(what_));
       }
       return watch_->ok();
     }
@@ -93,9 +102,14 @@ struct Watch {
     static constexpr u32 kTurnsPerCheck = 256;  // A check reads host memory: five turns' worth of time.
     static constexpr u64 kNearBlocks = 128, kNsPerBlock = 8, kLongestNapNs = 100'000;
 
+    PYSHMEM_FN bool needs_peer() const {
+      return what_ == Awaited::Value || what_ == Awaited::Barrier || what_ == Awaited::Collective;
+    }
+
     Watch* watch_;
     Awaited what_;
     int pe_;
+    u32 fingerprint_;
     u32 turns_ = 0;
     u64 start_ = 0;
   };

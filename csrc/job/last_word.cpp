@@ -1,0 +1,102 @@
+#include "last_word.h"
+
+#include <dlfcn.h>
+#include <poll.h>
+
+#include <algorithm>
+#include <atomic>
+#include <csignal>
+#include <filesystem>
+
+namespace pyshmem::core::last_word {
+namespace {
+
+// The watchdog may need a lock that the stricken thread holds.
+constexpr int kPatienceMs = 1000, kLookMs = 5;
+
+std::atomic<pid_t> listener;  // A forked child is not the PE.
+std::atomic<int> caught;
+std::atomic<bool> said;
+struct sigaction earlier[NSIG];
+
+bool is_crash(int number) {
+  return number == SIGSEGV || number == SIGBUS || number == SIGFPE || number == SIGILL || number == SIGABRT;
+}
+
+void handle(int number, siginfo_t* info, void*) {
+  const int saved = errno;
+  if (listener == getpid()) {
+    int none = 0;
+    caught.compare_exchange_strong(none, number);
+    alarm().ring();
+    for (int waited = 0; !said && waited < kPatienceMs; waited += kLookMs) poll(nullptr, 0, kLookMs);
+  }
+  // Only once, in case the earlier handler leads back here.
+  sigaction(number, &earlier[number], nullptr);
+  earlier[number] = {};
+  // A faulting instruction runs again, which gives that handler and the core file the true address.
+  if (!is_crash(number) || info->si_code <= 0) raise(number);
+  errno = saved;
+}
+
+// These handlers print a backtrace and die. Another, such as a JVM's, may recover.
+bool is_fatal(int number, const struct sigaction& action) {
+  if (action.sa_handler == SIG_DFL) return true;
+  Dl_info owner;
+  if (!is_crash(number) || !dladdr(reinterpret_cast<void*>(action.sa_handler), &owner)) return false;
+  const std::string file = std::filesystem::path(owner.dli_fname).filename();
+  constexpr const char* kReporters[] = {"python", "libpython", "libopen-pal", "libmpi",
+                                        "libucs", "libfabric", "libpsm",      "libinfinipath"};
+  return std::ranges::any_of(kReporters, [&](const char* name) { return file.starts_with(name); });
+}
+
+}  // namespace
+
+void listen(std::span<const int> signals) {
+  alarm();
+  listener = getpid();
+  struct sigaction ours = {};
+  ours.sa_sigaction = handle;
+  ours.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_RESTART;
+  for (const int number : signals) {
+    struct sigaction current;
+    if (sigaction(number, nullptr, &current) || !is_fatal(number, current)) continue;
+    earlier[number] = current;
+    sigaction(number, &ours, nullptr);
+  }
+}
+
+// A handler that was installed since stays, and may still pass its signal through ours.
+void stop_listening() {
+  listener = 0;
+  for (int number = 1; number < NSIG; ++number) {
+    struct sigaction current;
+    if (!sigaction(number, nullptr, &current) && current.sa_sigaction == handle)
+      sigaction(number, &earlier[number], nullptr);
+  }
+}
+
+const Alarm& alarm() {
+  static const Alarm& forever = *new Alarm;  // A handler may outlast its job.
+  return forever;
+}
+
+int signal() { return said ? 0 : caught.load(); }
+
+void spoken() {
+  alarm().silence();
+  said = true;
+}
+
+std::string name_of(int signal) {
+  constexpr std::pair<int, const char*> kNames[] = {
+      {SIGHUP, "SIGHUP"},   {SIGINT, "SIGINT"},   {SIGQUIT, "SIGQUIT"}, {SIGILL, "SIGILL"},
+      {SIGABRT, "SIGABRT"}, {SIGBUS, "SIGBUS"},   {SIGFPE, "SIGFPE"},   {SIGKILL, "SIGKILL"},
+      {SIGSEGV, "SIGSEGV"}, {SIGTERM, "SIGTERM"}, {SIGXCPU, "SIGXCPU"}};
+  for (const auto& [number, name] : kNames) {
+    if (number == signal) return name;
+  }
+  return text("signal ", signal);
+}
+
+}  // namespace pyshmem::core::last_word
