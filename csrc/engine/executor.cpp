@@ -94,13 +94,13 @@ void Executor::finish(Outcome outcome) {
 Syndrome Executor::decode(u64 index, u64 limit, Request& request, Pending& pending) {
   ParsedWqe wqe;
   const Transport transport = memory_.address ? Transport::Dci : Transport::Rc;
-  const char* problem = parse(unwrap(memory_.wqes, memory_.depth, index, spare_), transport, wqe);
+  // A WQE that claims more than was rung could wrap too, over an earlier one's data in `spare_`.
+  const auto bytes = unwrap(memory_.wqes, memory_.depth, index, spare_, limit - index);
+  const char* problem = parse(bytes, transport, wqe);
   pending = {nullptr, u8(std::min<u64>(wqe.blocks, limit - index)), wqe.opcode, wqe.signaled};
   request.kind = Request::Kind::Nothing;
   request.bytes = 0;
-  if (problem || wqe.index != u16(index) || wqe.qpn != memory_.qpn || pending.blocks != wqe.blocks) {
-    return Syndrome::LocalOperation;
-  }
+  if (problem || wqe.index != u16(index) || wqe.qpn != memory_.qpn) return Syndrome::LocalOperation;
   // The peer has no receive queue to take an immediate.
   if (wqe.opcode == Opcode::WriteImmediate) return Syndrome::RemoteInvalidRequest;
   if (wqe.length > kMaxMessage) return Syndrome::LocalLength;

@@ -1,5 +1,6 @@
 #include "parser.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace pyshmem::core {
@@ -127,11 +128,11 @@ const char* parse(std::span<const u8> bytes, Transport transport, ParsedWqe& wqe
   return transfers ? parse_transfer(rest, wqe) : parse_atomic(rest, opmod, wqe);
 }
 
-std::span<const u8> unwrap(const Segment* ring, u32 depth, u64 index, WqeBuffer& spare) {
+std::span<const u8> unwrap(const Segment* ring, u32 depth, u64 index, WqeBuffer& spare, u64 most) {
   const u8* bytes = reinterpret_cast<const u8*>(ring);
   const size_t size = size_t{depth} * kBlockBytes, offset = (index & (depth - 1)) * kBlockBytes;
   __builtin_prefetch(bytes + ((offset + kPrefetchBytes) & (size - 1)));  // Another core wrote the ring.
-  const size_t length = std::min<size_t>(claimed_blocks(bytes + offset) * kBlockBytes, size);
+  const size_t length = std::min<u64>({claimed_blocks(bytes + offset), depth, most}) * kBlockBytes;
   if (offset + length <= size) return {bytes + offset, length};
   std::memcpy(spare.data(), bytes + offset, size - offset);
   std::memcpy(spare.data() + (size - offset), bytes, length - (size - offset));

@@ -39,8 +39,9 @@ inline u32 claimed_blocks(const u8* control) {
   return blocks_for((control[7] & 0x3f) + !(control[7] & 0x3f));
 }
 
-// Lays the WQE at `index` of a ring out in one piece, using `spare` if it wraps.
+// Lays the WQE at `index` of a ring out in one piece, using `spare` if it wraps. It is cut short at
+// `most` blocks.
 using WqeBuffer = std::array<u8, 16 * kBlockBytes>;
-std::span<const u8> unwrap(const Segment* ring, u32 depth, u64 index, WqeBuffer& spare);
+std::span<const u8> unwrap(const Segment* ring, u32 depth, u64 index, WqeBuffer& spare, u64 most = ~u64{0});
 
 }  // namespace pyshmem::core
