@@ -140,7 +140,7 @@ void Network::received(Call& call, std::span<char> message) {
   }
 
   if (lagging_) own_.flush_gpu();  // The message may announce data that a NIC has written.
-  Reply& reply = outbox_.emplace_back(header.from, std::vector<char>(sizeof header));
+  Reply& reply = outbox_.emplace_back(Reply{int(header.from), std::vector<char>(sizeof header)});
   header = {party_.secret, u32(party_.me), header.ticket, true, answer(call, own_, body, reply.bytes)};
   std::memcpy(reply.bytes.data(), &header, sizeof header);
   if (noting_landings.load(std::memory_order_relaxed)) [[unlikely]]

@@ -71,6 +71,8 @@ void Voyage::depart(Call& call) {
     Request& request = requests_[next_];
     if (idle()) ordered_ = false, low_ = ~u64{0}, high_ = 0;
     if (!std::exchange(begun_, true)) begin(request);
+    // What is packed from here on may be what an earlier read is to bring.
+    if (request.fence && !offset_ && message_reads()) break;
     const bool moves = request.kind != Kind::Nothing;
     const Gateway gateway = moves ? network_.gateway(pe_, *request.mapped.region) : Gateway{};
     const bool by_message = moves && goes_by_message(request, gateway);
@@ -128,6 +130,12 @@ bool Voyage::may_follow(bool by_message) const {
   if (others_) return false;
   if (by_message) return !writes_ || network_.traits.sends_follow_writes;
   return !message_ && (!writes_ || network_.traits.orders_after_writes);
+}
+
+bool Voyage::message_reads() const {
+  return message_ && std::ranges::any_of(message_->deliveries, [](const Network::Delivery& delivery) {
+           return delivery.request->kind == Kind::Read;
+         });
 }
 
 bool Voyage::open_message() {

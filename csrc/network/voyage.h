@@ -30,6 +30,7 @@ class Voyage final : public Flight {
   // These take the next piece of the request, and return its size; 0 if it has to wait.
   u32 pack(Request& request);
   u32 transfer(Call& call, Request& request, const Gateway& gateway);
+  bool message_reads() const;
   bool open_message();
   bool flush(Call& call);
   void seal(Call& call);
