@@ -8,6 +8,6 @@
   do {                                                                               \
     if (!(__VA_ARGS__)) {                                                            \
       std::fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #__VA_ARGS__); \
-      std::_Exit(1);                                                                 \
+      std::abort();                                                                  \
     }                                                                                \
   } while (false)

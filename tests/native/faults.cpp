@@ -123,6 +123,19 @@ void bad_wqe(const std::string& name) {
   std::puts(rig.pe.control.failure.text);
 }
 
+// A good WQE wraps the ring's end, and the next claims to be so long that it would too.
+void overlong_after_wrap() {
+  Rig rig({.depth = 8, .cq_depth = 8, .first = 7, .polled = true});
+  Call call("a test", rig.pe.health);
+  const std::string payload(kInlineLimit, 'x');
+  const Wqe put = Wqe::write_inline(rig.heap.remote(kTarget), payload.data(), payload.size());
+  EXPECT(rig.ring.post(&call, put, kDefer).ok && rig.ring.post(&call, Wqe::nop(), kDefer).ok);
+  reinterpret_cast<u8*>(rig.ring.memory.wqes)[kBlockBytes + 7] = 8 * kSegmentsPerBlock;
+  EXPECT(!rig.ring.quiet(&call));
+  EXPECT(std::string(&rig.heap.bytes[kTarget], payload.size()) == payload);
+  std::puts(rig.pe.control.failure.text);
+}
+
 void unserved() {
   constexpr u64 kTimeoutNs = 50'000'000;
   OwnedRing queue(kMinDepth, kMinDepth, kQpn, kFirst);
@@ -148,5 +161,5 @@ void unserved() {
 int main(int count, char** arguments) {
   EXPECT(count == 2);
   const std::string name = arguments[1];
-  name == "unserved" ? unserved() : bad_wqe(name);
+  name == "unserved" ? unserved() : name == "overlong_after_wrap" ? overlong_after_wrap() : bad_wqe(name);
 }

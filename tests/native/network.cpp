@@ -132,11 +132,44 @@ void bad_replies() {
   EXPECT(!word[0] && outcome->syndrome == Syndrome::BadResponse && bench.pe.health.failed());
 }
 
+// Only a GPU's back end would act on it, so no other test would miss it.
+void a_fence_reaches_the_back_end() {
+  struct Witness : Backend {
+    Outcome execute(Call&, int, std::span<Request> requests) override {
+      for (const Request& request : requests) fences.push_back(request.fence);
+      return {requests.size(), Syndrome::None};
+    }
+    std::vector<bool> fences;
+  } witness;
+  Bench bench;
+  char word[8] = {};
+  const Request write{Kind::Write, false, 8, bench.heap.remote(1024), {word, nullptr}, {}, {}, 0};
+  Request batch[] = {write, write, write};
+  batch[1].fence = true;
+  EXPECT(!bench.network->launch(0, batch)->advance(bench.call));
+  Bytes message = bench.receive(), reply;
+  answer(bench.call, witness, std::span(message).subspan(sizeof(MessageHeader)), reply);
+  EXPECT(witness.fences == std::vector{false, true, false});
+}
+
+void a_fenced_write_sends_what_a_read_brought() {
+  Bench bench;
+  bench.heap.bytes[1024] = 5;
+  char word[8] = {};
+  Request batch[] = {{Kind::Read, false, 8, bench.heap.remote(1024), {word, nullptr}, {}, {}, 0},
+                     {Kind::Write, true, 8, bench.heap.remote(2048), {word, nullptr}, {}, {}, 0}};
+  const auto flight = bench.network->launch(0, batch);
+  while (!flight->advance(bench.call)) bench.exchange(bench.exchange(bench.receive()));
+  EXPECT(bench.heap.bytes[2048] == 5);
+}
+
 }  // namespace
 
 int main() {
   bad_requests();
   bad_key_in_a_batch();
   bad_replies();
+  a_fenced_write_sends_what_a_read_brought();
+  a_fence_reaches_the_back_end();
   std::puts("passed");
 }

@@ -97,6 +97,10 @@ def test_bad_wqe_changes_nothing_and_fails_every_later_wait(sanitized, name):
     assert FAULTS[name] in sanitized("faults", name)
 
 
+def test_bad_wqe_leaves_an_earlier_ones_data_alone(sanitized):
+    assert "local QP operation error" in sanitized("faults", "overlong_after_wrap")
+
+
 def test_ring_that_nobody_serves_times_out(sanitized):
     assert "timed out after 0.05 s waiting for room in the queue pair" in sanitized("faults", "unserved")
 

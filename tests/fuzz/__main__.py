@@ -1,0 +1,102 @@
+"""Fuzzes the WQE parser, the engine's checks and the network's message parser: `python -m tests.fuzz`."""
+
+import argparse
+import json
+import os
+import platform
+import re
+import struct
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+FUZZED = ["csrc/engine/parser.cpp", "csrc/engine/executor.cpp", "csrc/backends/loopback.cpp"]
+FUZZED += ["csrc/network/message.cpp", "csrc/network/voyage.cpp", "csrc/network/network.cpp"]
+LINKED = ["backends/gpu_*.cpp", "cuda/*.cpp", "job/call.cpp", "job/signature.cpp", "job/health.cpp"]
+LINKED += ["network/local_link.cpp"]
+CLANG = ["clang++", "-std=c++20", "-fno-strict-aliasing", "-pthread", "-I.", "-Ipyshmem/include"]
+SANITIZE = ["-O1", "-g1", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
+COUNT = ["-fprofile-instr-generate", "-fcoverage-mapping"]
+IS_MESSAGE, DCI, STAMPED, NETWORKED = 1, 2, 4, 8  # engine.cpp's Settings
+
+
+def seeds():
+    """libmlx5's WQEs, each alone and repeated to fill a ring, and a message of each kind."""
+    vectors = json.loads((ROOT / "tests/data/mlx5_golden.json").read_text())["wqe"]
+    for vector in vectors:
+        wqe, flags = bytes.fromhex(vector["wqe_hex"]), DCI * (vector["transport"] == "DCI")
+        depth_and_index = struct.pack(">BH", 1, vector["start_index"] % 65536)
+        yield bytes([flags]) + depth_and_index + wqe
+        for route in (0, NETWORKED):
+            yield bytes([flags | STAMPED | route]) + depth_and_index + wqe * (16 * 64 // len(wqe))
+    address, key = (int(vectors[0]["ops"][0][name], 16) for name in ("raddr", "rkey"))
+    for kind, payload in [(1, b"12345678"), (2, b""), (3, struct.pack("5Q", 1, 7, 0, 0, 0))]:
+        yield bytes([IS_MESSAGE, 0, 0, 0]) + 2 * (struct.pack("QIIB7x", address, key, 8, kind) + payload)
+
+
+def build(folder, counted):
+    linked = [str(path.relative_to(ROOT)) for pattern in LINKED for path in (ROOT / "csrc").glob(pattern)]
+    instrumented = SANITIZE + COUNT * counted
+    flags = dict.fromkeys(["tests/fuzz/engine.cpp", *FUZZED], instrumented)
+    flags |= dict.fromkeys(linked, ("-fsanitize=address",))
+
+    def compile_one(source):
+        out = folder / f"{source.replace('/', '_')}.o"
+        subprocess.run([*CLANG, *flags[source], "-c", source, "-o", out], cwd=ROOT, check=True)
+        return out
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        objects = list(pool.map(compile_one, flags))
+    subprocess.run([*CLANG, *instrumented, *objects, "-ldl", "-o", folder / "engine"], check=True)
+    return folder / "engine"
+
+
+def report_coverage(program, counts):
+    merged = counts.with_suffix(".profdata")
+    subprocess.run(["llvm-profdata", "merge", counts, "-o", merged], check=True)
+    sources = [*FUZZED, "csrc/memory/regions.h", "csrc/engine/backend.h"]
+    subprocess.run(
+        ["llvm-cov", "report", program, f"-instr-profile={merged}", *sources], cwd=ROOT, check=True
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
+    parser.add_argument("--seconds", type=int, default=600)
+    parser.add_argument("--coverage", action="store_true", help="report the lines reached; needs llvm-cov")
+    parser.add_argument(
+        "--folder", type=Path, default=ROOT / "build/fuzz", help="keeps the corpus and crashes"
+    )
+    options = parser.parse_args()
+
+    folder = options.folder.resolve()
+    corpus, counts = folder / "corpus", folder / "engine.profraw"
+    corpus.mkdir(parents=True, exist_ok=True)
+    for number, seed in enumerate(seeds()):
+        (corpus / f"seed-{number}").write_bytes(seed)
+    program = build(folder, options.coverage)
+    # Older sanitizers fail at random under the address-space randomisation of newer kernels.
+    fixed = ["setarch", platform.machine(), "-R"]
+    fixed *= subprocess.run([*fixed, "true"], stderr=subprocess.DEVNULL).returncode == 0
+    limits = [f"-max_total_time={max(options.seconds, 1)}", "-max_len=4100", "-timeout=20"]
+    command = [
+        *fixed,
+        program,
+        corpus,
+        *limits,
+        "-use_value_profile=1",
+        "-print_final_stats=1",
+        "-print_funcs=0",
+        "-verbosity=0",
+    ]
+    env = os.environ | {"LLVM_PROFILE_FILE": str(counts)}
+    result = subprocess.run(command, cwd=folder, env=env, stderr=subprocess.PIPE, text=True)
+    print(re.sub(r"(?s)###### Recommended.*dictionary. ######\n", "", result.stderr), end="", flush=True)
+    if result.returncode:
+        raise SystemExit(f"The fuzzer failed. To repeat an input, in {folder}: ./engine FILE")
+    if options.coverage:
+        report_coverage(program, counts)
+
+
+main()

@@ -1,0 +1,152 @@
+// What WQEs and messages should do, worked out byte by byte with none of the engine's code.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <span>
+
+#include "memory.h"
+
+namespace pyshmem::core::oracle {
+
+inline u64 big(const u8* at, u64 bytes) {
+  u64 value = 0;
+  while (bytes--) value = value << 8 | *at++;
+  return value;
+}
+
+inline void set_big(u8* at, u64 bytes, u64 value) {
+  for (; bytes--; value >>= 8) at[bytes] = u8(value);
+}
+
+inline u64 little(const u8* at, u64 bytes) {
+  u64 value = 0;
+  std::memcpy(&value, at, bytes);
+  return value;
+}
+
+// Returns the old value. An add is a ripple-carry adder that drops the carry out of each bit of `mask`.
+inline u64 atomic(u8* word, u64 width, bool adds, u64 operand, u64 mask, u64 compare, u64 compare_mask) {
+  const u64 old = little(word, width);
+  const bool equal = (old & compare_mask) == (compare & compare_mask);
+  u64 value = 0;
+  for (u64 bit = 0, carry = 0; bit < 8 * width; ++bit) {
+    const u64 had = old >> bit & 1, given = operand >> bit & 1, masked = mask >> bit & 1;
+    const u64 sum = had + given + carry;
+    carry = masked ? 0 : sum >> 1;
+    value |= (adds ? sum & 1 : equal && masked ? given : had) << bit;
+  }
+  std::memcpy(word, &value, width);
+  return old;
+}
+
+// Plays a NIC of PE 0 whose peer is PE 1.
+class Nic {
+ public:
+  enum Verdict { kDone, kRefused, kUndefined };
+
+  // Over a network, only a fence makes a write wait for the data of an earlier read.
+  Nic(Memory& memory, bool dci, bool late_reads) : memory_(memory), dci_(dci), late_reads_(late_reads) {}
+
+  // `wqe` has as many 16-byte segments as it claims. The engine takes kProcessKey's addresses on trust, so
+  // this points them at real memory.
+  Verdict execute(std::span<u8> wqe) {
+    const u8 opmod = wqe[0], opcode = wqe[3];
+    std::span rest = wqe.subspan(16);
+    if (wqe[11] & 0xe0) reads_.clear();  // a fence
+    if (opcode == 0x00) return kDone;
+    if (opcode == 0x23) return opmod ? kRefused : dump(rest);
+    const bool masked = opcode == 0x14 || opcode == 0x15;
+    if (masked ? opmod != 8 && opmod != 9 : opmod != 0) return kRefused;
+
+    const u64 vector = !dci_ ? 0 : !rest.empty() && rest[8] & 0x80 ? 48 : 16;
+    if (rest.size() < vector + 16) return kRefused;
+    const Keyed remote{big(&rest[vector], 8), u32(big(&rest[vector + 8], 4))};
+    rest = rest.subspan(vector + 16);
+    if (opcode == 0x08 || opcode == 0x10) return transfer(opcode == 0x08, remote, rest);
+    if (!masked && opcode != 0x11 && opcode != 0x12) return kRefused;
+
+    const bool adds = opcode == 0x12 || opcode == 0x15;
+    const u64 width = opmod == 8 ? 4 : 8, operands = opcode == 0x14 && width == 8 ? 32 : 16;
+    if (rest.size() != operands + 16 || big(&rest[operands], 4) != width) return kRefused;
+    u8 *result = local(rest.subspan(operands)), *word = memory_.open(1, remote.key, remote.address, width);
+    if (!result || !word || remote.address % width) return kRefused;
+    const auto field = [&](u64 i, u64 plain) { return masked ? big(&rest[i * width], width) : plain; };
+    const u64 first = big(&rest[0], width), second = big(&rest[width], width);
+    const u64 old = adds ? atomic(word, width, true, first, field(1, 0), 0, 0)
+                         : atomic(word, width, false, first, field(2, ~u64{0}), second, field(3, ~u64{0}));
+    width == 4 ? set_big(result, 4, old) : void(std::memcpy(result, &old, 8));  // as mlx5 delivers them
+    results_.emplace_back(result, width);
+    return kDone;
+  }
+
+ private:
+  Verdict dump(std::span<u8> data) {
+    if (local(data)) return kDone;
+    return data.size() == 16 && big(&data[4], 4) == kProcessKey ? kUndefined : kRefused;
+  }
+
+  Verdict transfer(bool writes, Keyed remote, std::span<u8> rest) {
+    if (rest.empty()) return kDone;
+    const bool is_inline = writes && rest[0] & 0x80;
+    const u64 bytes = big(&rest[0], 4) & 0x7fffffff;
+    if (is_inline && (4 + bytes > rest.size() || 4 + bytes + 16 <= rest.size())) return kRefused;
+    if (is_inline && !bytes) return kDone;
+    u8 *here = is_inline ? &rest[4] : local(rest),
+       *there = memory_.open(1, remote.key, remote.address, bytes);
+    if (!here || !there) return kRefused;
+    const auto overlaps = [&](std::span<u8> other) {
+      return std::less()(here, other.data() + other.size()) && std::less()(other.data(), here + bytes);
+    };
+    // An atomic's result is not there to be used, or overwritten, before its completion.
+    if (std::ranges::any_of(results_, overlaps) || (writes && std::ranges::any_of(reads_, overlaps)))
+      return kUndefined;
+    writes ? std::copy_n(here, bytes, there) : std::copy_n(there, bytes, here);
+    if (!writes && late_reads_) reads_.emplace_back(here, bytes);
+    return kDone;
+  }
+
+  u8* local(std::span<u8> data) {
+    if (data.size() != 16) return nullptr;
+    const u64 bytes = big(&data[0], 4), key = big(&data[4], 4);
+    if (key == kProcessKey) set_big(&data[8], 8, memory_.private_address(bytes));
+    return bytes ? memory_.open(0, key, big(&data[8], 8), bytes) : nullptr;
+  }
+
+  Memory& memory_;
+  const bool dci_, late_reads_;
+  std::vector<std::span<u8>> results_, reads_;
+};
+
+// Carries out a message to PE 1, and returns whether all of it was sound. A malformed one does nothing, and
+// any other stops at its first refused entry.
+inline bool answer(Memory& memory, std::span<const u8> message, std::vector<u8>& reply) {
+  enum Kind { kWrite = 1, kRead, kAtomic };
+  const auto padded = [](u64 bytes) { return (bytes + 7) & ~u64{7}; };
+  std::vector<const u8*> entries;
+  for (u64 at = 0, reply_bytes = 0; at < message.size();) {
+    if (message.size() - at < 24) return false;
+    const u8* entry = entries.emplace_back(&message[at]);
+    const u64 bytes = little(entry + 12, 4), kind = entry[16];
+    if (kind < kWrite || kind > kAtomic || !bytes || (kind == kAtomic && bytes != 4 && bytes != 8))
+      return false;
+    at += 24 + (kind == kWrite ? padded(bytes) : kind == kAtomic ? 40 : 0);
+    reply_bytes += kind == kWrite ? 0 : padded(bytes);
+    if (at > message.size() || reply_bytes > 65536) return false;
+  }
+  for (const u8* entry : entries) {
+    const u64 address = little(entry, 8), bytes = little(entry + 12, 4), kind = entry[16], at = reply.size();
+    u8* there = memory.open(1, little(entry + 8, 4), address, bytes);
+    if (!there || (kind == kAtomic && address % bytes)) return false;
+    if (kind != kWrite) reply.resize(at + padded(bytes));
+    if (kind == kWrite) std::copy_n(entry + 24, bytes, there);
+    if (kind == kRead) std::copy_n(there, bytes, &reply[at]);
+    if (kind != kAtomic) continue;
+    const auto field = [&](u64 i) { return little(entry + 32 + 8 * i, 8); };
+    const u64 old = atomic(there, bytes, entry[24], field(0), field(1), field(2), field(3));
+    std::memcpy(&reply[at], &old, 8);
+  }
+  return true;
+}
+
+}  // namespace pyshmem::core::oracle
