@@ -167,6 +167,16 @@ def test_a_mixed_job(result):
         assert f"PE {pe}: {routes[pe]} 60 9000\n" in result.output
 
 
+def random_program(_):
+    arguments = ["-m", "tests.programs", "--operations", 10_000]
+    return job(2, *arguments, PYSHMEM_TRANSPORT="verbs", PYSHMEM_TEST_FIRST_INDEX=2**32 - 300)
+
+
+@long_step(random_program, limit=600)
+def test_a_random_program(result):
+    assert result.status == 0 and "Seed 1 passed on verbs" in result.output, result.output
+
+
 def link_check(folder):
     if attempt("-E", "-include", "infiniband/verbs.h", "-xc++", "/dev/null").returncode:
         missing("libibverbs-dev is not installed")
