@@ -30,6 +30,12 @@ def seeds():
         yield bytes([flags]) + depth_and_index + wqe
         for route in (0, NETWORKED):
             yield bytes([flags | STAMPED | route]) + depth_and_index + wqe * (16 * 64 // len(wqe))
+    # libmlx5 wrote no masked atomic, so these are its fetch-add with another opcode and modifier.
+    add = bytes.fromhex(next(vector["wqe_hex"] for vector in vectors if vector["name"] == "fetch_add"))
+    for opcode, width, operands in [(0x14, 4, 1), (0x14, 8, 2), (0x15, 4, 1), (0x15, 8, 1)]:
+        control = bytes([8 + (width == 8), 0, 0, opcode, 0, 0, 0, 3 + operands]) + add[8:16]
+        wqe = control + add[16:32] + add[32:48] * operands + struct.pack(">I", width) + add[52:64]
+        yield bytes([STAMPED, 1, 0, 0]) + wqe
     address, key = (int(vectors[0]["ops"][0][name], 16) for name in ("raddr", "rkey"))
     for kind, payload in [(1, b"12345678"), (2, b""), (3, struct.pack("5Q", 1, 7, 0, 0, 0))]:
         yield bytes([IS_MESSAGE, 0, 0, 0]) + 2 * (struct.pack("QIIB7x", address, key, 8, kind) + payload)

@@ -1,6 +1,7 @@
 """Runs a random program on every PE against a NumPy model: `pyshmem run -n 4 -m tests.programs`."""
 
 import argparse
+import gc
 import time
 
 import numpy
@@ -51,6 +52,9 @@ def main():
     options = parser.parse_args()
     if options.operations < 1 or options.seed < 0:
         parser.error("--operations must be positive, and --seed not negative")
+    gc.set_threshold(
+        50_000
+    )  # A round is thousands of tuples, and collecting often would take a seventh longer.
     shmem.init()
     try:
         run(options)

@@ -83,7 +83,7 @@ def on_gpu():
     raw, ctx = cupy.RawKernel(source_code(), "interpret", options=shmem.kernel_options()), shmem.device_ctx()
 
     def launch(table):
-        raw((1,), (64,), (ctx, cupy.asarray(table), numpy.int64(len(table))))
+        raw((1,), (256,), (ctx, cupy.asarray(table), numpy.int64(len(table))))
 
     launch(numpy.array([Row(CODES.index("fence"))], "u8"))  # Loading it later could wait for running kernels.
     shmem.barrier_all()
