@@ -69,7 +69,7 @@ def test_a_mistake_moves_nothing(kernels, me, mistake):
     pair = qp.QueuePair(1, device="cuda")
     if mistake == "freed":
         shmem.free(a)
-    address = a.data.ptr + {"unmapped": 8 << 30, "misaligned": 4}.get(mistake, 0)
+    address = MPI.COMM_WORLD.bcast(a.data.ptr) + {"unmapped": 8 << 30, "misaligned": 4}.get(mistake, 0)
     count = {"overrun": SIZE + 1, "negative": -1}.get(mistake, 1)
     shmem.barrier_all()
     MPI.COMM_WORLD.Barrier()  # No PE is still in a call when the job fails.
