@@ -54,7 +54,7 @@ MISTAKES = {
         "ctx.put<Block>(p, good, count, pe)",
         "for PE 1: its target, 33 x 8 bytes at {at}, overruns the symmetric array of 256 bytes at {at}",
     ),
-    "negative": ("qp.get_nbi<Warp>(good, p, count)", "its source, -1 x 8 bytes at {at}, overruns"),
+    "negative": ("qp.put_nbi(p, good, count)", "its target, -1 x 8 bytes at {at}, overruns"),
     "freed": ("ctx.atomic_fetch_add(p, 1, pe)", "1 x 8 bytes at {at}, is in no live symmetric array"),
     "unmapped": ("ctx.p(p, 1, pe)", "{at}, is not within the symmetric GPU heap"),
     "misaligned": ("ctx.get(good, p, count, pe)", "{at}, is misaligned"),
