@@ -2,6 +2,7 @@
 #include "fastcall.h"
 #include "handles.h"
 #include "operand.h"
+#include "shortcuts.h"
 
 namespace pyshmem::core {
 namespace {
@@ -152,14 +153,22 @@ SignalLaunch check_signal(const Job& job, const char* name, const SignalArgument
 }
 
 template <Direction Way, Mode How>
-nb::object transfer_call(const Passed& passed) {
-  constexpr bool nbi = How == Mode::Nbi;
-  constexpr const char* name = Way == Direction::Put ? (nbi ? "put_nbi" : "put") : (nbi ? "get_nbi" : "get");
+[[gnu::noinline]] nb::object any_transfer(const char* name, const Passed& passed) {
   const auto [target, source, pe, size, ctx] =
       arguments(name, passed, {3, 5}, {"target", "source", "pe", "size", "ctx"});
   Way == Direction::Put ? put(name, How, target, source, pe, size, ctx, nullptr)
                         : get(name, How, target, source, pe, size, ctx);
   return nb::none();
+}
+
+template <Direction Way, Mode How>
+nb::object transfer_call(const Passed& passed) {
+  constexpr bool nbi = How == Mode::Nbi;
+  constexpr const char* name = Way == Direction::Put ? (nbi ? "put_nbi" : "put") : (nbi ? "get_nbi" : "get");
+  if (How != Mode::Check && passed.positional == 3 && !passed.keywords &&
+      try_short_transfer<Way>(name, passed.values[0], passed.values[1], passed.values[2]))
+    return nb::none();
+  return any_transfer<Way, How>(name, passed);
 }
 
 template <Mode How>

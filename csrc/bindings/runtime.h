@@ -152,6 +152,9 @@ class Current {
     return current;
   }
 
+  // For a call that holds the GIL throughout.
+  static Runtime* if_any() { return pointer_; }
+
   Runtime* operator->() const { return &runtime_; }
   Runtime& operator*() const { return runtime_; }
   nb::handle object() const { return keep_; }

@@ -2,6 +2,7 @@
 #include "fastcall.h"
 #include "handles.h"
 #include "operand.h"
+#include "shortcuts.h"
 
 namespace pyshmem::core {
 namespace {
@@ -137,7 +138,7 @@ nb::object fence(const Passed& passed) {
   if (runtime.job.gpu) runtime.run(name, [&](Call& call) { (runtime.job.gpu->path.*what)(call, stream); });
 }
 
-nb::object quiet(const Passed& passed) {
+[[gnu::noinline]] nb::object any_quiet(const Passed& passed) {
   const auto [ctx, stream] = arguments("quiet", passed, {0, 1}, {"ctx", "stream"});
   const Current runtime = Current::healthy();
   const auto context = choose_context(runtime->job, ctx);
@@ -147,6 +148,10 @@ nb::object quiet(const Passed& passed) {
     runtime->quiet("quiet", *context, [](Call&) {});
   }
   return nb::none();
+}
+
+nb::object quiet(const Passed& passed) {
+  return !passed.positional && !passed.keywords && try_short_quiet() ? nb::none() : any_quiet(passed);
 }
 
 nb::object barrier_all(const Passed& passed) {

@@ -1,0 +1,59 @@
+// The commonest small calls, in a third of the general way's instructions. Each returns false, having done
+// nothing, for whatever else it meets: a mistake too, which the general way then puts into words.
+#pragma once
+
+#include "runtime.h"
+
+namespace pyshmem::core {
+
+// The running job, if it is sound and has neither a trace to keep nor GPU calls to stay behind.
+inline Runtime* plain_runtime() {
+  Runtime* runtime = Current::if_any();
+  return runtime && !runtime->journal && !runtime->job.gpu && !runtime->job.health.stopped() ? runtime
+                                                                                             : nullptr;
+}
+
+inline PyArrayObject* as_vector(PyObject* object) {
+  auto* array = reinterpret_cast<PyArrayObject*>(object);
+  return PyArray_CheckExact(object) && PyArray_NDIM(array) == 1 && PyArray_IS_C_CONTIGUOUS(array) ? array
+                                                                                                  : nullptr;
+}
+
+// A short copy between like NumPy vectors, with a PE that loads and stores reach.
+template <Direction Way>
+[[gnu::always_inline]] inline bool try_short_transfer(const char* name, PyObject* to, PyObject* from,
+                                                      PyObject* rank) {
+  Runtime* runtime = plain_runtime();
+  PyArrayObject *target = as_vector(to), *source = as_vector(from);
+  if (!runtime || !target || !source || !PyLong_CheckExact(rank) || !PyArray_ISWRITEABLE(target) ||
+      PyArray_DESCR(target) != PyArray_DESCR(source) || PyArray_DIM(target, 0) != PyArray_DIM(source, 0))
+    return false;
+
+  Job& job = runtime->job;
+  int overflow;  // gives -1
+  const u64 pe = PyLong_AsLongAndOverflow(rank, &overflow);
+  const u64 bytes = PyArray_DIM(target, 0) * PyDataType_ELSIZE(PyArray_DESCR(target));
+  char *into = PyArray_BYTES(target), *out_of = PyArray_BYTES(source);
+  char*& remote = Way == Direction::Put ? into : out_of;
+  if (pe >= u64(job.context.members.size) || !job.context.path.direct(pe) || !bytes ||
+      bytes >= Call::kLongCopyBytes || !job.heap->within_array(remote, remote + bytes))
+    return false;
+
+  remote = job.heap->on(pe, remote);
+  copy_bytes(into, out_of, bytes);
+  job.health.activity().enter(name);
+  runtime->traffic[pe].add(Way, bytes);
+  return true;
+}
+
+// Where loads and stores reach every PE, nothing is pending.
+inline bool try_short_quiet() {
+  Runtime* runtime = plain_runtime();
+  if (!runtime || runtime->job.context.path.progress()) return false;
+  full_fence();
+  runtime->job.health.activity().enter("quiet");
+  ++runtime->quiets;
+  return true;
+}
+
+}  // namespace pyshmem::core
