@@ -26,6 +26,8 @@ def main(argv: Sequence[str]) -> int:
 
 def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     """Split a command line into our options and the interpreter's arguments."""
+    from pyshmem._core import MAX_PES  # `doctor` imports this module, and must run without the core.
+
     parser = argparse.ArgumentParser(
         prog="pyshmem run",
         usage="%(prog)s -n N [--no-mps] [--transport T] (script.py | -m module) [args]",
@@ -45,6 +47,8 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 
     if options.n < 1:
         parser.error(f"-n must be at least 1, not {options.n}")
+    if options.n > MAX_PES:
+        parser.error(f"-n must be at most {MAX_PES}, not {options.n}")
     if program in ([], ["-m"]):
         parser.error("name a script, or a module after -m")
     if program[0] != "-m" and not os.path.exists(program[0]):

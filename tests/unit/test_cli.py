@@ -49,6 +49,8 @@ def test_version(capsys, tmp_path, monkeypatch):
         (["run", __file__], "required: -n"),
         (["run", "-n", "0", __file__], "at least 1, not 0"),
         (["run", "-n", "-2", __file__], "at least 1, not -2"),
+        (["run", "-n", "1025", "absent.py"], "at most 1024, not 1025"),
+        (["run", "-n", "1024", "absent.py"], "no such script"),
         (["run", "-n", "2"], "name a script"),
         (["run", "-n", "2", "-m"], "name a script"),
         (["run", "-n", "2", "absent.py"], "no such script: absent.py"),
