@@ -110,12 +110,19 @@ class SymmetricHeap:
         if end > limit:
             raise SharedFailure(MemoryError(f"cannot allocate {asked} bytes: the heap's limit is {limit}"))
         # Growing by a sixteenth or more keeps the chunks, each with a key, few.
-        goal = min(round_up(max(end, have + have // 16), GRANULE), limit)
+        exact, ample = (min(round_up(goal, GRANULE), limit) for goal in (end, have + have // 16))
+        if ample > exact:
+            with contextlib.suppress(SharedFailure):
+                self._grow_to(ample)
+                return offset
         try:
-            self._growth.add(self._runtime, goal - have)
+            self._grow_to(exact)
         except SharedFailure as failure:
             raise SharedFailure(
                 type(failure.error)(f"cannot allocate {asked} bytes: {failure.error}")
             ) from None
-        self._edges.append(goal)
         return offset
+
+    def _grow_to(self, end: int) -> None:
+        self._growth.add(self._runtime, end - self.memory.bytes)
+        self._edges.append(end)

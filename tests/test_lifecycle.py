@@ -160,6 +160,25 @@ def test_the_heap_costs_nothing_until_allocated(job):
     assert lines(job(2, program)) == ["(True, True)"] * 2
 
 
+def test_a_heap_grows_by_the_exact_size_when_no_more_fits(job):
+    program = """
+        from pyshmem._heap import GRANULE
+        shmem.init(transport="loopback")
+        shmem._host.available_memory = lambda: {"host a": 2 * GRANULE}
+        memory = shmem._job.current().heaps["cpu"].memory
+        before = memory.bytes
+        assert before // 16 > GRANULE
+        kept = []
+        while memory.bytes == before:
+            kept.append(shmem.zeros(GRANULE // 2, "u1"))
+        shmem.put(kept[-1], 7, 1 - shmem.my_pe())
+        shmem.barrier_all()
+        say(((memory.bytes - before) / GRANULE, int(kept[-1].min())))
+        say(outcome(shmem.zeros, 2 * GRANULE, "u1").split(":")[0])
+    """
+    assert lines(job(2, program)) == ["(1.0, 7)"] * 2 + ["MemoryError"] * 2
+
+
 @both_transports
 def test_disagreement_is_a_mismatch_on_every_pe(job, transport):
     program = """
