@@ -111,7 +111,8 @@ def _shared_world() -> Any:
 def abort(status: int) -> NoReturn:
     """Ends the whole job. An ordinary exit would wait in MPI for the other PEs."""
     _core.limit_life(status)  # MPI waits to be killed by the launcher, which a broken link prevents.
-    status = _core.life_limited() or status
+    if (first := _core.life_limited()) is not None:
+        status = first
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()

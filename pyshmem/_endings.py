@@ -15,6 +15,7 @@ _FATAL = ("SEGV", "BUS", "FPE", "ILL", "ABRT", "TERM", "HUP", "INT", "QUIT", "XC
 
 _pid: int | None = None  # of the PE, once it has peers to think of
 _starting: int | None = None  # its rank, from the start of init until the job runs
+_open = False  # from the end of init until finalize starts to take the job apart
 _status = 0  # that the program exits with
 
 
@@ -24,18 +25,30 @@ def starting(rank: int) -> None:
     _starting = rank
     if _pid is None:
         _pid = os.getpid()
-        _exits.on_exception(end)
+        _exits.on_exception(end, dismissed)
+        _exits.on_thread_exception(_end_from_thread)
         _exits.on_exit_status(_exit)
         os.register_at_fork(after_in_child=_leave_child)
         atexit.register(_spare_mpi)
 
 
 def started() -> None:
-    global _starting
-    _starting = None
+    global _starting, _open
+    _starting, _open = None, True
     if _pid is not None:
         numbers = [signal.Signals[f"SIG{name}"] for name in _FATAL]
         _core.hold_signals([n for n in numbers if signal.getsignal(n) in (signal.SIG_DFL, None)])
+
+
+def stopping() -> None:
+    global _open
+    _open = False
+    _core.release_signals()
+
+
+def dismissed() -> bool:
+    """Whether a PE has called global_exit(0), which makes the others' errors no news."""
+    return _core.life_limited() == 0
 
 
 def end(cause: str, status: int) -> None:
@@ -53,6 +66,12 @@ def end(cause: str, status: int) -> None:
 def await_peers(job: _job.Job) -> None:
     # Whether other hosts' PEs have reported is not known here.
     _within_grace(lambda: not any(job.cast.hosts) and job.runtime.all_closed)
+
+
+def _end_from_thread(cause: str, status: int) -> None:
+    """Finalize itself makes the calls of daemon threads raise."""
+    if _open:
+        end(cause, status)
 
 
 def _exit(cause: str, status: int) -> None:

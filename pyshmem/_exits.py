@@ -14,14 +14,22 @@ Listener = Callable[[str, int], None]
 _INTERRUPTED = 130  # as a shell reports SIGINT
 
 
-def on_exception(listener: Listener) -> None:
-    """For one that nothing catches, in any thread. The hooks that there were run afterwards."""
-    main_hook, thread_hook = sys.excepthook, threading.excepthook
+def on_exception(listener: Listener, moot: Callable[[], bool]) -> None:
+    """For one that nothing catches in the main thread. Unless it is `moot`, the earlier hook then runs."""
+    main_hook = sys.excepthook
 
     def in_main(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if error is uncaught():
             listener(*explain(error))
-        main_hook(kind, error, trace)
+        if not moot():
+            main_hook(kind, error, trace)
+
+    sys.excepthook = in_main
+
+
+def on_thread_exception(listener: Listener) -> None:
+    """The same for other threads."""
+    thread_hook = threading.excepthook
 
     def in_thread(raised: threading.ExceptHookArgs) -> None:
         # A program with a hook of its own has decided what such an exception means.
@@ -31,7 +39,7 @@ def on_exception(listener: Listener) -> None:
             listener(f"{cause} (in the thread {threading.current_thread().name!r})", status)
         thread_hook(raised)
 
-    sys.excepthook, threading.excepthook = in_main, in_thread
+    threading.excepthook = in_thread
 
 
 def on_exit_status(listener: Listener) -> None:

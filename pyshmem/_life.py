@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import sys
 import time
 import traceback
 from typing import Any, NoReturn
@@ -113,6 +114,8 @@ def finalize() -> None:
     job = _job.running()
     if job is None:
         return
+    if sys.exception() is not None:  # As in `finally`: the others may be waiting for what this PE skipped.
+        job.runtime.exiting()
     try:
         finding = _leave(job)
     finally:
@@ -138,7 +141,7 @@ def _leave(job: _job.Job) -> Exception | None:
 def _close(job: _job.Job) -> None:
     _observers.clear()
     _trace.stop(job.runtime)
-    _core.release_signals()
+    _endings.stopping()
     job.runtime.close()
     for queue_pair in job.queue_pairs:
         queue_pair.close()
@@ -156,8 +159,8 @@ def _finalize_at_exit() -> None:
     if job is None or job.pid != os.getpid():
         return
     if uncaught := _exits.uncaught():  # The program may have replaced our hook.
-        job.runtime.fail(f"PE {job.me} {_exits.explain(uncaught)[0]}")
         _endings.end(*_exits.explain(uncaught))
+        job.runtime.fail(f"PE {job.me} {_exits.explain(uncaught)[0]}")
     if uncaught or _core.life_limited() is not None:
         _close(job)
         _endings.await_peers(job)
@@ -168,7 +171,8 @@ def _finalize_at_exit() -> None:
             raise finding
     except BaseException as error:
         _endings.end(*_exits.explain(error))
-        traceback.print_exc(limit=0)
+        if not _endings.dismissed():
+            traceback.print_exc(limit=0)
         _close(job)
         _endings.await_peers(job)
         _bootstrap.abort(1)
@@ -178,7 +182,7 @@ def _finalize_at_exit() -> None:
 def global_exit(status: int = 0) -> NoReturn:
     """Ends every PE of the job now, with this exit status."""
     if job := _job.running():
-        job.runtime.fail(f"PE {job.me} called global_exit({status})")  # releases waiting kernels
         _endings.end(f"called global_exit({status})", status)
-        time.sleep(0.1)  # for them to return, and for that line to go ahead of the launcher's
+        job.runtime.fail(f"PE {job.me} called global_exit({status})")  # for a lone PE's waiting kernels
+        time.sleep(0.1)  # for kernels to return, and for that line to go ahead of the launcher's
     _bootstrap.abort(status)

@@ -148,6 +148,60 @@ def test_a_pe_may_finish_long_before_the_others(job):
     assert lines(job(3, program)) == ["woken"]
 
 
+def test_threads_may_fail_outside_a_job(job):
+    """After an init that was refused, and when finalize pulls the job from under them."""
+    program = """
+        def start(*call):
+            thread = threading.Thread(target=call[0], args=call[1:], daemon=True)
+            thread.start()
+            return thread
+
+        outcome(shmem.init, transport="pigeon")
+        start(lambda: 1 / 0).join()
+        shmem.init()
+        waiter = start(shmem.wait_until, shmem.zeros(1, int), "==", 1)
+        time.sleep(0.1)
+        activate = shmem._job.activate
+        shmem._job.activate = lambda job: (waiter.join(), activate(job))  # The thread wins the race.
+        shmem.finalize()
+        say("done")
+    """
+    result = job(2, program)
+    assert lines(result) == ["done"] * 2 and "pyshmem: " not in result.stderr, result.stderr
+
+
+@pytest.mark.parametrize("status", [0, 7])
+def test_a_slow_global_exit_still_sets_the_status(job, status):
+    """The peer's PeerError comes second, however quickly."""
+    program = f"""
+        shmem.init()
+        if shmem.my_pe():
+            end = shmem._endings.end
+            shmem._endings.end = lambda *arguments: (time.sleep(0.3), end(*arguments))
+            shmem.global_exit({status})
+        shmem.barrier_all()
+    """
+    result = job(2, program)
+    assert result.returncode == status, result.stderr
+    assert status or "PeerError" not in result.stderr, result.stderr
+
+
+def test_finalizing_on_the_way_out_of_an_exception_is_leaving_early(job):
+    program = """
+        shmem.init(timeout=20)
+        word = shmem.zeros(1, int)
+        try:
+            1 / 0 if shmem.my_pe() else shmem.wait_until(word, "==", 1)
+        finally:
+            shmem.finalize()
+    """
+    result = job(2, program)
+    assert result.stderr.startswith("pyshmem: PE 1 left the job while PE 0 waited in wait_until"), (
+        result.stderr
+    )
+    assert result.returncode == 1 and "ZeroDivisionError" in result.stderr, result.stderr
+
+
 def test_a_timeout_says_what_each_missing_pe_was_doing(job):
     """PE 1 is PE 0's neighbour, and the rest are on other hosts."""
     program = """

@@ -156,9 +156,10 @@ void Health::soon(u64 patience_ns, const std::function<bool()>& holds) {
   }
 }
 
+// The status comes first: a peer that the failure wakes will end with one of its own.
 void Health::end(const std::string& why, int status) {
-  fail(ErrorKind::Peer, why);
   doom(status);
+  fail(ErrorKind::Peer, why);
 }
 
 void Health::doom(int status) {

@@ -68,13 +68,13 @@ void Relay::merge(const Bulletin& news) {
     const int pe = heard.question.pe;
     if (pe < health_.pes() && health_.on_this_host(pe)) entry->settle(health_.answer(heard.question));
   }
+  if (news.failed && news.notices.ending) health_.doom(news.notices.ending - 1);
   if (news.failed) health_.adopt(news.failure);
   for (int pe = 0; pe < health_.pes(); ++pe) {
     advance(notices.standings[pe], news.notices.standings[pe]);
     advance(notices.stalls[pe], news.notices.stalls[pe]);
   }
   advance(notices.leaver, news.notices.leaver);
-  if (news.failed && news.notices.ending) health_.doom(news.notices.ending - 1);
 }
 
 void Relay::tell(bool last) {
@@ -87,8 +87,8 @@ void Relay::tell(bool last) {
     news.notices.stalls[pe] = load(&notices.stalls[pe]);
   }
   news.notices.leaver = load(&notices.leaver);
-  news.notices.ending = load(&notices.ending);
   if (const Failure* failure = health_.failure()) news.failed = true, news.failure = *failure;
+  news.notices.ending = load(&notices.ending);
   for (Inquest::Entry& entry : notices.inquest.entries) {
     const Question question = std::atomic_ref(entry.question).load();
     if (!question.kind) break;

@@ -131,7 +131,7 @@ void Watchdog::watch_neighbours(std::span<const pollfd> watched) {
 }
 
 void Watchdog::act_on_failure() {
-  if (const std::optional<int> status = health_.ending()) {
+  if (const std::optional<int> status = health_.ending(); status && health_.failure()) {
     health_.announce();
     limit_life(*status);
   }
