@@ -22,9 +22,12 @@ def capacity() -> int:
 
 def choose(world: World, name: str, number: int) -> str:
     """Collective: the file for PE 0's `number`th job. Raises on every PE if PE 0 cannot write it."""
-    path, code = world.gather(lambda: _probe(_numbered(name, number)) if world.me == 0 else ("", 0))[0]
+    path, code, why = world.gather(lambda: _probe(_numbered(name, number)) if world.me == 0 else ("", 0, ""))[
+        0
+    ]
     if code:
-        raise OSError(code, f"PE 0 cannot write the file that PYSHMEM_TRACE names: {os.strerror(code)}", path)
+        why = why or os.strerror(code)
+        raise OSError(code, f"PE 0 cannot write the file that PYSHMEM_TRACE names: {why}", path)
     return path
 
 
@@ -38,17 +41,29 @@ def _numbered(name: str, number: int) -> str:
     return stem + (f".rank{rank}" if rank else "") + (f".{number}" if number > 1 else "") + suffix
 
 
-def _probe(name: str) -> tuple[str, int]:
-    """The full path, and an errno or 0. It changes no file."""
+def _probe(name: str) -> tuple[str, int, str]:
+    """The full path, an errno or 0, and better words than the errno's, if any. It changes no file."""
     path = Path(os.path.realpath(name))
     try:
         if name.endswith(os.sep) or path.is_dir():
-            return name, errno.EISDIR
+            return name, errno.EISDIR, ""
+        if os.path.exists(name) and not path.exists():  # as /dev/stdout may be
+            return name, errno.ENXIO, "It is a descriptor without a path; use a file, or a pipe from mkfifo"
         if path.exists() and not path.is_file():
-            return str(path), 0 if os.access(path, os.W_OK) else errno.EACCES
+            return str(path), 0 if os.access(path, os.W_OK) else errno.EACCES, ""
+        if _takes_output(path):
+            return name, errno.EBUSY, "The program's output goes there, and would be lost"
         with contextlib.suppress(FileNotFoundError):
             os.close(os.open(path, os.O_WRONLY))
         tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
-        return name, error.errno or errno.EIO
-    return str(path), 0
+        return name, error.errno or errno.EIO, ""
+    return str(path), 0, ""
+
+
+def _takes_output(path: Path) -> bool:
+    for fd in (1, 2):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(fd)):
+                return True
+    return False

@@ -83,6 +83,7 @@ class Session:
                 "journals": list(journals.items()),
                 "lines": list(lines.items()),
                 "origin": time.monotonic_ns(),
+                "timeout": cast.settings.timeout_ns / 1e9 or None,
             }
 
             def launch() -> None:

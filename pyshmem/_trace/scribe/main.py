@@ -1,12 +1,16 @@
 """Waits for the job to end, collects the journals, and writes the file."""
 
 import contextlib
+import errno
+import itertools
 import json
 import os
+import select
+import shutil
 import socket
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 from .hosts import POLL_SECONDS, FarHost, OwnHost
 from .journal import Journal
@@ -17,6 +21,7 @@ _GRACE_SECONDS = 0.5
 # If the job failed and if it did not: how long the other hosts may take, and how many events all PEs share.
 _FETCH_SECONDS = {True: 1.5, False: 120.0}
 _EVENTS = {True: 100_000, False: 2_000_000}
+_STALL_SECONDS = 1.0  # for which a failed job waits for a pipe's reader
 
 
 def main(argument: str) -> None:
@@ -40,7 +45,7 @@ def main(argument: str) -> None:
     clocks = [far[first].clock if first else own.clock for first in hosts]
     timeline = Timeline(copies, clocks, orders["origin"])
     try:
-        _write(orders["path"], timeline.lines())
+        _write(orders["path"], timeline.lines(), _STALL_SECONDS if failed else orders["timeout"])
     except OSError as error:
         return _say(f"cannot write the trace to {orders['path']!r}: {error.strerror}")
     if dropped := sum(copy.facts["dropped"] for copy in copies):
@@ -59,21 +64,34 @@ def _await_end(hosts: list[OwnHost | FarHost]) -> bool:
         time.sleep(POLL_SECONDS)
 
 
-def _write(path: str, lines: Iterable[str]) -> None:
+def _write(path: str, lines: Iterator[str], patience: float | None) -> None:
     """A file is replaced whole or not at all. A device or a pipe is written to."""
     if os.path.exists(path) and not os.path.isfile(path):
-        fd = os.open(path, os.O_WRONLY | os.O_NONBLOCK)  # or a pipe that nobody reads would block for ever
-        os.set_blocking(fd, True)
-        with open(fd, "w", encoding="ascii") as file:
-            return file.writelines(lines)
+        return _pour(path, lines, patience)
     draft = os.path.join(os.path.dirname(path), f".pyshmem-trace-{os.urandom(8).hex()}")
     try:
         with open(draft, "x", encoding="ascii") as file:
+            with contextlib.suppress(OSError):  # There may be no earlier file, or no modes.
+                shutil.copymode(path, draft)
             file.writelines(lines)
         os.replace(draft, path)
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.remove(draft)
+
+
+def _pour(path: str, lines: Iterator[str], patience: float | None) -> None:
+    """Without blocking, since a pipe may have no reader, or one that has stopped."""
+    fd = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+    try:
+        while data := "".join(itertools.islice(lines, 256)).encode("ascii"):
+            while data:
+                if not select.select([], [fd], [], patience)[1]:
+                    raise OSError(errno.ETIMEDOUT, f"nothing has read from it for {patience:g} s")
+                with contextlib.suppress(BlockingIOError):
+                    data = data[os.write(fd, data) :]
+    finally:
+        os.close(fd)
 
 
 def _say(text: str) -> None:
