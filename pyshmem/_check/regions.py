@@ -89,6 +89,11 @@ def _box(address: int, run: int, shape: Sequence[int], strides: Sequence[int]) -
     return Region(low, low + run + sum(stride * (extent - 1) for stride, extent in axes), run, tuple(axes))
 
 
+def _cell_of(region: Region) -> tuple[int, int]:
+    level = (region.high - region.low).bit_length()
+    return level, region.low >> level
+
+
 class RegionMap(Generic[T]):
     """Regions of like span share a grid of cells that wide, so a search visits few that it does not touch."""
 
@@ -96,8 +101,15 @@ class RegionMap(Generic[T]):
         self._grids: dict[int, dict[int, dict[Region, T]]] = {}  # by the cells' log2 width, then by cell
 
     def setdefault(self, region: Region, value: T) -> T:
-        level = (region.high - region.low).bit_length()
-        return self._grids.setdefault(level, {}).setdefault(region.low >> level, {}).setdefault(region, value)
+        level, cell = _cell_of(region)
+        return self._grids.setdefault(level, {}).setdefault(cell, {}).setdefault(region, value)
+
+    def remove(self, region: Region) -> None:
+        level, cell = _cell_of(region)
+        grid = self._grids[level]
+        del grid[cell][region]
+        if not grid[cell]:
+            del grid[cell]
 
     def near(self, region: Region) -> Iterator[tuple[Region, T]]:
         """Those whose bounds overlap its own. The exact test costs more, so callers make it last."""

@@ -94,6 +94,7 @@ class _Replay:
         self._histories: dict[Place, RegionMap[dict[int, _History]]] = collections.defaultdict(RegionMap)
         # By PE and mode, then by region and site: a loop's latest access stands for its earlier ones.
         self._accesses: dict[Place, dict[tuple[int, int], RegionMap[dict[str, Issued]]]] = {}
+        self._to_come = _count_accesses(logs)
         self._races: dict[frozenset[str], Race] = {}
 
     def run(self) -> list[Race]:
@@ -148,12 +149,26 @@ class _Replay:
         for (by, their_mode), theirs in maps.items():
             if by == new.by or their_mode not in records.CONFLICTS[mode]:
                 continue
-            for other, latest in theirs.near(region):
-                for old in latest.values():
-                    sites = frozenset((old.site, new.site))
-                    if not old.precedes(clock) and sites not in self._races and other.overlaps(region):
-                        self._races[sites] = Race(old, new)
+            for other, latest in list(theirs.near(region)):
+                for old in list(latest.values()):
+                    if not old.precedes(clock):
+                        sites = frozenset((old.site, new.site))
+                        if sites not in self._races and other.overlaps(region):
+                            self._races[sites] = Race(old, new)
+                    elif self._settled(old):
+                        del latest[old.site]
+                if not latest:
+                    theirs.remove(other)
         maps.setdefault((new.by, mode), RegionMap()).setdefault(region, {})[new.site] = new
+        to_come = self._to_come[pe, array]
+        to_come[new.by] -= 1
+        if not to_come[new.by]:
+            del to_come[new.by]
+
+    def _settled(self, old: Issued) -> bool:
+        """Whether it precedes all that is to come. Keeping such accesses would take quadratic time."""
+        to_come = self._to_come[old.access.pe, old.access.array]
+        return all(pe == old.by or old.precedes(self._clocks[pe]) for pe in to_come)
 
     def _publish(self, write: _Write) -> None:
         _, _, pe, array, region, value = write.issued.access
@@ -223,6 +238,16 @@ class _Replay:
                 ):
                     return True
         return False
+
+
+def _count_accesses(logs: list[list[Record]]) -> dict[Place, collections.Counter[int]]:
+    """Each place's, by the PE that makes them."""
+    counts: dict[Place, collections.Counter[int]] = collections.defaultdict(collections.Counter)
+    for by, log in enumerate(logs):
+        for record in log:
+            for _, _, pe, array, *_ in record[-1] if record[1] == records.ISSUE else ():
+                counts[pe, array][by] += 1
+    return counts
 
 
 def _satisfies(write: _Write, condition: Condition) -> bool:
