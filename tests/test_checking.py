@@ -114,6 +114,24 @@ def test_a_pe_that_runs_ahead_of_its_collective_is_no_alarm(flag_array, races):
     assert len(replay.find_races([ahead, behind])) == races
 
 
+def test_ordered_accesses_are_compared_once_and_kept_for_a_third_pe(monkeypatch):
+    """PE 0 fills an array element by element, and PE 1 reads it whole each time."""
+    steps, meet, precedes, compared = 300, [records.MEET, 0, 1, 2], replay.Issued.precedes, []
+    monkeypatch.setattr(replay.Issued, "precedes", lambda *given: compared.append(1) or precedes(*given))
+
+    def access(stamp, site, mode, low, size):
+        region = [low, low + size, size, []]
+        return [stamp, records.ISSUE, site, 0, 1, [[mode, records.ON_RETURN, 1, 1, region, None]]]
+
+    writer, reader = [], []
+    for at in range(0, 8 * steps, 8):
+        writer += [access(at, "put", records.WRITE, at, 8), [at + 1, *meet], [at + 3, *meet]]
+        reader += [[at + 1, *meet], access(at + 2, "get", records.READ, 0, 8 * steps), [at + 3, *meet]]
+    assert not replay.find_races([writer, reader]) and len(compared) < 5 * steps
+    (race,) = replay.find_races([writer, reader, [access(8 * steps, "late", records.READ, 0, 8)]])
+    assert (race.first.site, race.second.site) == ("put", "late")
+
+
 def test_the_table_of_arrays_and_the_words_for_a_misuse(tmp_path):
     """The kernels' search, on the host."""
     source, program = ROOT / "tests/checking/live_arrays.cpp", tmp_path / "live_arrays"
@@ -155,8 +173,9 @@ def test_a_full_log_says_so_and_keeps_what_it_has(job):
         shmem.sync_all()
         if shmem.my_pe() == 0:
             shmem.put(b, 1, 0)
+            shmem.quiet()
             for _ in range(2000):
-                shmem.quiet()
+                shmem.put(b[:0], [], 0)
             shmem.atomic_inc(flag, 1)
         else:
             shmem.wait_until(flag, "==", 1)

@@ -224,6 +224,58 @@ def test_a_job_that_cannot_start_says_so_everywhere_and_harms_no_file(job, file)
     }
 
 
+def test_pipes_private_files_and_the_programs_output(job, tmp_path):
+    program = f"""
+        import json
+        os.chdir({str(tmp_path)!r})
+
+        def trace(name, timeout=30):
+            os.environ["PYSHMEM_TRACE"] = name
+            shmem.init(timeout=timeout)
+            for _ in range(2000):  # more than a pipe holds
+                shmem.quiet()
+            shmem.finalize()
+
+        os.dup2(os.open("output", os.O_WRONLY | os.O_CREAT), 1)
+        say(outcome(trace, "/dev/stdout"))
+
+        open("private", "w").close(), os.chmod("private", 0o600), os.symlink("private", "link")
+        trace("link")
+        assert os.stat("private").st_mode & 0o777 == 0o600 and os.path.islink("link")
+
+        os.mkfifo("pipe")
+        unread = os.open("pipe", os.O_RDWR)
+        trace("pipe", timeout=0.2)
+        os.close(unread)
+
+        held, read = os.open("pipe", os.O_RDWR), []
+        reader = threading.Thread(target=lambda file: read.append(json.load(file)), args=[open("pipe")])
+        reader.start(), trace("pipe"), os.close(held), reader.join()
+        assert sum(event["name"] == "quiet" for event in read[0]["traceEvents"]) >= 2000
+
+        assert "descriptor without a path" in outcome(trace, f"/dev/fd/{{os.pipe()[1]}}")
+    """
+    result = job(None, program)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("cannot write") == 1 and "nothing has read from it for 0.2 s" in result.stderr
+    assert "The program's output goes there" in (tmp_path / "output").read_text()
+
+
+def test_the_checkers_calls_are_set_apart(job, file):
+    program = """
+        shmem.init()
+        shmem.put(shmem.zeros(1), 1.0, 0)
+        say(outcome(shmem.barrier_all).count("shmem.put(shmem.zeros(1), 1.0, 0)"))
+    """
+    assert lines(job(2, program, PYSHMEM_TRACE=file, PYSHMEM_CHECK=1, PYSHMEM_TEST_HOST_PES=1)) == ["2", "2"]
+    timeline = Timeline(file)
+    for pe in (0, 1):
+        for name in ("atomic_fetch_inc", "sum_reduce", "collect"):
+            assert {each.parent.name for each in timeline.slices(pe, name)} == {"PYSHMEM_CHECK"}
+        (put,), (barrier,) = timeline.slices(pe, "put"), timeline.slices(pe, "barrier_all (failed)")
+        assert put.arrival.pe == 0 and barrier.args["error"].startswith("RaceError")
+
+
 # What PE 1 does while PE 0 is in barrier_all, the PEs on a host, and how each one's last call shows.
 FAILURES = {
     "timeout": ("time.sleep(60)", 2, "barrier_all (failed)", "put"),

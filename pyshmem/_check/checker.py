@@ -8,12 +8,12 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from .. import _job
+from .. import _job, _trace
 from .._errors import RaceError
 from . import records, report
 from .arrays import Arrays
 from .buffers import Buffers
-from .log import Log
+from .log import OWN_WORK, Log
 from .records import Access, Condition, Record
 from .regions import Region
 from .replay import find_races
@@ -102,7 +102,7 @@ class Checker:
     def barrier(self, site: str, call: Callable[[], T]) -> T:
         """`call` completes everything and meets all PEs, so no race spans it. Nor can a PE be elsewhere."""
         result = self._alone(lambda: self.quiet(site, None, call))
-        with _job.committed("the exchange for PYSHMEM_CHECK"):
+        with _trace.shown(OWN_WORK), _job.committed("the exchange for PYSHMEM_CHECK"):
             self._look_for_side_doors()
             with self.lock:
                 exchange = self.log.cut()

@@ -10,11 +10,12 @@ from collections.abc import Callable
 
 import numpy
 
-from .. import _core, _job
+from .. import _core, _job, _trace
 from .._arrays import zeros
 from .._contexts import Ctx
 from .records import ISSUE, SEE, Record
 
+OWN_WORK = "PYSHMEM_CHECK"  # In a trace, this sets the checker's calls apart from the program's.
 _JOB_RECORDS = 1 << 17  # Every PE reads all PEs' records.
 _LEAST_RECORDS = 1 << 10
 
@@ -33,7 +34,7 @@ class Log:
     def add(self, record: Record) -> None:
         if self._weight < self._capacity:
             self._records.append(record)
-            self._weight += len(record[-1]) if record[1] == ISSUE else 1
+            self._weight += max(len(record[-1]), 1) if record[1] == ISSUE else 1
         else:
             self._full_at = min(self._full_at, record[0])
 
@@ -89,4 +90,9 @@ def _clock(job: _job.Job) -> Callable[[], int]:
     if not any(job.cast.hosts):
         return time.monotonic_ns
     tickets, context = zeros(1, "int64"), Ctx()
-    return lambda: int(_core.atomic_fetch_inc(tickets, 0, context))
+
+    def draw() -> int:
+        with _trace.shown(OWN_WORK):
+            return int(_core.atomic_fetch_inc(tickets, 0, context))
+
+    return draw

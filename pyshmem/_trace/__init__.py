@@ -79,7 +79,7 @@ def end_group() -> None:
 
 @contextlib.contextmanager
 def shown(name: str) -> Iterator[None]:
-    """For a call that observers cannot see, because it removes them."""
+    """For work that observers cannot see: a call that removes them, or an observer's own."""
     with _recorder.call(name) if _recorder else contextlib.nullcontext():
         yield
 
