@@ -1,26 +1,31 @@
 """The local operands of this PE's _nbi calls, which are the library's until a quiet."""
 
+import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy
 
 from .._operands import Array, on_gpu
 from .regions import Region, RegionMap
 from .snapshots import Snapshot, Snapshots
 
 _CAPACITY = 1 << 16  # for each context
+_MOST_HELD = 64 << 20  # bytes of NumPy's memory that operands keep alive
 
 
 @dataclass(slots=True, eq=False)
 class _Lent:
     site: str
     region: Region
-    array: Array  # keeps the addresses from being used again
+    owner: Callable[[], Array | None]  # None once the memory is gone, and its addresses may be another's
     contents: int | Snapshot | None = None  # of a source: a checksum, or a copy from the GPU
 
     def changed_on_host(self) -> bool:
-        return isinstance(self.contents, int) and self.contents != _checksum(self.region)
+        held = self.owner()  # for as long as it is read
+        return held is not None and isinstance(self.contents, int) and self.contents != _checksum(self.region)
 
 
 @dataclass
@@ -28,6 +33,7 @@ class _Context:
     sources: RegionMap[_Lent] = field(default_factory=RegionMap)
     results: RegionMap[_Lent] = field(default_factory=RegionMap)
     lent: list[_Lent] = field(default_factory=list)
+    held: int = 0
 
 
 class Buffers:
@@ -36,6 +42,7 @@ class Buffers:
     def __init__(self, report: Callable[[str, str, str], None]) -> None:
         self._report = report
         self._contexts: dict[int, _Context] = {}
+        self._held = 0
         self.snapshots: Snapshots | None = None
 
     def __bool__(self) -> bool:
@@ -55,13 +62,18 @@ class Buffers:
         state = self._contexts.get(context) or self._contexts.setdefault(context, _Context())
         if len(state.lent) == _CAPACITY:
             return
-        new = _Lent(site, region, array)
-        lent = (state.results if is_result else state.sources).setdefault(region, new)
+        new = _Lent(site, region, lambda: array)
+        operands = state.results if is_result else state.sources
+        lent = operands.setdefault(region, new)
+        if lent.owner() is None:
+            operands.remove(region)
+            lent = operands.setdefault(region, new)
         if lent is not new:
             if lent.changed_on_host():
                 self._changed(lent, site)
             return
         state.lent.append(new)
+        self._hold(state, new, array)
         if not is_result and not on_gpu(array):
             new.contents = _checksum(region)
         elif not is_result and self.snapshots:
@@ -74,7 +86,9 @@ class Buffers:
         """
         copied: list[tuple[_Lent, Snapshot]] = []
         for number in list(self._contexts) if context is None else self._contexts.keys() & {context}:
-            for lent in self._contexts.pop(number).lent:
+            state = self._contexts.pop(number)
+            self._held -= state.held
+            for lent in state.lent:
                 if lent.changed_on_host():
                     self._changed(lent, site)
                 elif blocking and isinstance(lent.contents, Snapshot) and lent.contents.take_again():
@@ -89,14 +103,30 @@ class Buffers:
 
     def forget(self) -> None:
         self._contexts.clear()
+        self._held = 0
+
+    def _hold(self, state: _Context, lent: _Lent, array: Array) -> None:
+        """Only weakly past a limit, or a loop's temporaries would pile up until a quiet."""
+        owner = array.base if isinstance(array.base, numpy.ndarray) else array
+        if not (isinstance(owner, numpy.ndarray) and owner.flags.owndata):
+            return
+        if self._held + owner.nbytes > _MOST_HELD:
+            lent.owner = weakref.ref(owner)
+        else:
+            self._held += owner.nbytes
+            state.held += owner.nbytes
 
     def _changed(self, lent: _Lent, site: str) -> None:
         lent.contents = None
         self._report("a source was changed before quiet, between these two calls", lent.site, site)
 
 
-def _overlapping(lent: RegionMap[_Lent], region: Region) -> Iterator[_Lent]:
-    return (value for other, value in lent.near(region) if other.overlaps(region))
+def _overlapping(operands: RegionMap[_Lent], region: Region) -> Iterator[_Lent]:
+    for other, lent in list(operands.near(region)):
+        if lent.owner() is None:
+            operands.remove(other)
+        elif other.overlaps(region):
+            yield lent
 
 
 def _checksum(region: Region) -> int:

@@ -1,10 +1,13 @@
 """One PE's operands of _nbi calls, touched before quiet."""
 
+import weakref
+
 import numpy
 import pytest
 
 import pyshmem as shmem
 from pyshmem import ops
+from pyshmem._check import buffers
 from tests.checking.helpers import finds, twins
 
 
@@ -104,6 +107,33 @@ def test_what_is_allowed(a, xp, me, right):
     values[0] = both[0] = 5
     shmem.barrier_all()
     shmem.put_nbi(a[1:], a[:-1], me)
+
+
+def test_a_source_is_changed_and_dropped(a, right):
+    source = numpy.zeros(8, "int64")
+    shmem.put_nbi(a, source, right)  # A
+    source[0] = 1
+    del source
+    with finds("a source was changed before quiet"):
+        shmem.quiet()  # B
+
+
+def test_few_temporaries_are_kept_and_none_is_taken_for_what_has_its_address(a, right, monkeypatch):
+    monkeypatch.setattr(buffers, "_MOST_HELD", 4 * 64)  # two steps' worth
+    sources = []
+    for step in range(20):
+        source = numpy.full(8, step)
+        shmem.put_nbi(a[:4], source[:4], right)
+        shmem.get_nbi(numpy.empty(8, "int64")[:4], a[4:], right)
+        sources.append(weakref.ref(source))
+        del source
+    if shmem.transport(right) == "direct" and isinstance(a, numpy.ndarray):
+        assert sum(source() is not None for source in sources) == 2
+    source = numpy.zeros(8, "int64")
+    shmem.put_nbi(a[:4], source[:4], right)  # A
+    source[0] = 1
+    with finds("a source was changed before quiet"):
+        shmem.quiet()  # B
 
 
 def test_bad_arguments_keep_their_errors(a):
