@@ -179,6 +179,7 @@ def _finalize_at_exit() -> None:
     _close(job)
 
 
+@_observers.observed
 def global_exit(status: int = 0) -> NoReturn:
     """Ends every PE of the job now, with this exit status."""
     if job := _job.running():

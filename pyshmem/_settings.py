@@ -54,7 +54,10 @@ def checking() -> bool:
 
 
 def trace_file() -> str:
-    return os.environ.get("PYSHMEM_TRACE", "")
+    name = os.environ.get("PYSHMEM_TRACE", "")
+    if name == "1":
+        raise ValueError("PYSHMEM_TRACE is '1'; it must name a file, such as job.json")
+    return "" if name.strip() in ("", "0") else name
 
 
 def on_one_host(settings: Settings) -> Settings:
