@@ -172,13 +172,24 @@ nb::object transfer_call(const Passed& passed) {
 }
 
 template <Mode How>
-nb::object put_signal_call(const Passed& passed) {
-  constexpr const char* name = How == Mode::Nbi ? "put_signal_nbi" : "put_signal";
+[[gnu::noinline]] nb::object any_put_signal(const char* name, const Passed& passed) {
   const auto [target, source, pe, signal, value, sigop, size, ctx] =
       arguments(name, passed, {6, 8}, {"target", "source", "pe", "signal", "value", "sigop", "size", "ctx"});
   const SignalArguments signal_arguments{signal, value, sigop};
   put(name, How, target, source, pe, size, ctx, &signal_arguments);
   return nb::none();
+}
+
+template <Mode How>
+nb::object put_signal_call(const Passed& passed) {
+  constexpr const char* name = How == Mode::Nbi ? "put_signal_nbi" : "put_signal";
+  PyObject* const* given = passed.values;
+  if (How != Mode::Check && passed.positional == 6 && !passed.keywords &&
+      (given[5] == signal_set || given[5] == signal_add) &&
+      try_short_put_signal(name, given[0], given[1], given[2], given[3], given[4],
+                           given[5] == signal_set ? Signal::Set : Signal::Add))
+    return nb::none();
+  return any_put_signal<How>(name, passed);
 }
 
 }  // namespace

@@ -46,6 +46,29 @@ template <Direction Way>
   return true;
 }
 
+// The same put, and then a signal.
+[[gnu::always_inline]] inline bool try_short_put_signal(const char* name, PyObject* to, PyObject* from,
+                                                        PyObject* rank, PyObject* signal_object,
+                                                        PyObject* value_object, Signal op) {
+  Runtime* runtime = plain_runtime();
+  PyArrayObject* signal = as_vector(signal_object);
+  if (!runtime || !signal || PyArray_DIM(signal, 0) != 1 || PyArray_TYPE(signal) != NPY_UINT64 ||
+      !PyArray_ISBEHAVED(signal) || !PyLong_CheckExact(value_object))
+    return false;
+
+  int overflow;  // gives -1
+  const i64 value = PyLong_AsLongAndOverflow(value_object, &overflow);
+  char* const word = PyArray_BYTES(signal);
+  if (value < 0 || !runtime->job.heap->within_array(word, word + sizeof(u64)) ||
+      !try_short_transfer<Direction::Put>(name, to, from, rank))
+    return false;
+
+  const int pe = PyLong_AsLong(rank);
+  runtime->job.context.path.signal_directly(reinterpret_cast<u64*>(word), op, value, pe);
+  ++runtime->traffic[pe].atomics;
+  return true;
+}
+
 // Where loads and stores reach every PE, nothing is pending.
 inline bool try_short_quiet() {
   Runtime* runtime = plain_runtime();

@@ -56,6 +56,10 @@ class HostPath : public Progress {
   // Seen only after this thread's earlier puts to `pe`.
   void signal(Call& call, u64* signal, Signal op, u64 value, int pe, u32 flags) {
     if (!direct(pe)) return post_signal(call, queue(call, pe), heap_, signal, op, value, flags);
+    signal_directly(signal, op, value, pe);
+  }
+
+  void signal_directly(u64* signal, Signal op, u64 value, int pe) {
     if (op == Signal::Set) return store(heap_.on(pe, signal), value);
     std::atomic_ref(*heap_.on(pe, signal)).fetch_add(value);
   }
