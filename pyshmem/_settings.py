@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import dataclass, replace
 
-_TRANSPORTS = ("auto", "direct", "loopback", "fabric", "verbs", "mlx5")
+TRANSPORTS = ("direct", "loopback", "fabric", "verbs", "mlx5")
 _DOORBELLS = ("auto", "gpu", "cpu")
 _DEFAULT_TIMEOUT = 600.0
 _FOREVER_NS = 2**62
@@ -33,7 +33,7 @@ class Settings:
 def read(transport: str | None, timeout: float | None) -> Settings:
     seed = os.environ.get("PYSHMEM_TEST_UNRULY")
     return Settings(
-        transport=_choice("PYSHMEM_TRANSPORT", _TRANSPORTS, transport),
+        transport=_choice("PYSHMEM_TRANSPORT", ("auto", *TRANSPORTS), transport),
         timeout=_timeout(timeout),
         interface=os.environ.get("PYSHMEM_INTERFACE", "").strip(),
         provider=os.environ.get("PYSHMEM_PROVIDER", "").strip(),

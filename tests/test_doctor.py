@@ -15,6 +15,7 @@ import pytest
 from pyshmem._cli import main, mpirun
 from pyshmem._doctor import gpu, probing, rdma, report, software, transports
 from pyshmem._doctor.probing import Answer, Prober
+from pyshmem._settings import TRANSPORTS
 from tests.native.build import gxx
 from tests.support import ROOT, run
 
@@ -59,8 +60,8 @@ def test_this_machine():
     assert found["mpirun"].detail == mpirun.command(1)[0]
     assert "PYSHMEM_INTERFACE=lo" in found["settings"].detail
     assert "tcp" in found["fabric"].detail or "libfabric" in found["fabric"].detail
-    assert "failed" not in {found[name].status for name in transports.NAMES}
-    assert json.loads(result.stdout)["working"] == [n for n in transports.NAMES if found[n].status == "ok"]
+    assert "failed" not in {found[name].status for name in TRANSPORTS}
+    assert json.loads(result.stdout)["working"] == [n for n in TRANSPORTS if found[n].status == "ok"]
 
 
 def test_a_job_can_run_without_mpi(tmp_path):

@@ -59,7 +59,7 @@ def rehearsed(
     operands: Operands, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]
 ) -> tuple[Callable[..., object], tuple[Any, ...], dict[str, Any]]:
     """Runs an operation once into a spare output, which checks, plans and compiles all that it needs."""
-    from ..ops._operands import collective  # That package imports this one's parent.
+    from ..ops._operands import collective  # here, to keep it out of `import pyshmem`
 
     if is_sharded(owner := getattr(function, "__self__", None)):
         function, args = function.__func__, (owner, *args)

@@ -14,6 +14,7 @@ from pyshmem._cli.run import usable_cores
 from pyshmem._doctor import gpu, rdma, report, software, transports
 from pyshmem._doctor.probing import Prober
 from pyshmem._doctor.report import Finding
+from pyshmem._settings import TRANSPORTS
 
 
 def main(argv: Sequence[str]) -> int:
@@ -23,13 +24,13 @@ def main(argv: Sequence[str]) -> int:
         epilog="The exit status is 0 if a job can run at all. No other machine is contacted.",
     )
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
-    parser.add_argument("--transport", choices=transports.NAMES, help="try a job on this one only")
+    parser.add_argument("--transport", choices=TRANSPORTS, help="try a job on this one only")
     parser.add_argument("--timeout", type=float, default=30, metavar="S", help="seconds for each probe (30)")
     options = parser.parse_args(argv)
     if not 0 < options.timeout < math.inf:
         parser.error(f"--timeout must be a positive number of seconds, not {options.timeout:g}")
 
-    sections = examine([options.transport] if options.transport else transports.NAMES, options.timeout)
+    sections = examine([options.transport] if options.transport else TRANSPORTS, options.timeout)
     working = [finding.name for finding in sections["Transports"] if finding.status == "ok"]
     if options.json:
         findings = [{"section": name, **vars(each)} for name, found in sections.items() for each in found]

@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from pyshmem._doctor.probing import Answer
 from pyshmem._doctor.rdma import GET_PYVERBS, Nics, label
 from pyshmem._doctor.report import Finding
-
-NAMES = ("direct", "loopback", "fabric", "verbs", "mlx5")
+from pyshmem._settings import TRANSPORTS
 
 
 def findings(answers: Mapping[str, Answer], nics: Nics) -> list[Finding]:
     found = [_judge(name, answer, nics) for name, answer in answers.items()]
-    usable = ["auto", *(name for name in NAMES if name not in answers or "link" in answers[name].facts)]
+    usable = ["auto", *(name for name in TRANSPORTS if name not in answers or "link" in answers[name].facts)]
     chosen = os.environ.get("PYSHMEM_TRANSPORT", "").strip() or "auto"
     if chosen not in usable:
         detail = f"PYSHMEM_TRANSPORT is {chosen!r}, on which no job can run"

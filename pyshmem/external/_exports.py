@@ -11,6 +11,8 @@ from ._imports import integer
 
 
 class ExportedMemory(NamedTuple):
+    """The result of `export_memory`: a whole allocation, and where the array lies in it."""
+
     fd: int
     """Opaque, and the caller's: close it, unless a successful `vkAllocateMemory` has taken it."""
     allocation_size: int

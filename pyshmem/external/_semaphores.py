@@ -26,7 +26,7 @@ class Semaphore:
     """
 
     def __init__(self, lease: _Lease, kind: Kind) -> None:
-        self.kind = kind
+        self._kind = kind
         self._lease: _Lease | None = lease
 
     def wait(self, value: int | None = None, *, stream: Any = None) -> None:
@@ -57,9 +57,9 @@ class Semaphore:
         lease = self._lease
         if lease is None or (imports := lease.imports()) is None:
             raise ValueError("the semaphore is closed")
-        if self.kind == "binary" and value is not None:
+        if self._kind == "binary" and value is not None:
             raise ValueError(f"a binary semaphore takes no value, but was given {value!r}")
-        if self.kind == "timeline" and value is None:
+        if self._kind == "timeline" and value is None:
             raise ValueError("a timeline semaphore needs a value")
         imports.runtime.check()
         return imports, lease, 0 if value is None else integer("value", value, 0, 2**64 - 1)

@@ -4,10 +4,10 @@ import math
 import numbers
 from typing import Any, Literal, overload
 
-import pyshmem as shmem
 from pyshmem import _gpu
 from pyshmem._capture import capturing
 from pyshmem._observers import observed
+from pyshmem._teams import TEAM_WORLD
 from pyshmem.ops import _attention_cpu, _attention_gpu, _exchange
 from pyshmem.ops._attention_plan import AttentionPlan, check_layouts, plan_attention
 from pyshmem.ops._call import Call
@@ -87,7 +87,7 @@ def attention(
             key_ranges = KeyRanges(key_ranges)
         causal, scale, return_lse = bool(causal), _resolve_scale(scale, q.shape[2]), bool(return_lse)
         apart = _exchange.apart(call.device)
-        may_pool = not apart and call.team is shmem.TEAM_WORLD and _gpu.current().direct
+        may_pool = not apart and call.team is TEAM_WORLD and _gpu.current().direct
         layouts = [x._layout._replace(channels_last=False) for x in (q, k, v)]
         plan = plan_attention(*layouts, q.dtype.itemsize, key_ranges, causal, apart, call.me, may_pool)
         layout = layouts[0]._replace(shape=(*q.shape[:2], v.shape[2]))

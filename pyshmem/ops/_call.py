@@ -4,10 +4,10 @@ import contextlib
 import weakref
 from collections.abc import Iterator
 
-import pyshmem as shmem
-from pyshmem import _core, _job
+from pyshmem import _core, _job, _query
 from pyshmem._capture import capturing, custody, keeping
-from pyshmem._teams import Team
+from pyshmem._errors import Error, MismatchError
+from pyshmem._teams import TEAM_WORLD, Team
 
 SHARDING_TEAMS = "teams other than the world that have sharded arrays"  # a key of the job's cache
 _REMEMBERED_CALLS = 128  # few enough that the caches still have their plans, attention's apart
@@ -21,7 +21,7 @@ class Call:
 
     def __init__(self, name: str, team: Team | None, device: str) -> None:
         self.name, self.device = name, device
-        self.team = shmem.TEAM_WORLD if team is None else team
+        self.team = TEAM_WORLD if team is None else team
         self._member = self.team._member()
         self.me, self.n = self._member.rank, len(self._member.pes)
         self.captured = device == "cuda" and capturing()
@@ -38,12 +38,12 @@ class Call:
         except BaseException as error:
             if self._agreed and self.n > 1:
                 _job.current().runtime.fail(
-                    f"PE {shmem.my_pe()} failed in {self.name}: {type(error).__name__}: {error}"
+                    f"PE {_query.my_pe()} failed in {self.name}: {type(error).__name__}: {error}"
                 )
             elif isinstance(error, Exception) and not (
-                isinstance(error, shmem.Error) or self.captured or self._guessed
+                isinstance(error, Error) or self.captured or self._guessed
             ):
-                with contextlib.suppress(shmem.MismatchError):
+                with contextlib.suppress(MismatchError):
                     self._compare(f"{self.name}() with a bad argument ({type(error).__name__})", on_host=True)
             raise
 

@@ -4,9 +4,9 @@ import math
 
 import numpy
 
-import pyshmem as shmem
-from pyshmem import _core, _job
+from pyshmem import _arrays, _core, _job, _query
 from pyshmem._capture import keep, settled
+from pyshmem._teams import TEAM_WORLD
 from pyshmem.ops._layout import Layout
 from pyshmem.ops._local import Array
 
@@ -17,15 +17,15 @@ def pooled(*arrays: tuple[Array, Layout]) -> list[Array]:
     Each lies in another PE's copy of one symmetric buffer. The next operation's agreement waits until all
     have finished reading.
     """
-    me, cache = shmem.my_pe(), _job.current().cache
+    me, cache = _query.my_pe(), _job.current().cache
     sizes = [math.prod(layout.shape) * part.itemsize for part, layout in arrays]
     if __name__ not in cache or cache[__name__].size < max(sizes):
         cache.pop(__name__, None)  # so that its memory can be used again, unless a graph holds it
-        cache[__name__] = shmem.empty(max(sizes), numpy.uint8, device="cuda")
+        cache[__name__] = _arrays.empty(max(sizes), numpy.uint8, device="cuda")
     buffer, wholes = keep(settled(__name__, cache[__name__])), []
     for holder, ((part, layout), size) in enumerate(zip(arrays, sizes, strict=True)):
         whole = buffer[:size].view(part.dtype).reshape(layout.shape)
-        shmem.put(whole[slice(*layout.parts[me])], part, holder)
-        wholes.append(shmem.ptr(whole, holder))
-    _core.agree_on_stream(shmem.TEAM_WORLD, "the pooling of keys and values")
+        _core.put(whole[slice(*layout.parts[me])], part, holder)
+        wholes.append(_query.ptr(whole, holder))
+    _core.agree_on_stream(TEAM_WORLD, "the pooling of keys and values")
     return wholes

@@ -8,12 +8,11 @@ from typing import Any
 import numpy
 from numpy.lib.array_utils import normalize_axis_index
 
-import pyshmem as shmem
-from pyshmem import _gpu, _job
+from pyshmem import _core, _gpu, _job, _query
 from pyshmem._arrays import resolve_device
 from pyshmem._observers import observed
 from pyshmem._operands import as_array
-from pyshmem._teams import Team, require_team
+from pyshmem._teams import TEAM_WORLD, Team, require_team
 from pyshmem.ops._call import SHARDING_TEAMS, Call
 from pyshmem.ops._exchange import Exchange
 from pyshmem.ops._fetch import fetch_rows
@@ -124,7 +123,7 @@ def shard(array: Any, axis: int = 0, *, team: Team | None = None, device: str | 
 
     ``device`` is ``"cpu"``, ``"cuda"`` or ``"auto"``; by default the part stays where the array is.
     """
-    team = shmem.TEAM_WORLD if team is None else require_team(team)
+    team = TEAM_WORLD if team is None else require_team(team)
     with _job.refusing("shard", team._handle):
         whole, axis, device = _check_split(array, axis, team, device)
     channels_last = _agree(
@@ -144,13 +143,13 @@ def from_local(
 
     Parts that are already on ``device``, and all C-contiguous or all channels last, are not copied.
     """
-    team = shmem.TEAM_WORLD if team is None else require_team(team)
+    team = TEAM_WORLD if team is None else require_team(team)
     with _job.refusing("from_local", team._handle):
         part, axis, device = _check_split(part, axis, team, device)
     pattern = ", ".join("*" if i == axis else str(length) for i, length in enumerate(part.shape))
     channels_last = _agree(team, f"from_local(shape=({pattern}), dtype={part.dtype}, device={device})", part)
     lengths = numpy.empty(team.n_pes(), numpy.int64)
-    shmem.fcollect(lengths, [part.shape[axis]], team=team)
+    _core.fcollect(lengths, [part.shape[axis]], team=team)
     bounds = (0, *accumulate(lengths.tolist()))
     layout = Layout(replaced(part.shape, axis, bounds[-1]), axis, bounds, channels_last)
     return ShardedArray(to_device(part, resolve_device(device), channels_last), layout, team)
@@ -158,7 +157,7 @@ def from_local(
 
 def _agree(team: Team, description: str, array: Array) -> bool:
     """Returns whether the parts are to be channels last. A thin or empty one is in both orders."""
-    if team is not shmem.TEAM_WORLD:
+    if team is not TEAM_WORLD:
         _job.current().cache.setdefault(SHARDING_TEAMS, weakref.WeakSet()).add(team)
     votes = _C_ORDER * is_dense(array) + _CHANNELS_LAST * is_channels_last(array)
     return team._handle.agree(description, votes) == _CHANNELS_LAST
@@ -178,7 +177,7 @@ def _check_split(obj: Any, axis: int, team: Team, device: str | None) -> tuple[A
         raise ValueError(f"device must be 'cpu', 'cuda' or 'auto', not {device!r}")
     array = _checked(obj)
     device = device or device_of(array)
-    if device != "cpu" and team.n_pes() < shmem.n_pes() and not _gpu.decided():
+    if device != "cpu" and team.n_pes() < _query.n_pes() and not _gpu.decided():
         if device == "cuda" or not _gpu.obstacle():
             raise RuntimeError(
                 "a job's first use of the GPU takes all its PEs, not a team: "

@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 
 import numpy
 
-import pyshmem as shmem
+from pyshmem import _arrays, _core
 from pyshmem._arrays import team_memory
-from pyshmem._teams import Team
+from pyshmem._teams import TEAM_WORLD, Team
 from pyshmem.ops._exchange_plan import DEPTH, Geometry, Step
 from pyshmem.ops._local import Array
 
@@ -38,9 +38,9 @@ class Workspace(ABC):
         if n == 1:  # It only copies.
             self.geometry = most
             return
-        if team is shmem.TEAM_WORLD:
+        if team is TEAM_WORLD:
             size = min(max(_WORLD_BYTES, slots * _LEAST_SLOT), slots * most.lanes * most.slot)
-            memory = shmem.empty(size + _flag_bytes(n, most.lanes), numpy.uint8, device=device)
+            memory = _arrays.empty(size + _flag_bytes(n, most.lanes), numpy.uint8, device=device)
         else:
             memory = team_memory(team, device)  # Only the world can allocate.
         lanes = min(max(memory.size // (slots * _LEAST_SLOT), 1), most.lanes)
@@ -50,7 +50,7 @@ class Workspace(ABC):
         self.flags = memory[: 4 * n * lanes * 8].view(numpy.uint64).reshape(4, n, lanes)
         self.inbox, self.outbox = memory[start : start + math.prod(shape)].reshape(shape)
         self.flags.fill(0)
-        shmem.quiet()
+        _core.quiet()
         team.sync()
 
     @abstractmethod
@@ -63,7 +63,7 @@ class Workspace(ABC):
 
     def close(self) -> None:
         """The last signals must land before another team takes this memory."""
-        shmem.quiet()
+        _core.quiet()
 
 
 def _flag_bytes(n: int, lanes: int) -> int:

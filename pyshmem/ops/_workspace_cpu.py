@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy
 
-import pyshmem as shmem
+from pyshmem import _core, _query
 from pyshmem._teams import Team
 from pyshmem.ops._exchange_plan import DEPTH, SLOT, Action, Box, Geometry, Side, Step
 from pyshmem.ops._local import Array
@@ -16,7 +16,7 @@ class HostWorkspace(Workspace):
     def __init__(self, team: Team) -> None:
         super().__init__(team, "cpu", Geometry(lanes=1, slot=512 << 10))  # A slot stays in the cache.
         if len(self.pes) > 1:
-            self._mapped = [shmem.ptr(self.inbox[self.me, 0], pe) for pe in self.pes]
+            self._mapped = [_query.ptr(self.inbox[self.me, 0], pe) for pe in self.pes]
 
     def load(self, lanes: list[list[Step]]) -> tuple[list[Step], list[Step]]:
         steps = lanes[0] if lanes else []
@@ -49,22 +49,22 @@ class HostWorkspace(Workspace):
 
     def _send(self, step: Step, buffers: list[Array]) -> None:
         flags, mapped, sent = self.flags, self._mapped[step.peer], int(self.flags[SENT, step.peer, 0])
-        shmem.signal_wait_until(flags[FREED, step.peer], ">=", max(sent + 1 - DEPTH, 0))
+        _core.signal_wait_until(flags[FREED, step.peer], ">=", max(sent + 1 - DEPTH, 0))
         slot = (self.outbox[step.peer, 0] if mapped is None else mapped)[sent % DEPTH]
         copy_boxes(step.boxes, buffers, slot)
         size = step.size if mapped is None else 0
         target, signal = self.inbox[self.me, 0, sent % DEPTH, :size], flags[ARRIVED, self.me]
         # put_signal_nbi would keep each source alive until a quiet, which may never come.
-        shmem.put_signal(target, slot[:size], self.pes[step.peer], signal, sent + 1, shmem.SIGNAL_SET)
+        _core.put_signal(target, slot[:size], self.pes[step.peer], signal, sent + 1, _core.SignalOp.SET)
         flags[SENT, step.peer] = sent + 1
 
     def _receive(self, step: Step, buffers: list[Array]) -> None:
         flags, received = self.flags, int(self.flags[RECEIVED, step.peer, 0])
-        shmem.signal_wait_until(flags[ARRIVED, step.peer], ">", received)
+        _core.signal_wait_until(flags[ARRIVED, step.peer], ">", received)
         slot = self.inbox[step.peer, 0, received % DEPTH]
         copy_boxes(step.boxes, buffers, slot)
-        shmem.put_signal_nbi(
-            slot[:0], slot[:0], self.pes[step.peer], flags[FREED, self.me], received + 1, shmem.SIGNAL_SET
+        _core.put_signal_nbi(
+            slot[:0], slot[:0], self.pes[step.peer], flags[FREED, self.me], received + 1, _core.SignalOp.SET
         )
         flags[RECEIVED, step.peer] = received + 1
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import cupy
 import numpy
 
-import pyshmem as shmem
 from pyshmem import _gpu, _kernels
 from pyshmem._capture import keep
 from pyshmem._teams import Team
@@ -70,7 +69,7 @@ class DeviceWorkspace(Workspace):
             addresses = [array.data.ptr for array in (*keep(program).tables, *arrays)]
             words = (*self._constants, *addresses, *[0] * (2 * MOST_FETCHES - len(arrays)))
             job = numpy.array((words,), _Arguments)[()]
-            self._kernel((program.lanes,), (_THREADS,), (shmem.device_ctx(), job))
+            self._kernel((program.lanes,), (_THREADS,), (_gpu.device_ctx(), job))
 
     def _join(self, caller: Any, in_use: object, then: Callable[[], None] | None) -> None:
         if then:

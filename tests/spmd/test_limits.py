@@ -56,7 +56,7 @@ def test_contexts(me, left, right):
 
 
 def test_queue_pairs(monkeypatch, me):
-    monkeypatch.setattr("pyshmem.qp._MAX_OPEN", 20)
+    monkeypatch.setattr("pyshmem.qp._queue_pair._MAX_OPEN", 20)
     with contextlib.ExitStack() as stack, pytest.raises(MemoryError, match="at most 20 queue pairs"):
         for _ in range(21):
             stack.enter_context(QueuePair(me, depth=8))

@@ -1,0 +1,41 @@
+"""Work-queue entries, as the engine reads them."""
+
+from dataclasses import dataclass
+
+from .. import _core
+
+
+@dataclass(frozen=True)
+class Wqe:
+    """A decoded work-queue entry. Fields that its operation lacks are None, and numbers are unsigned."""
+
+    op: str
+    """nop, write, write_imm, read, fetch_add, compare_swap, masked_fetch_add or masked_compare_swap."""
+    index: int
+    """Of its first 64-byte block, modulo 65536."""
+    blocks: int
+    qpn: int
+    signaled: bool
+    fence: bool
+    length: int
+    raddr: int | None
+    rkey: int | None
+    laddr: int | None
+    lkey: int | None
+    inline: bytes | None
+    immediate: int | None
+    operand: int | None
+    """An atomic's addend or new value."""
+    compare: int | None
+    mask: int | None
+    """Of a masked swap, the bits to replace; of a masked add, the bits whose carries are dropped."""
+    compare_mask: int | None
+    dc_key: int | None
+    dctn: int | None
+
+
+def decode_wqe(data: bytes | bytearray | memoryview, transport: str = "RC") -> Wqe:
+    """Runs the engine's parser on one WQE of an "RC" or "DCI" queue pair. Raises ValueError if malformed."""
+    if transport not in ("RC", "DCI"):
+        raise ValueError(f"transport is {transport!r}; it must be 'RC' or 'DCI'")
+    return Wqe(**_core.decode_wqe(memoryview(data).tobytes(), transport == "DCI"))
