@@ -5,11 +5,16 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
+PYTHONPATH = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])  # for a script elsewhere
+WHOLE = bool(os.environ.get("PYSHMEM_TEST_WHOLE"))  # asks for more than `make test` has time for
+
+whole = pytest.mark.skipif(not WHOLE, reason="needs PYSHMEM_TEST_WHOLE=1")
 
 
 def missing(reason):
@@ -24,6 +29,18 @@ def has_gpu():
     from pyshmem import _gpu
 
     return _gpu.obstacle() is None
+
+
+def require_gpu():
+    if not has_gpu():
+        pytest.skip("no GPU")
+
+
+def eventually(condition, limit=30):
+    deadline = time.monotonic() + limit
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
 
 
 def run(command, limit=120, **env):

@@ -1,6 +1,5 @@
 """PYSHMEM_CHECK=1: runs tests/checking in real jobs, and tests what happens at the ends of a job."""
 
-import os
 import re
 import textwrap
 
@@ -11,27 +10,15 @@ from pyshmem._check import records, replay, rules
 from tests.checking.kernels import SOURCE
 from tests.native.build import attempt
 from tests.nvrtc import compile_source
-from tests.support import ROOT, has_gpu, run, run_job
+from tests.suites import PYTEST, check_files, run_suite
+from tests.support import ROOT, has_gpu, run, run_job, whole
 
 HOST = ["buffers", "races"]
-whole = pytest.mark.skipif(not os.environ.get("PYSHMEM_TEST_WHOLE"), reason="needs PYSHMEM_TEST_WHOLE")
 
 
 def run_checks(names, transport, device, least, **env):
-    lean = ["--confcutdir=tests/checking", "-p", "no:cacheprovider"]
-    pytest_command = [
-        "-m",
-        "pytest",
-        "-q",
-        "--color=no",
-        *lean,
-        *(f"tests/checking/check_{n}.py" for n in names),
-    ]
-    env |= {"PYSHMEM_CHECK": 1, "PYSHMEM_TEST_DEVICES": device, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
-    job = run_job(3, "--transport", transport, *pytest_command, limit=400, **env)
-    assert job.returncode == 0, job.stderr + job.stdout
-    passed = re.findall(r"(\d+) passed", job.stdout)
-    assert len(passed) == 3 and min(map(int, passed)) >= least, job.stdout
+    files = check_files("checking", names)
+    run_suite(3, transport, device, files=files, least=least, limit=400, PYSHMEM_CHECK=1, **env)
 
 
 @pytest.mark.parametrize(
@@ -84,10 +71,9 @@ def test_the_examples_raise_no_alarm(job, transport):
 @pytest.mark.parametrize("transport", ["direct", "loopback"])
 @pytest.mark.parametrize("what", ["spmd", "compat", "vulkan"])
 def test_the_suites_raise_no_alarm(what, transport):
-    suite = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
     arguments = {
-        "spmd": [*suite, "tests/spmd"],
-        "compat": [*suite, "--confcutdir=tests/compat", *sorted(ROOT.glob("tests/compat/check_*.py"))],
+        "spmd": [*PYTEST, "tests/spmd"],
+        "compat": [*PYTEST, "--confcutdir=tests/compat", *sorted(ROOT.glob("tests/compat/check_*.py"))],
         "vulkan": ["examples/vulkan/frames.py"],
     }[what]
     result = run_job(3, "--transport", transport, *arguments, limit=480, PYSHMEM_CHECK=1, PYTHONPATH=ROOT)

@@ -4,12 +4,12 @@ import textwrap
 
 import pytest
 
-from tests import test_lifecycle
+from tests import snippets
+from tests.snippets import lines
 from tests.support import run
 from tests.test_disagreement import outcomes
-from tests.test_lifecycle import lines
 
-job, gpu = test_lifecycle.job, test_lifecycle.gpu
+job, gpu, device = snippets.job, snippets.gpu, snippets.device
 
 REPLAY = """
 def replay(*record):
@@ -19,13 +19,6 @@ def replay(*record):
     commands.end()
     commands.submit().wait()
 """
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    if request.param == "cuda":
-        request.getfixturevalue("gpu")
-    return request.param
 
 
 @pytest.fixture

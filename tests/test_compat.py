@@ -6,20 +6,15 @@ import sys
 import pytest
 
 from pyshmem.compat import Rc
+from tests.suites import run_suite
 from tests.support import ROOT, run, run_job
 
-SUITE = sorted(ROOT.glob("tests/compat/check_*.py"))
+SUITE = ["--confcutdir=tests/compat", *sorted(ROOT.glob("tests/compat/check_*.py"))]
 
 
 @pytest.mark.parametrize(("n", "transport"), [(1, "direct"), (2, "loopback"), (3, "direct"), (3, "loopback")])
 def test_suite(n, transport):
-    # Loading Hypothesis, which the suite does not use, would take longer than running it.
-    lean = ["--confcutdir=tests/compat", "-p", "no:hypothesispytest", "-p", "no:cacheprovider"]
-    pytest_command = ["-m", "pytest", "-q", "--color=no", *lean, *SUITE]
-    job = run_job(n, "--transport", transport, *pytest_command, limit=240, PYSHMEM_TIMEOUT=60)
-    assert job.returncode == 0, job.stderr + job.stdout
-    passed = re.findall(r"(\d+) passed", job.stdout)
-    assert len(passed) == n and min(map(int, passed)) > 200, job.stdout
+    run_suite(n, transport, "cpu", files=SUITE, least=201, limit=240, PYSHMEM_TIMEOUT=60)
 
 
 def test_rc_takes_only_its_own_options():

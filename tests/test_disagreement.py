@@ -7,13 +7,11 @@ import ast
 import re
 import textwrap
 
-import pytest
-
-from tests import test_lifecycle
+from tests import snippets
+from tests.snippets import both_transports, lines
 from tests.support import ROOT
-from tests.test_lifecycle import both_transports, lines
 
-job, gpu = test_lifecycle.job, test_lifecycle.gpu
+job, gpu, device = snippets.job, snippets.gpu, snippets.device
 
 # What a call can name: `odd` is true on the last PE, `t` and `s` are symmetric, and `team` runs backwards.
 PROGRAM = """
@@ -78,13 +76,6 @@ def outcomes(job, n, calls, device, transport, prelude=""):
     assert len(said) == n * len(calls)
     assert not [calls[index] for index, *_, intact in said if not intact]
     return {call: [row[2:4] for row in said if row[0] == index] for index, call in enumerate(calls)}
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    if request.param == "cuda":
-        request.getfixturevalue("gpu")
-    return request.param
 
 
 @both_transports

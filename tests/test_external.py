@@ -1,13 +1,13 @@
 """pyshmem.external: runs tests/external and the example in real jobs, against real Vulkan drivers."""
 
 import os
-import re
 import time
 from pathlib import Path
 
 import pytest
 
 from tests.native.build import attempt
+from tests.suites import check_files, run_suite
 from tests.support import ROOT, has_gpu, missing, run_job
 
 on_gpu = pytest.mark.skipif("not has_gpu()", reason="no GPU")
@@ -25,26 +25,20 @@ def require_lavapipe():
         missing("lavapipe is not installed (mesa-vulkan-drivers has it)")
 
 
-def run_checks(names, transport, *flags, least):
-    # Loading Hypothesis, which they do not use, would take longer than running them.
-    lean = ["--confcutdir=tests/external", "-p", "no:hypothesispytest", "-p", "no:cacheprovider"]
-    files = [f"tests/external/check_{name}.py" for name in names]
-    job = run_job(2, "--transport", transport, *flags, "-m", "pytest", "-q", "--color=no", *lean, *files)
-    assert job.returncode == 0, job.stderr + job.stdout
-    passed = re.findall(r"(\d+) passed", job.stdout)
-    assert len(passed) == 2 and min(map(int, passed)) >= least, job.stdout
+def run_checks(names, transport, device, *flags, least):
+    run_suite(2, transport, device, *flags, files=check_files("external", names), least=least, limit=120)
 
 
 def test_cpu():
     require_lavapipe()
-    run_checks(["host"], "loopback", least=11)
+    run_checks(["host"], "loopback", "cpu", least=11)
 
 
 @on_gpu
 @sharing
 @pytest.mark.parametrize("transport", ["direct", "loopback"])
 def test_gpu(transport, flags):
-    run_checks(["memory", "semaphores"], transport, *flags, least=21)
+    run_checks(["memory", "semaphores"], transport, "cuda", *flags, least=21)
 
 
 @pytest.mark.parametrize("transport", ["direct", pytest.param("loopback", marks=on_gpu)])

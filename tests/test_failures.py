@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests import test_lifecycle
-from tests.beds.suites import WHOLE
+from tests import snippets
 from tests.failures.jobs import PROMISED_SECONDS, ROUTES, fail, settings
-from tests.test_lifecycle import lines
+from tests.snippets import lines
+from tests.support import WHOLE
 
-job, gpu = test_lifecycle.job, test_lifecycle.gpu
+job, gpu = snippets.job, snippets.gpu
 
 DIED = (
     "(died|was killed by SIGKILL)"  # The launcher may reap a process before its neighbour sees how it ended.

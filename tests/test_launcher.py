@@ -7,12 +7,12 @@ import signal
 import subprocess
 import sys
 import sysconfig
-import time
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parent.parent
+from tests.support import ROOT, eventually
+
 LIMIT = 60
 
 # Each PE writes what it was given to a file, then does what ACTION says.
@@ -129,13 +129,6 @@ def alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
-
-
-def eventually(condition):
-    deadline = time.monotonic() + LIMIT / 2
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return condition()
 
 
 def test_one_quiet_unbound_job_with_more_pes_than_cores(machine):

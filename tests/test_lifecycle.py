@@ -1,54 +1,14 @@
 """How jobs start and end, well or badly. Each case is a short program in a job of its own."""
 
-import os
 import re
-import sys
-import textwrap
 from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, has_gpu, run, run_job
+from tests import snippets
+from tests.snippets import both_transports, lines
 
-PREAMBLE = """
-import os, signal, sys, threading, time
-import numpy, pyshmem as shmem
-
-def say(text):
-    os.write(1, f"{text}\\n".encode())
-
-def outcome(call, *arguments, **keywords):
-    try:
-        call(*arguments, **keywords)
-    except BaseException as error:
-        return f"{type(error).__name__}: {error}"
-    return "no error"
-"""
-both_transports = pytest.mark.parametrize("transport", ["direct", "loopback"])
-
-
-@pytest.fixture
-def job(tmp_path):
-    """Runs a program on `n` PEs, or under plain Python if `n` is None."""
-
-    def start(n, program, *flags, **env):
-        script = tmp_path / "program.py"
-        script.write_text(PREAMBLE + textwrap.dedent(program))
-        env["PYTHONPATH"] = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
-        return run_job(n, *flags, script, limit=90, **env) if n else run([sys.executable, script], 90, **env)
-
-    return start
-
-
-@pytest.fixture
-def gpu():
-    if not has_gpu():
-        pytest.skip("no GPU")
-
-
-def lines(result):
-    assert result.returncode == 0, result.stderr
-    return sorted(result.stdout.splitlines())
+job, gpu = snippets.job, snippets.gpu
 
 
 def test_importing_starts_nothing_and_one_pe_needs_no_mpi(job):

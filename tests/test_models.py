@@ -13,7 +13,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import ROOT, has_gpu, missing, run_job
+from tests import snippets
+from tests.support import ROOT, missing, run_job
+
+device = snippets.device
 
 TRAINED = os.environ.get("PYSHMEM_TEST_MODELS")
 PATH = os.pathsep.join([str(ROOT), *sys.path])
@@ -50,13 +53,6 @@ def trained(request):
     if request.param == "trained" and not TRAINED:
         pytest.skip("PYSHMEM_TEST_MODELS is not set")
     return request.param == "trained"
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    if request.param == "cuda" and not has_gpu():
-        pytest.skip("no GPU")
-    return request.param
 
 
 def trained_folder(name):

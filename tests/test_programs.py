@@ -5,12 +5,11 @@ import sys
 
 import pytest
 
-from tests.beds.suites import WHOLE
 from tests.nvrtc import compile_source
 from tests.programs import kernel
-from tests.support import has_gpu, run, run_job
-from tests.test_standin import nic
-from tests.test_suite import HOSTILE
+from tests.standin.build import nic
+from tests.suites import HOSTILE
+from tests.support import WHOLE, require_gpu, run, run_job
 
 OPERATIONS = 150_000 if WHOLE else 12_000
 TWO_HOSTS = {"PYSHMEM_TEST_HOST_PES": 2}
@@ -70,6 +69,5 @@ def test_the_kernel_compiles():
     ("transport", "env"), [("direct", {}), ("loopback", HOSTILE)], ids=["direct", "loopback"]
 )
 def test_gpu(transport, env):
-    if not has_gpu():
-        pytest.skip("no GPU")
+    require_gpu()
     assert run_program(3, transport, 11, 20_000, "--device", "cuda", **env)[0] == transport

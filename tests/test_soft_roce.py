@@ -14,11 +14,11 @@ import pytest
 
 from pyshmem._cli import mpirun
 from tests.beds import guest
-from tests.beds.suites import ENVIRONMENT, WHOLE, check_passed, pytest_arguments
 from tests.native.build import attempt, compile_objects, gxx
 from tests.native.poster import SYSTEM_PYTHON, against_pyverbs, require_pyverbs
-from tests.support import ROOT, missing, run
-from tests.test_lifecycle import PREAMBLE
+from tests.snippets import PREAMBLE
+from tests.suites import BED_ENVIRONMENT, bed_arguments, check_passed
+from tests.support import ROOT, WHOLE, missing, run
 
 SUITES = ("rma", "atomics", "atomics_nbi", "collectives")
 MORE_SUITES = ("add_at", "contexts", "locks", "ordering", "reductions", "strided", "teams", "waits")
@@ -53,8 +53,8 @@ def long_step(script, limit=120):
 
 def compile_python():
     """The guest is slow to compile and can keep nothing, so the host goes through the same imports first."""
-    arguments = pytest_arguments(SUITES + MORE_SUITES if WHOLE else SUITES)
-    env = ENVIRONMENT | {"PYTHONPYCACHEPREFIX": BYTECODE, "PYTHONDONTWRITEBYTECODE": ""}
+    arguments = bed_arguments(SUITES + MORE_SUITES if WHOLE else SUITES)
+    env = BED_ENVIRONMENT | {"PYTHONPYCACHEPREFIX": BYTECODE, "PYTHONDONTWRITEBYTECODE": ""}
     run([sys.executable, *arguments, "-k", "every_dtype"], **env)
 
 
@@ -87,7 +87,13 @@ def result(request, results):
 
 def job(n, *arguments, **env):
     """A step's script for `python *arguments` on `n` PEs. Finding mpirun here spares the slow guest that."""
-    env = {"PYTHONPATH": ROOT, "OMP_NUM_THREADS": 1, "PYTHONPYCACHEPREFIX": BYTECODE, **ENVIRONMENT, **env}
+    env = {
+        "PYTHONPATH": ROOT,
+        "OMP_NUM_THREADS": 1,
+        "PYTHONPYCACHEPREFIX": BYTECODE,
+        **BED_ENVIRONMENT,
+        **env,
+    }
     launcher = mpirun.command(n)
     if "--bind-to" in launcher:  # Open MPI, which would try every network that it knows
         launcher += ["--allow-run-as-root", "--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
@@ -102,7 +108,7 @@ def program(folder, text):
 
 def two_pes(folder):
     """One job for three tests, because the guest takes longer to start Python than to run them."""
-    arguments = pytest_arguments(SUITES + MORE_SUITES, SLOWEST) if WHOLE else pytest_arguments(SUITES, SLOW)
+    arguments = bed_arguments(SUITES + MORE_SUITES, SLOWEST) if WHOLE else bed_arguments(SUITES, SLOW)
     text = """
         import pytest, resource
 

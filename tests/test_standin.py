@@ -8,21 +8,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests import snippets
 from tests.native.build import gxx
-from tests.standin.build import library
-from tests.support import has_gpu, run
-from tests.test_suite import HOSTILE, run_suite
+from tests.standin.build import library, nic
+from tests.suites import HOSTILE, run_suite, spmd_files
+from tests.support import run
 
-
-def nic(*switches):
-    return {"PYSHMEM_TEST_RDMA_LIBRARY": library(), "PYSHMEM_TEST_RDMA": ",".join(switches)}
+gpu = snippets.gpu
 
 
 def run_on_nic(n, transport, device, names, *switches, **env):
     """Runs files of tests/spmd. Returns the names of what the NICs have counted."""
     # pytest would keep the library's words to itself if it captured the descriptors.
-    files = ["--capture=sys", *(f"tests/spmd/test_{name}.py" for name in names.split())]
-    job = run_suite(n, transport, device, files=files, least=15, **nic("counts", *switches), **env)
+    files = ["--capture=sys", *spmd_files(names.split())]
+    job = run_suite(n, transport, device, files=files, least=16, **nic("counts", *switches), **env)
     return set(re.findall(r"stand-in NIC counted \d+ (.*)", job.stderr))
 
 
@@ -73,12 +72,6 @@ def attempts():
 def test_init_explains_an_unfit_nic(attempts, case):
     result = attempts[case]
     assert result.returncode == 1 and re.search(REFUSALS[case], result.stderr), result.stderr
-
-
-@pytest.fixture
-def gpu():
-    if not has_gpu():
-        pytest.skip("no GPU")
 
 
 def exports_dma_buf():

@@ -7,16 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from tests import test_commands, test_hosts, test_lifecycle
-from tests.beds.hosts import eventually
-from tests.beds.suites import WHOLE
+from tests import snippets, test_commands
+from tests.beds import jobs
+from tests.snippets import lines
 from tests.standin.build import library
-from tests.support import missing, run
-from tests.test_lifecycle import lines
+from tests.support import ROOT, eventually, missing, run, whole
 from tests.timeline import Timeline
 
-job, gpu, listener = test_lifecycle.job, test_lifecycle.gpu, test_commands.listener
-bed, hosts, start = test_hosts.bed, test_hosts.hosts, test_hosts.start
+job, gpu, listener = snippets.job, snippets.gpu, test_commands.listener
+bed, hosts, start = jobs.bed, jobs.hosts, jobs.start
 
 MS = 1_000_000
 AWKWARD = 'a"b\\c\n\t</script>{é\udcff'
@@ -168,7 +167,7 @@ def test_users_text_nesting_and_errors(job, file):
         os.chdir("/")
     """
     file = file.with_name(f"{AWKWARD.replace('/', '')}.json")
-    lines(job(None, program, PYSHMEM_TRACE=os.path.relpath(file, test_lifecycle.ROOT)))
+    lines(job(None, program, PYSHMEM_TRACE=os.path.relpath(file, ROOT)))
     timeline = Timeline(file)
     (put,), (failed,) = timeline.slices(0, "put_nbi"), timeline.slices(0, "put (failed)")
     assert [put.parent.name, put.parent.parent.name] == [AS_TEXT, "CommandBuffer.submit"]
@@ -400,7 +399,7 @@ def test_gpu_calls_show_in_stream_time(job, gpu, file):
     assert untimed["untimed_wqes"] >= 20 * 32 and not added["direct", "untimed"]["untimed_wqes"]
 
 
-@pytest.mark.skipif(not WHOLE, reason="PYSHMEM_TEST_WHOLE is not set")
+@whole
 def test_two_hosts_and_then_a_cut_link(hosts, start, file):
     program = """
         shmem.init()

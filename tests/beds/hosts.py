@@ -10,11 +10,10 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 from pyshmem._cli import mpirun
-from tests.support import ROOT, missing
+from tests.support import ROOT, eventually, missing
 
 ADDRESSES = {"near": "10.78.0.1", "far": "10.78.0.2"}  # mpirun runs on the first
 NAMESPACES = ("--net", "--uts", "--ipc", "--mount")
@@ -38,13 +37,6 @@ shift
 nsenter --target "$holder" {namespaces} env -i PATH=/usr/bin:/bin HOME="$HOME" sh -c "$*"
 exit $(($? > 128 ? 255 : $?))
 """
-
-
-def eventually(condition, limit=30):
-    deadline = time.monotonic() + limit
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return condition()
 
 
 def send(number, pids):

@@ -1,7 +1,6 @@
 """Random programs, against a model that knows no clocks: a graph of events, and sets of elements."""
 
 import itertools
-import os
 import random
 import re
 from dataclasses import dataclass
@@ -10,8 +9,9 @@ import numpy
 
 import pyshmem as shmem
 from pyshmem._check import report
+from tests.support import WHOLE
 
-PROGRAMS = 2000 if os.environ.get("PYSHMEM_TEST_WHOLE") else 60
+PROGRAMS = 2000 if WHOLE else 60
 STEPS, SHAPE = 30, (4, 6)
 CONTEXTS = ["None", "other"]
 TEAMS = {"pair": (0, 2), "shmem.TEAM_WORLD": (0, 1, 2)}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pyshmem._cli import mpirun
 from tests.standin.build import library
-from tests.support import ROOT, run
+from tests.support import PYTHONPATH, eventually, run
 
 PROMISED_SECONDS = 5
 ROUTES = ("direct", "loopback", "fabric", "hosts", "verbs", "mlx5")
@@ -29,17 +29,14 @@ def fail(folder, n, program, *arguments, route, launcher=None):
     """
     ours = [sys.executable, "-m", "pyshmem", "run", "-n", n]
     start = [*_mpirun(n), sys.executable] if launcher is None else [*ours, *launcher]
-    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     script = Path(__file__).with_name(program)
     job = run(
-        [*start, script, folder, *arguments], 90, PYTHONPATH=path, FAILING_JOB=folder, **settings(route)
+        [*start, script, folder, *arguments], 90, PYTHONPATH=PYTHONPATH, FAILING_JOB=folder, **settings(route)
     )
     assert (folder / "ended").exists(), job.stderr
     seconds = time.monotonic() - float((folder / "ended").read_text())
 
-    deadline = time.monotonic() + 1  # A launcher need not wait for those that it has killed.
-    while _processes(folder) and time.monotonic() < deadline:
-        time.sleep(0.02)
+    eventually(lambda: not _processes(folder), 1)  # A launcher need not wait for those that it has killed.
     assert not _processes(folder), job.stderr
     files = {name for record in folder.glob("pe*") for name in record.read_text().split()}
     assert not [name for name in files if os.path.exists(name)], job.stderr

@@ -60,5 +60,10 @@ def library():
     return path
 
 
+def nic(*switches):
+    """The environment that gives a job this NIC."""
+    return {"PYSHMEM_TEST_RDMA_LIBRARY": library(), "PYSHMEM_TEST_RDMA": ",".join(switches)}
+
+
 if __name__ == "__main__":
     print(library())
