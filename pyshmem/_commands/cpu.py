@@ -92,7 +92,7 @@ class _Run(Submission):
     def done(self) -> bool:
         return not self._deferred or self._deferred.done()
 
-    def advance(self, patient: bool) -> bool:
+    def _advance(self, patient: bool) -> bool:
         """Returns whether it got to the end. A range must end on the thread where it began."""
         encoder = Encoder()
         try:
@@ -110,7 +110,7 @@ class _Run(Submission):
             while encoder.groups:
                 encoder.end_group()
 
-    def defer(self, earlier: "_Run", teams: frozenset[int]) -> None:
+    def _defer(self, earlier: "_Run", teams: frozenset[int]) -> None:
         """Leaves the rest to a thread. If the `earlier` run has yet to end, this one shares its fate."""
         before = None if earlier.done() else earlier
         future = self._deferred = Future[None]()
@@ -119,7 +119,7 @@ class _Run(Submission):
             try:
                 if before:
                     before.wait()
-                self.advance(patient=True)
+                self._advance(patient=True)
             except BaseException as error:
                 future.set_exception(error)  # It stays pending, so that finalize raises it if nobody waits.
             else:
@@ -152,8 +152,8 @@ class HostProgram(Program):
         )
         with self._lock:
             behind = not self._last.done() or self._backlog.uses_any(self._teams)
-            if behind or not run.advance(patient=False):
-                run.defer(self._last, self._teams)
+            if behind or not run._advance(patient=False):
+                run._defer(self._last, self._teams)
             self._last = run
         return run
 
