@@ -76,7 +76,8 @@ from ._gpu import device_ctx
 from ._kernels import kernel_options
 from ._life import finalize, global_exit, init
 from ._locks import Lock
-from ._query import addr_accessible, my_pe, n_pes, pe_accessible, ptr, stats, traffic_matrix, transport
+from ._query import addr_accessible, my_pe, n_pes, pe_accessible, ptr, transport
+from ._stats import stats, traffic_matrix
 from ._strided import alltoalls, iget, iput
 from ._teams import TEAM_SHARED, TEAM_WORLD, Team
 from ._waits import (

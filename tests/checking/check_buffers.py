@@ -12,11 +12,6 @@ from tests.checking.helpers import finds, twins
 
 
 @pytest.fixture
-def right(me, n):
-    return (me + 1) % n
-
-
-@pytest.fixture
 def a(device):
     return shmem.zeros(8, "int64", device=device)
 

@@ -9,5 +9,6 @@ from tests.spmd.conftest import (  # noqa: F401
     pytest_collection_modifyitems,
     pytest_configure,
     pytest_runtest_makereport,
+    right,
     xp,
 )
