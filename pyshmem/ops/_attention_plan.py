@@ -180,7 +180,7 @@ def _within(union: Array, part: Interval) -> bool:
 
 def _visible(queries: int, keys: int, ranges: KeyRanges | None, causal: bool) -> Array:
     """Every query's two spans, in global key positions."""
-    given = numpy.array([0, keys, 0, 0]) if ranges is None else ranges._array
+    given = numpy.array([0, keys, 0, 0]) if ranges is None else ranges.array
     if given.ndim == 2 and len(given) != queries:
         raise ValueError(f"key_ranges has shape {given.shape}, but q has {queries} tokens")
     spans = numpy.broadcast_to(given, (queries, 4)).reshape(queries, 2, 2).cumsum(axis=2)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 
 from pyshmem._operands import as_array
-from pyshmem.ops._local import to_device
+from pyshmem.ops._local import Array, to_device
 from pyshmem.ops._sharded import ShardedArray
 
 _FAR = 1 << 61  # beyond any key, and small enough that start + count cannot overflow
@@ -33,6 +33,11 @@ class KeyRanges:
         data = whole.astype(numpy.int64).clip(-_FAR, _FAR).tobytes()
         self._array = numpy.frombuffer(data, numpy.int64).reshape(whole.shape)
         self._identity = (whole.shape, hashlib.blake2b(data, digest_size=16).hexdigest())
+
+    @property
+    def array(self) -> Array:
+        """The ranges, as a read-only NumPy array."""
+        return self._array
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, KeyRanges) and self._identity == other._identity

@@ -53,9 +53,9 @@ def test_key_ranges_are_immutable_values():
     assert len({ranges, KeyRanges(array.astype(np.int16))}) == 1
     array[0, 1] = 3
     assert ranges != KeyRanges(array)
-    assert ranges._array.tolist() == [[0, 2, 5, 1]]
+    assert ranges.array.tolist() == [[0, 2, 5, 1]]
     with pytest.raises(ValueError, match="read-only"):
-        ranges._array[0, 0] = 1
+        ranges.array[0, 0] = 1
 
 
 @pytest.mark.parametrize(
