@@ -1,71 +1,21 @@
 """Linear layers and norms on the GPU: one PE beside PyTorch and a copy, or several PEs beside one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import cupy
-import ml_dtypes
 import numpy as np
 
-import harness
-from harness import WORLD, Case, Options, check
-from kernel_sides import note_gpu
-from ops_shared import random, start
+from ops_shared import start
 from pyshmem import ops
-from pyshmem._operands import as_array
+from pyshmem._bench import harness
+from pyshmem._bench.dense_trials import SIDE, Problem, product
+from pyshmem._bench.harness import WORLD, Case, Options
+from pyshmem._bench.kernel_sides import note_gpu
 
-BFLOAT16 = ml_dtypes.bfloat16
-SIDE = 8192
 NORM_ELEMENTS, NORM_TARGETS = 32768 * 8192, {8192: 0.85, 64: None, 768: None, 32768: None, 1 << 20: None}
-SAMPLES = 16  # rows of a result that are checked against float64
 SPLITS = {"by rows, weight gathered": (0, 0), "by features, x gathered": (1, 0), "by terms": (1, 1)}
-
-
-class Problem:
-    """Whole operands, the same on every PE, and some rows of the right answer."""
-
-    def __init__(self, shapes: list[tuple[int, ...]], reference: Callable[..., Any], amount: float) -> None:
-        self.operands = [random(shape, BFLOAT16, seed) for seed, shape in enumerate(shapes)]
-        x, *others = self.operands
-        self._rows = slice(None, None, max((len(x) - 1) // (SAMPLES - 1), 1))
-        self._expected = reference(*(a.get().astype(np.float64) for a in (x[self._rows], *others)))
-        self._amount = amount
-
-    def ours(
-        self, operation: Callable[..., ops.ShardedArray], rounds: int, idle: bool = False
-    ) -> harness.Trial:
-        out = operation()
-
-        def trial() -> float:
-            out.local[...] = 0
-            rate = self.rate(partial(operation, out=out), rounds, idle)
-            self.check(out.gather())
-            return rate
-
-        return trial
-
-    def theirs(self, operation: Callable[[], Any], rounds: int) -> float:
-        rate = self.rate(operation, rounds)
-        self.check(as_array(operation()))
-        return rate
-
-    def rate(self, operation: Callable[[], object], rounds: int, idle: bool = False) -> float:
-        def batch(rounds: int) -> None:
-            for _ in range(rounds):
-                operation()
-            cupy.cuda.get_current_stream().synchronize()
-
-        batch(1)
-        return self._amount * rounds / harness.slowest(partial(batch, 0 if idle else rounds))
-
-    def check(self, y: Any) -> None:
-        error = abs(y[self._rows].get().astype(np.float64) - self._expected).max() / abs(self._expected).max()
-        check(error < 2**-8, f"an array of shape {y.shape} is off by {error}")
-
-
-def product() -> Problem:
-    return Problem([(SIDE, SIDE), (SIDE, SIDE), (SIDE,)], lambda x, w, b: x @ w.T + b, 2 * SIDE**3 / 1e12)
 
 
 def normalization(width: int, centered: bool) -> Problem:
@@ -84,7 +34,7 @@ def linear(options: Options) -> Iterator[Case]:
     peers: dict[str, harness.Trial] = {}
     x, *others = problem.operands
     if torch := options.peers and harness.cuda_pytorch():
-        tensors = [torch.from_dlpack(a.view(np.int16)).view(torch.bfloat16) for a in problem.operands]
+        tensors = problem.tensors(torch)
         peers["PyTorch"] = partial(problem.theirs, partial(torch.nn.functional.linear, *tensors), rounds)
     ours = problem.ours(partial(ops.linear, ops.from_local(x, team=alone), *others), rounds)
     yield Case(f"linear, {SIDE}^3 bfloat16", "TFLOP/s", ours, peers, 0.95, repeats=11)

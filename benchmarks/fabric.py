@@ -12,13 +12,12 @@ from pathlib import Path
 import numpy as np
 from mpi4py import MPI
 
-import harness
-import host
 import libfabric_peer
 import pyshmem as shmem
-from harness import WORLD, Case, Options
-from host_sides import PEER, WINDOW, MpiRma, Pyshmem, Side, Words
-from report import Unit
+from pyshmem._bench import harness, host_trials
+from pyshmem._bench.harness import PEER, WORLD, Case, Options
+from pyshmem._bench.host_sides import WINDOW, MpiRma, Pyshmem, Side, Words
+from pyshmem._bench.report import Unit
 
 LARGE = 1 << 20
 
@@ -72,7 +71,7 @@ def expect_tcp(side: Side, name: str) -> None:
 
     before = carried()
     WORLD.Barrier()
-    host.put_latency(side, LARGE, 4)
+    host_trials.put_latency(side, LARGE, 4)
     if carried() - before < 4 * LARGE:
         raise RuntimeError(f"the puts of {name} do not cross lo; start this benchmark as `run.py fabric`")
 
@@ -93,12 +92,12 @@ def fabric(options: Options) -> Iterator[Case]:
         yield Case(f"fabric and MPI: {name}", unit, mine, {"mpi4py on TCP": rival})
 
     many, few = options.rounds(2_000), options.rounds(100)
-    yield from cases("8 B put + quiet", "us", host.put_latency, 8, many, speedup=1 / 1.5)
-    yield from cases("1 MiB put + quiet", "GB/s", host.put_bandwidth, LARGE, few, speedup=0.8)
-    yield from cases("8 B get", "us", host.get_latency, 8, many)
-    yield from cases("fetch-add", "us", host.fetch_add, many)
-    yield from cases("message rate, 8 B", "M/s", host.window_rate, 8, few)
-    yield from cases("barrier", "us", host.barrier, many)
+    yield from cases("8 B put + quiet", "us", host_trials.put_latency, 8, many, speedup=1 / 1.5)
+    yield from cases("1 MiB put + quiet", "GB/s", host_trials.put_bandwidth, LARGE, few, speedup=0.8)
+    yield from cases("8 B get", "us", host_trials.get_latency, 8, many)
+    yield from cases("fetch-add", "us", host_trials.fetch_add, many)
+    yield from cases("message rate, 8 B", "M/s", host_trials.window_rate, 8, few)
+    yield from cases("barrier", "us", host_trials.barrier, many)
     mpi.close()
     bare.close()
     shmem.finalize()

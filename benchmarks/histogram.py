@@ -5,9 +5,9 @@ from functools import partial
 
 import numpy as np
 
-import harness
 import pyshmem as shmem
-from harness import WORLD, Case, Options, check
+from pyshmem._bench import harness
+from pyshmem._bench.harness import WORLD, Case, Options, check
 
 KEYS = 1_000_000
 BINS = 1024

@@ -1,111 +1,30 @@
 """Calls from Python on a CPU heap, beside mpi4py and numpy.copyto."""
 
-import math
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import repeat
 
 import numpy as np
 
-import harness
 import pyshmem as shmem
-from harness import WORLD, Case, Options, Trial, check, size_label, stamp
-from host_sides import WINDOW, MpiRma, MpiSendRecv, Pyshmem, Side
-from report import Unit
+from pyshmem._bench import harness
+from pyshmem._bench.harness import Case, Options, Trial, size_label
+from pyshmem._bench.host_sides import WINDOW, MpiRma, MpiSendRecv, Pyshmem
+from pyshmem._bench.host_trials import (
+    barrier,
+    copy_bandwidth,
+    fetch_add,
+    get_latency,
+    ping_pong,
+    put_after_idling,
+    put_bandwidth,
+    put_latency,
+    window_bandwidth,
+    window_rate,
+)
+from pyshmem._bench.report import Unit
 
 LARGE = 4 << 20
 SIZES = (8, 64, 512, 4 << 10, 32 << 10, 256 << 10, LARGE)
-IDLE_SECONDS = 0.02  # long enough for the engine to stop spinning
-ORIGIN = WORLD.rank == 0  # one-sided cases go from PE 0 to PE 1
-
-
-def timed(side: Side, loop: Callable[[], object], *, everyone: bool = False) -> float:
-    side.synchronize()
-    start = time.perf_counter()
-    if everyone or ORIGIN:
-        loop()
-    seconds = time.perf_counter() - start
-    side.synchronize()
-    return seconds if everyone or ORIGIN else math.nan
-
-
-def timed_puts(side: Side, size: int, loop: Callable[[int], object]) -> float:
-    words = size // 8
-    data = side.private[:words] = stamp() + np.arange(words)
-    seconds = timed(side, lambda: loop(words))
-    check(ORIGIN or np.array_equal(side.symmetric[:words], data), f"put of {size} bytes")
-    return seconds
-
-
-def put_latency(side: Side, size: int, rounds: int) -> float:
-    return timed_puts(side, size, lambda words: side.put(words, rounds)) / rounds * 1e6
-
-
-def put_bandwidth(side: Side, size: int, rounds: int) -> float:
-    return size / put_latency(side, size, rounds) / 1e3
-
-
-def window_rate(side: Side, size: int, rounds: int) -> float:
-    return rounds * WINDOW / timed_puts(side, size, lambda words: side.put_windows(words, rounds)) / 1e6
-
-
-def window_bandwidth(side: Side, size: int, rounds: int) -> float:
-    return window_rate(side, size, rounds) * size / 1e3
-
-
-def put_after_idling(side: Side) -> float:
-    value = side.private[0] = stamp()
-    side.synchronize()
-    time.sleep(IDLE_SECONDS)
-    start = time.perf_counter()
-    if ORIGIN:
-        side.put(1, 1)
-    seconds = time.perf_counter() - start
-    if not ORIGIN:
-        time.sleep(IDLE_SECONDS)  # entering the barrier now would wake an engine
-    side.synchronize()
-    check(ORIGIN or side.symmetric[0] == value, "put after idling")
-    return seconds * 1e6
-
-
-def get_latency(side: Side, size: int, rounds: int) -> float:
-    words = size // 8
-    data = side.symmetric[:words] = stamp() + np.arange(words)
-    seconds = timed(side, lambda: side.get(words, rounds))
-    check(not ORIGIN or np.array_equal(side.private[:words], data), f"get of {size} bytes")
-    return seconds / rounds * 1e6
-
-
-def fetch_add(side: Side, rounds: int) -> float:
-    first = side.symmetric[0] = stamp()
-    seconds = timed(side, lambda: check(side.fetch_add(rounds) == first + rounds - 1, "fetched value"))
-    check(ORIGIN or side.symmetric[0] == first + rounds, "counter after fetch-add")
-    return seconds / rounds * 1e6
-
-
-def ping_pong(side: Pyshmem | MpiRma, rounds: int) -> float:
-    values = range(first := stamp(), first + rounds)
-    seconds = timed(side, lambda: side.ping_pong(values), everyone=True)
-    check(side.symmetric[0] == values[-1], "ping-pong payload")
-    return seconds / rounds / 2 * 1e6
-
-
-def barrier(side: Side, rounds: int) -> float:
-    seconds = timed(side, lambda: side.barrier(rounds), everyone=True)
-    harness.check_barrier(lambda: side.barrier(1))
-    return seconds / rounds * 1e6
-
-
-def copy_bandwidth(side: Side, target: np.ndarray, rounds: int) -> float:
-    def loop() -> None:
-        for _ in repeat(None, rounds):
-            np.copyto(target, side.private)
-
-    side.private[0] = stamp()
-    seconds = timed(side, loop)
-    check(not ORIGIN or np.array_equal(target, side.private), "numpy.copyto")
-    return target.nbytes * rounds / seconds / 1e9
 
 
 class Sides:

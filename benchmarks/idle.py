@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Literal
 
-import harness
 import pyshmem as shmem
-from harness import WORLD, Case, Options, check, stamp
+from pyshmem._bench import harness
+from pyshmem._bench.harness import WORLD, Case, Options, check, stamp
 
 Device = Literal["cpu", "cuda"]
 

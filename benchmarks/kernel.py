@@ -5,12 +5,12 @@ from functools import partial
 
 import numpy as np
 
-import harness
-import kernel_trials as trials
 import pyshmem as shmem
-from harness import Case, Options, Trial, size_label
-from kernel_sides import Nvshmem, Pyshmem, Work, note_gpu
-from report import Unit
+from pyshmem._bench import harness
+from pyshmem._bench import kernel_trials as trials
+from pyshmem._bench.harness import Case, Options, Trial, size_label
+from pyshmem._bench.kernel_sides import Nvshmem, Pyshmem, Work, block_puts, note_gpu
+from pyshmem._bench.report import Unit
 
 HUGE = 512 << 20  # ten times a large L2 cache
 LARGE = 64 << 20
@@ -47,10 +47,6 @@ class Sides:
         if self.peer:
             self.peer.close()
         shmem.finalize()
-
-
-def block_puts(size: int, blocks: int = 1, rounds: int = 1) -> Work:
-    return Work("block_puts", rounds, blocks, threads=1024, words=size // 8 // blocks)
 
 
 def word_rates(sides: Sides, blocks: int, rounds: int, goal: float | None = None) -> Iterator[Case]:

@@ -1,15 +1,15 @@
 """Build libfabric_peer.cpp, and load it."""
 
 import ctypes
-import hashlib
 import os
 import shutil
 import subprocess
 from ctypes import c_char_p, c_int64, c_long, c_size_t, c_void_p
 from pathlib import Path
 
+from pyshmem._bench import cache
+
 SOURCE = Path(__file__).resolve().with_suffix(".cpp")
-CACHE = SOURCE.parent.parent / "build" / "benchmarks"
 OPTIONS = ["-std=c++20", "-O2", "-shared", "-fPIC", "-l:libfabric.so.1"]
 BUILD_SECONDS = 120
 
@@ -34,14 +34,7 @@ def can_build() -> bool:
 
 def build() -> Path:
     """The path of the peer's library, which is compiled unless the cache has it."""
-    key = hashlib.sha256(SOURCE.read_bytes() + repr(OPTIONS).encode())
-    library = CACHE / f"libfabric_peer-{key.hexdigest()[:16]}.so"
-    if library.exists():
-        return library
-    CACHE.mkdir(parents=True, exist_ok=True)
-    partial = library.with_suffix(".partial")
-    subprocess.run(["g++", SOURCE, *OPTIONS, "-o", partial], check=True, timeout=BUILD_SECONDS)
-    return partial.replace(library)
+    return cache.library("g++", [SOURCE], OPTIONS)
 
 
 def load(path: Path) -> ctypes.CDLL:

@@ -5,17 +5,14 @@
 
 import importlib.util
 import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
-import harness
 import pyshmem as shmem
-from harness import WORLD, Case, Options, Trial, check
-from ops_cpu_work import Array, Attention, Conv, Work
-from pyshmem import ops
-
-PEERS = {"ONNX Runtime": ("onnx", "onnxruntime"), "PyTorch": ("torch",)}
+from pyshmem._bench import harness
+from pyshmem._bench.harness import WORLD, Case, Options, Trial
+from pyshmem._bench.ops_cpu_trials import PEERS, alone, timed, together
+from pyshmem._bench.ops_cpu_work import Attention, Conv, Work
 
 
 def workloads(options: Options) -> Iterator[tuple[Work, bool]]:
@@ -32,14 +29,6 @@ def workloads(options: Options) -> Iterator[tuple[Work, bool]]:
     for width in (64, 128):
         for causal in (False, True):
             yield Attention(2048 // shrink, 8, width, causal), True
-
-
-def timed(work: Work, call: Callable[[], Array]) -> float:
-    start = time.perf_counter()
-    result = call()
-    elapsed = time.perf_counter() - start
-    check(work.is_right(result.gather() if isinstance(result, ops.ShardedArray) else result), work.name)
-    return 1e3 * elapsed
 
 
 def start() -> None:
@@ -63,20 +52,6 @@ def beside_peers(options: Options) -> Iterator[Case]:
         ours = partial(timed, work, work.ours(shmem.TEAM_WORLD))
         yield Case(f"1 PE: {work.name}", "ms", ours, peers, speedup=1 / 2.5 if targeted else None, repeats=5)
     shmem.finalize()
-
-
-def together(work: Work, call: Callable[[], Array]) -> float:
-    WORLD.Barrier()
-    return float(max(WORLD.allgather(timed(work, call))))
-
-
-def alone(work: Work, call: Callable[[], Array]) -> float:
-    """The other PE sleeps, since spinning would slow a hardware thread that shares its core."""
-    milliseconds = timed(work, call) if WORLD.rank == 0 else 0.0
-    barrier = WORLD.Ibarrier()
-    while not barrier.Test():
-        time.sleep(0.002)
-    return milliseconds
 
 
 def scaling(options: Options) -> Iterator[Case]:

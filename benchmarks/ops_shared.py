@@ -3,62 +3,23 @@
 The GPU has the same arithmetic to do either way, so the ratio is what splitting costs.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import cupy
 import ml_dtypes
 import numpy as np
 
-import harness
 import pyshmem as shmem
-from harness import WORLD, Case, Options, check
 from pyshmem import ops
+from pyshmem._bench import harness
+from pyshmem._bench.harness import WORLD, Case, Options
+from pyshmem._bench.split_trials import compare, random
 
 TARGET = 1 / 1.15
+SHARING = f"{WORLD.size} PEs on one GPU"
 TOKENS, HEADS = 16384, 16
 CONVS = [((1, 64, 2048, 2048), 64), ((1, 256, 512, 512), 256), ((1, 32, 192, 192, 192), 32)]
-
-Operation = partial[ops.ShardedArray]
-
-
-def compare(
-    name: str, operation: Operation, inputs: list[Any], axis: int, alone: shmem.Team, rounds: int
-) -> Iterator[Case]:
-    """Every PE has the whole of `inputs`, and checks its part of the result against that of a lone PE."""
-    split, whole = [ops.shard(a, axis) for a in inputs], [ops.from_local(a, axis, team=alone) for a in inputs]
-    result, reference = operation(*split), operation(*whole)
-    expected = reference.local[(slice(None),) * axis + (slice(*result.bounds[WORLD.rank : WORLD.rank + 2]),)]
-    expected = expected.astype(np.float32)
-    commands = shmem.CommandBuffer(device="cuda")
-    commands.call(operation.func, *split, **operation.keywords, out=result)
-    commands.end()
-
-    def repeat(step: Callable[[], object], rounds: int) -> None:
-        for _ in range(rounds):
-            step()
-        shmem.quiet()
-
-    def ours(step: Callable[[], object]) -> float:
-        result.local[...] = 0
-        shmem.quiet()
-        seconds = harness.slowest(partial(repeat, step, rounds))
-        error = abs(result.local.astype(np.float32) - expected).max() / abs(expected).max()
-        check(error < 2**-7, f"{name} is off by {error}")
-        return seconds / rounds * 1e6
-
-    def one_pe() -> float:
-        step = partial(operation, *whole, out=reference)
-        return harness.slowest(partial(repeat, step, 0 if WORLD.rank else rounds)) / rounds * 1e6
-
-    for how, step in (("", partial(operation, *split, out=result)), (", replayed", commands.submit)):
-        label = f"{WORLD.size} PEs on one GPU: {name}{how}"
-        yield Case(label, "us", partial(ours, step), {"1 PE": one_pe}, TARGET, repeats=5)
-
-
-def random(shape: tuple[int, ...], dtype: Any, seed: int) -> Any:
-    return cupy.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype)
 
 
 def start() -> shmem.Team:
@@ -81,7 +42,13 @@ def attention(options: Options) -> Iterator[Case]:
     for width, mask, keywords in masks:
         inputs = [random((TOKENS, HEADS, width), ml_dtypes.bfloat16, seed) for seed in range(3)]
         yield from compare(
-            f"attention {width}, {mask}", partial(ops.attention, **keywords), inputs, 0, alone, rounds
+            f"{SHARING}: attention {width}, {mask}",
+            partial(ops.attention, **keywords),
+            inputs,
+            0,
+            alone,
+            rounds,
+            TARGET,
         )
 
 
@@ -96,7 +63,13 @@ def conv(options: Options) -> Iterator[Case]:
             )
             operation = partial(ops.conv, weight=weight, pads=[1] * 2 * rank)
             yield from compare(
-                f"conv {filters} x {shape[2]}^{rank}, {order}", operation, [x], 2, alone, rounds
+                f"{SHARING}: conv {filters} x {shape[2]}^{rank}, {order}",
+                operation,
+                [x],
+                2,
+                alone,
+                rounds,
+                TARGET,
             )
 
 

@@ -3,13 +3,14 @@
 import time
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-import harness
 import pyshmem as shmem
-from harness import WORLD, Case, Options, check
+from pyshmem._bench import harness
+from pyshmem._bench.harness import WORLD, Case, Options, check
 from pyshmem.qp import QueuePair, decode_wqe
 
 DEPTH = 1024  # as in queue_pair.cu
@@ -49,11 +50,11 @@ class Poster:
     def __init__(self) -> None:
         import cupy
 
-        from kernel_sides import compile_module
+        from pyshmem._bench.kernel_sides import compile_module
 
         self.cupy = cupy
         self.target, self.source = (shmem.zeros(8 * WARP, "uint64", device="cuda") for _ in range(2))
-        self.module = compile_module("queue_pair.cu", *shmem.kernel_options())
+        self.module = compile_module(Path(__file__).with_suffix(".cu"), *shmem.kernel_options())
         self.blocks = cupy.cuda.Device().attributes["MultiProcessorCount"]
         size = cupy.zeros(1, "uint64")
         self.module.get_function("ring_size")((1,), (1,), (size,))

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import libfabric_peer
-import report
+from pyshmem._bench import report
 from pyshmem._cli import gpus
 
 HERE = Path(__file__).resolve().parent

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-import harness
 import pyshmem as shmem
-from harness import WORLD, Case, Options, check, slowest, stamp
-from report import Unit
+from pyshmem._bench import harness
+from pyshmem._bench.harness import WORLD, Case, Options, check, slowest, stamp
+from pyshmem._bench.report import Unit
 
 
 def mean_memory() -> float:

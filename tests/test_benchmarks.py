@@ -9,11 +9,13 @@ from pathlib import Path
 
 import pytest
 
+from pyshmem._bench.report import Figure, Row
 from tests.nvrtc import compile_source
 from tests.support import missing, run_job
 
 ROOT = Path(__file__).resolve().parent.parent
 BENCHMARKS = ROOT / "benchmarks"
+KERNELS = [ROOT / "pyshmem/_bench" / name for name in ("kernels.cu", "pattern.cu", "sums.cu")]
 
 
 def run(*arguments):
@@ -79,11 +81,9 @@ def test_a_part_that_overruns_is_reported_and_the_next_still_starts():
     ],
 )
 def test_verdicts(unit, peer, target, verdict):
-    report = runpy.run_path(str(BENCHMARKS / "report.py"))
-    row, figure = report["Row"], report["Figure"]
-    assert row("case", unit, figure([1, 2, 90]), "peer", peer and figure([peer]), **target).verdict == verdict
+    assert Row("case", unit, Figure([1, 2, 90]), "peer", peer and Figure([peer]), **target).verdict == verdict
 
 
-@pytest.mark.parametrize("name", ["jacobi.cu", "kernels.cu", "pattern.cu", "sums.cu"])
-def test_the_kernels_compile(name):
-    assert compile_source((BENCHMARKS / name).read_text())
+@pytest.mark.parametrize("path", [BENCHMARKS / "jacobi.cu", *KERNELS], ids=lambda path: path.name)
+def test_the_kernels_compile(path):
+    assert compile_source(path.read_text())

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 CONTROL = "nvidia-cuda-mps-control"
 PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
+SHARE_VARIABLE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 SYSTEM_PIPES = Path("/tmp/nvidia-mps")  # where CUDA looks by default
 START_SECONDS = 20
 QUIT_SECONDS = 5

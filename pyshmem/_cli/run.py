@@ -6,7 +6,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pyshmem._cli import gpus, mpirun, mps, pe
@@ -56,9 +56,16 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     return options, program
 
 
-def launch(n_pes: int, program: Sequence[str], *, use_mps: bool = True, transport: str | None = None) -> int:
+def launch(
+    n_pes: int,
+    program: Sequence[str],
+    *,
+    use_mps: bool = True,
+    transport: str | None = None,
+    env: Mapping[str, str] = os.environ,
+) -> int:
     """Run `python *program` on `n_pes` PEs, and return the job's exit status."""
-    env = dict(os.environ)
+    env = dict(env)
     if transport is not None:
         env["PYSHMEM_TRANSPORT"] = transport
     if not use_mps:

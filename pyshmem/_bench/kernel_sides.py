@@ -9,12 +9,12 @@ from typing import NamedTuple
 import cupy
 import numpy as np
 
-import harness
-import nvshmem_peer
 import pyshmem as shmem
-from harness import WORLD
+from pyshmem._bench import harness, nvshmem_peer
+from pyshmem._bench.cache import BuildError
+from pyshmem._bench.harness import PEER, WORLD
 
-PEER = 1 - WORLD.rank
+HERE = Path(__file__).parent
 
 
 class Work(NamedTuple):
@@ -27,8 +27,12 @@ class Work(NamedTuple):
     words: int = 1
 
 
-def compile_module(name: str, *options: str) -> cupy.RawModule:
-    module = cupy.RawModule(code=Path(__file__).with_name(name).read_text(), options=options)
+def block_puts(size: int, blocks: int = 1, rounds: int = 1) -> Work:
+    return Work("block_puts", rounds, blocks, threads=1024, words=size // 8 // blocks)
+
+
+def compile_module(source: Path, *options: str) -> cupy.RawModule:
+    module = cupy.RawModule(code=source.read_text(), options=options)
     module.compile()
     return module
 
@@ -45,7 +49,7 @@ class Pyshmem:
         self.target = shmem.zeros(words, "uint64", device="cuda")
         self.source = shmem.zeros(words, "uint64", device="cuda")
         self._ctx = shmem.device_ctx()
-        self._module = compile_module("kernels.cu", *shmem.kernel_options())
+        self._module = compile_module(HERE / "kernels.cu", *shmem.kernel_options())
 
     def launch(self, work: Work, first: int) -> None:
         counts = np.int64(work.words), np.int32(work.rounds), np.uint64(first)
@@ -76,15 +80,23 @@ class Nvshmem:
         self.target, self.source = self._zeros(words), self._zeros(words)
 
     @classmethod
-    def if_installed(cls, words: int) -> "Nvshmem | None":
-        library = None
+    def start(cls, words: int) -> "Nvshmem | str":
+        """NVSHMEM, or why it cannot be had. It starts only once in a process."""
+        library: Path | str = ""
         if WORLD.rank == 0:
             try:
                 library = nvshmem_peer.build(f"sm_{cupy.cuda.Device().compute_capability}")
-            except nvshmem_peer.MissingError as error:
-                harness.note(f"NVSHMEM is missing: {error}")
+            except BuildError as error:
+                library = str(error)
         library = WORLD.bcast(library)
-        return None if library is None else cls(library, words)
+        return library if isinstance(library, str) else cls(library, words)
+
+    @classmethod
+    def if_installed(cls, words: int) -> "Nvshmem | None":
+        if isinstance(peer := cls.start(words), str):
+            harness.note(f"NVSHMEM is missing: {peer}")
+            return None
+        return peer
 
     def close(self) -> None:
         self._library.peer_free(self.source.data.ptr)

@@ -5,8 +5,10 @@ Every PE runs every trial, and PE 0's figures are the ones reported.
 """
 
 import argparse
-import importlib
+import contextlib
+import importlib.util
 import itertools
+import math
 import sys
 import time
 import traceback
@@ -17,10 +19,14 @@ from typing import Any
 
 from mpi4py import MPI
 
-import report
-from report import Figure, Row, Unit
+from pyshmem._bench import report
+from pyshmem._bench.report import Figure, Row, Unit
 
 WORLD = MPI.COMM_WORLD
+# One-sided cases go from the first PE to the last, which are the likeliest to be on different hosts.
+ORIGIN, TARGET = WORLD.rank == 0, WORLD.rank == WORLD.size - 1
+PEER = WORLD.size - 1 - WORLD.rank
+LATE_SECONDS = 0.002
 
 # One timed batch. It checks its own results, and returns a figure in the case's unit.
 Trial = Callable[[], float]
@@ -67,11 +73,22 @@ def check(correct: object, what: str) -> None:
 
 def check_barrier(barrier: Callable[[], object]) -> None:
     """A barrier leaves no data to check, so check that one more holds back the PEs that come first."""
-    time.sleep(0.001 * WORLD.rank)
-    entered = time.monotonic()
+    WORLD.Barrier()
+    start = time.monotonic()  # Hosts' clocks differ, but on each this precedes the last PE's sleep.
+    WORLD.Barrier()
+    if TARGET:
+        time.sleep(LATE_SECONDS)
     barrier()
-    left = time.monotonic()
-    check(left >= max(WORLD.allgather(entered)), "left a barrier before another PE entered")
+    check(time.monotonic() - start >= LATE_SECONDS, "left a barrier before another PE entered")
+
+
+def alone(trial: Trial) -> float:
+    """PE 0's figure. The others sleep, since spinning would slow a hardware thread that shares its core."""
+    figure = trial() if ORIGIN else math.nan
+    barrier = WORLD.Ibarrier()
+    while not barrier.Test():
+        time.sleep(0.002)
+    return figure
 
 
 def slowest(work: Callable[[], object]) -> float:
@@ -87,15 +104,31 @@ def note(text: str) -> None:
         print(f"# {text}", flush=True)
 
 
+def import_obstacle(*modules: str) -> str | None:
+    """Imports a peer's modules, or says why it cannot."""
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            return f"it is not installed (pip install {' '.join(modules)})"
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            return f"importing {module} raised {type(error).__name__}: {error}"
+    return None
+
+
+def cuda_pytorch_obstacle() -> str | None:
+    if obstacle := import_obstacle("torch"):
+        return obstacle
+    torch = sys.modules["torch"]
+    return None if torch.cuda.is_available() else f"its build, {torch.__version__}, cannot use this GPU"
+
+
 def cuda_pytorch() -> Any:
     """PyTorch as a peer on the GPU, or None."""
-    try:
-        torch = importlib.import_module("torch")
-    except ImportError:
-        torch = None
-    if torch is None or not torch.cuda.is_available():
-        note("there is no peer without PyTorch for CUDA")
+    if obstacle := cuda_pytorch_obstacle():
+        note(f"PyTorch is left out: {obstacle}")
         return None
+    torch = sys.modules["torch"]
     note(f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}")
     return torch
 
@@ -163,12 +196,18 @@ def main(
 
 
 def _rows(groups: Sequence[Group], options: Options) -> Iterator[Row]:
-    for group in groups:
-        try:
+    with aborting():
+        for group in groups:
             for case in group(options):
                 yield measure(case, options)
-        except Exception:
-            # Another PE may be waiting inside a peer library, which would never notice.
-            traceback.print_exc()
-            sys.stderr.flush()
-            WORLD.Abort(1)
+
+
+@contextlib.contextmanager
+def aborting() -> Iterator[None]:
+    """Ends the job on an error. Another PE may be waiting inside a peer library, which would never notice."""
+    try:
+        yield
+    except Exception:
+        traceback.print_exc()
+        sys.stderr.flush()
+        WORLD.Abort(1)

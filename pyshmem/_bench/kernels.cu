@@ -16,11 +16,14 @@ using Word = unsigned long long;
 // turn, this far apart, and end on target[0].
 constexpr long kSpread = 4128;
 
+// The first PE and the last are each other's.
+__device__ inline int peer_of(const Ctx& ctx) { return ctx.n_pes() - 1 - ctx.my_pe(); }
+
 extern "C" {
 
 // Leaves `first + rounds - 1` in the peer's target[0].
 __global__ void put_quiet(Ctx ctx, Word* target, Word*, long words, int rounds, Word first) {
-  const int peer = 1 - ctx.my_pe();
+  const int peer = peer_of(ctx);
   for (Word* word = target + (words - 1) * kSpread; word >= target; word -= kSpread) {
     for (int i = 0; i < rounds; ++i) {
       ctx.p(word, first + i, peer);
@@ -31,7 +34,7 @@ __global__ void put_quiet(Ctx ctx, Word* target, Word*, long words, int rounds, 
 
 // Adds `rounds` to the peer's target[0], and leaves the last value fetched in source[0].
 __global__ void fetch_add(Ctx ctx, Word* target, Word* source, long words, int rounds, Word first) {
-  const int peer = 1 - ctx.my_pe();
+  const int peer = peer_of(ctx);
   Word fetched = 0;
   // The top bit is never set. Depending on it makes each add wait for the one before.
   for (Word* word = target + (words - 1) * kSpread; word >= target; word -= kSpread) {
@@ -42,10 +45,10 @@ __global__ void fetch_add(Ctx ctx, Word* target, Word* source, long words, int r
 
 // Leaves `first + rounds - 1` in target[0] on both PEs.
 __global__ void ping_pong(Ctx ctx, Word* target, Word*, long words, int rounds, Word first) {
-  const int peer = 1 - ctx.my_pe();
+  const int peer = peer_of(ctx);
   for (Word* word = target + (words - 1) * kSpread; word >= target; word -= kSpread) {
     for (int i = 0; i < rounds; ++i) {
-      if (peer == 1) ctx.signal(word, first + i, Signal::Set, peer);
+      if (peer != 0) ctx.signal(word, first + i, Signal::Set, peer);
       if (!ctx.wait_until(word, Cmp::Ge, first + i)) return;
       if (peer == 0) ctx.signal(word, first + i, Signal::Set, peer);
     }
@@ -55,7 +58,7 @@ __global__ void ping_pong(Ctx ctx, Word* target, Word*, long words, int rounds, 
 // Leaves in source[0] what the peer put before the last barrier: `first + rounds - 1`.
 __global__ void barriers(Ctx ctx, Word* target, Word* source, long words, int rounds, Word first) {
   for (int i = 0; i < rounds; ++i) {
-    if (i == rounds - 1) ctx.p(target, first + i, 1 - ctx.my_pe());
+    if (i == rounds - 1) ctx.p(target, first + i, peer_of(ctx));
     ctx.barrier_all();
   }
   source[0] = *static_cast<volatile Word*>(target);
@@ -64,7 +67,7 @@ __global__ void barriers(Ctx ctx, Word* target, Word* source, long words, int ro
 // Each block puts its own `words`, and completes them before the next round.
 __global__ void __launch_bounds__(1024)
     block_puts(Ctx ctx, Word* target, Word* source, long words, int rounds, Word first) {
-  const int peer = 1 - ctx.my_pe();
+  const int peer = peer_of(ctx);
   const long offset = blockIdx.x * words;
   for (int i = 0; i < rounds; ++i) {
     ctx.put_nbi<Block>(target + offset, source + offset, words, peer);
@@ -74,7 +77,7 @@ __global__ void __launch_bounds__(1024)
 
 // Each thread puts its own `words` in every round, to a new place each time.
 __global__ void thread_puts(Ctx ctx, Word* target, Word* source, long words, int rounds, Word first) {
-  const int peer = 1 - ctx.my_pe();
+  const int peer = peer_of(ctx);
   for (long i = 0; i < rounds; ++i) {
     const long offset = ((i * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x) * words;
     ctx.put_nbi(target + offset, source + offset, words, peer);
@@ -84,7 +87,7 @@ __global__ void thread_puts(Ctx ctx, Word* target, Word* source, long words, int
 
 // Put number k writes `first + k` to the peer's target[source[k]].
 __global__ void word_puts(Ctx ctx, Word* target, Word* source, long words, int rounds, Word first) {
-  const int peer = 1 - ctx.my_pe();
+  const int peer = peer_of(ctx);
   for (long i = 0; i < rounds; ++i) {
     const long k = (i * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x;
     ctx.p(target + source[k], first + k, peer);

@@ -20,6 +20,7 @@ enum class Cmp { Ge = NVSHMEM_CMP_GE };
 // The part of pyshmem::Ctx that the kernels use. It inlines to the bare NVSHMEM calls.
 struct Ctx {
   __device__ int my_pe() const { return nvshmem_my_pe(); }
+  __device__ int n_pes() const { return nvshmem_n_pes(); }
   __device__ void barrier_all() const { nvshmem_barrier_all(); }
   __device__ void p(Word* target, Word value, int pe) const { nvshmem_ulonglong_p(target, value, pe); }
 

@@ -1,21 +1,18 @@
 """Build nvshmem_peer.cu against NVIDIA's NVSHMEM wheel, and load it.
 
-`python benchmarks/nvshmem_peer.py sm_90` builds it ahead of time, with no GPU.
+`python -m pyshmem._bench.nvshmem_peer sm_90` builds it ahead of time, with no GPU.
 """
 
 import ctypes
-import hashlib
 import importlib.util
-import shutil
-import subprocess
 import sys
 from ctypes import c_char_p, c_int, c_long, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
+from pyshmem._bench import cache
+
 HERE = Path(__file__).resolve().parent
-CACHE = HERE.parent / "build" / "benchmarks"
 HOST_LIBRARY = "libnvshmem_host.so.3"
-BUILD_SECONDS = 600
 
 SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "peer_id_size": (c_size_t, []),
@@ -31,14 +28,10 @@ SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
 }
 
 
-class MissingError(Exception):
-    """NVSHMEM, or the compiler that it needs, is not installed."""
-
-
 def installation() -> Path:
     spec = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.nvshmem")
     if spec is None or not spec.submodule_search_locations:
-        raise MissingError("pip install nvidia-nvshmem-cu13 (or -cu12) provides it")
+        raise cache.BuildError("it is not installed (pip install nvidia-nvshmem-cu13, or -cu12)")
     return Path(next(iter(spec.submodule_search_locations)))
 
 
@@ -47,18 +40,8 @@ def build(architecture: str) -> Path:
     nvshmem = installation()
     options = [f"-arch={architecture}", "-O3", "-std=c++17", "-rdc=true", "-shared", "-Xcompiler=-fPIC"]
     inputs = [HERE / "nvshmem_peer.cu", HERE / "kernels.cu", nvshmem / "lib" / "libnvshmem_device.a"]
-    key = hashlib.sha256(b"".join(path.read_bytes() for path in inputs) + repr(options).encode())
-    library = CACHE / f"nvshmem_peer-{key.hexdigest()[:16]}.so"
-    if library.exists():
-        return library
-    if shutil.which("nvcc") is None:
-        raise MissingError("its kernels need nvcc, which is not on PATH")
-
-    CACHE.mkdir(parents=True, exist_ok=True)
-    partial = library.with_suffix(".partial")
     paths = [f"-I{nvshmem}/include", f"-L{nvshmem}/lib", "-lnvshmem_device", f"-l:{HOST_LIBRARY}"]
-    subprocess.run(["nvcc", *options, inputs[0], *paths, "-o", partial], check=True, timeout=BUILD_SECONDS)
-    return partial.replace(library)
+    return cache.library("nvcc", inputs, [*options, *paths])
 
 
 def load(path: Path) -> ctypes.CDLL:

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 Unit = Literal["us", "ms", "MiB", "% core", "GB/s", "M/s", "TFLOP/s"]
 RATES = ("GB/s", "M/s", "TFLOP/s")  # where more is better
@@ -30,9 +30,15 @@ class Figure:
         low, _, high = statistics.quantiles(self.samples, method="inclusive")
         return (high - low) / 2 / self.median
 
+    @property
+    def rounded(self) -> str:
+        return f"{self.median:.0f}" if self.median >= 100 else f"{self.median:.3g}"
+
     def __str__(self) -> str:
-        value = f"{self.median:.0f}" if self.median >= 100 else f"{self.median:.3g}"
-        return f"{value} ±{self.spread:3.0%}"
+        return f"{self.rounded} ±{self.spread:3.0%}"
+
+    def record(self) -> dict[str, Any]:
+        return {"median": self.median, "spread": self.spread, "samples": self.samples}
 
 
 @dataclass(frozen=True)
@@ -74,25 +80,20 @@ class Row:
         line = _COLUMNS.format(self.name, self.unit, *figures, self.peer_name, ratio, target, self.verdict)
         return line.rstrip()
 
+    def record(self) -> dict[str, Any]:
+        figures = {"ours": self.ours.record(), "peer": self.peer and self.peer.record()}
+        return vars(self) | figures | {"ratio": self.ratio, "verdict": self.verdict}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Row":
+        ours, peer = (record[side] and Figure(record[side]["samples"]) for side in ("ours", "peer"))
+        targets = record["speedup"], record["goal"]
+        return cls(record["name"], record["unit"], ours, record["peer_name"], peer, *targets)
+
 
 def save(rows: Iterable[Row], path: Path) -> None:
-    def figure(value: Figure | None) -> dict[str, object] | None:
-        if value is None:
-            return None
-        return {"median": value.median, "spread": value.spread, "samples": value.samples}
-
-    records = [
-        vars(row)
-        | {"ours": figure(row.ours), "peer": figure(row.peer), "ratio": row.ratio, "verdict": row.verdict}
-        for row in rows
-    ]
-    path.write_text(json.dumps(records, indent=1) + "\n")
+    path.write_text(json.dumps([row.record() for row in rows], indent=1) + "\n")
 
 
 def load(path: Path) -> list[Row]:
-    rows = []
-    for record in json.loads(path.read_text()):
-        del record["ratio"], record["verdict"]
-        figures = {side: Figure(record[side]["samples"]) for side in ("ours", "peer") if record[side]}
-        rows.append(Row(**record | figures))
-    return rows
+    return [Row.from_record(record) for record in json.loads(path.read_text())]

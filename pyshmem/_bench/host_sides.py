@@ -12,10 +12,9 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 import pyshmem as shmem
-from harness import WORLD
+from pyshmem._bench.harness import ORIGIN, PEER, TARGET, WORLD
 
 Words = NDArray[np.int64]
-PEER = 1 - WORLD.rank
 WINDOW = 64  # puts in flight, in the bandwidth and message-rate cases
 POLLS = 10**8
 
@@ -65,15 +64,27 @@ class Pyshmem:
             old = fetch_add(counter, 1, PEER)
         return int(old)
 
+    def add(self, rounds: int) -> None:
+        add, quiet, counter = shmem.atomic_add, shmem.quiet, self.symmetric[:1]
+        for _ in repeat(None, rounds):
+            add(counter, 1, PEER)
+            quiet()
+
+    def swap(self, value: int, rounds: int) -> int:
+        swap, word = shmem.atomic_swap, self.symmetric[:1]
+        for _ in repeat(None, rounds):
+            old = swap(word, value, PEER)
+        return int(old)
+
     def ping_pong(self, values: range) -> None:
         put_signal, wait, signal = shmem.put_signal, shmem.signal_wait_until, self._signal
         target, source, assign, equal = self.symmetric[:1], self.private[:1], shmem.SIGNAL_SET, shmem.CMP_EQ
         source[0] = values[-1]
         for value in values:
-            if PEER == 1:
+            if ORIGIN:
                 put_signal(target, source, PEER, signal, value, assign)
             wait(signal, equal, value)
-            if PEER == 0:
+            if TARGET:
                 put_signal(target, source, PEER, signal, value, assign)
 
     def barrier(self, rounds: int) -> None:
@@ -130,13 +141,27 @@ class MpiRma:
             flush(PEER)
         return int(self.private[0])
 
+    def add(self, rounds: int) -> None:
+        accumulate, flush, one = self._window.Accumulate, self._window.Flush, _message(np.ones(1, np.int64))
+        for _ in repeat(None, rounds):
+            accumulate(one, PEER)
+            flush(PEER)
+
+    def swap(self, value: int, rounds: int) -> int:
+        fetch_and_op, flush, replace = self._window.Fetch_and_op, self._window.Flush, MPI.REPLACE
+        new, old = _message(np.full(1, value, np.int64)), _message(self.private[:1])
+        for _ in repeat(None, rounds):
+            fetch_and_op(new, old, PEER, 0, replace)
+            flush(PEER)
+        return int(self.private[0])
+
     def ping_pong(self, values: range) -> None:
         put, flush, sync = self._window.Put, self._window.Flush, self._window.Sync
         source, outbox, inbox = _message(self.private[:1]), self.private.data, self.symmetric.data
         polls = range(POLLS)
         for value in values:
             outbox[0] = value
-            if PEER == 1:
+            if ORIGIN:
                 put(source, PEER)
                 flush(PEER)
             for _ in polls:
@@ -145,7 +170,7 @@ class MpiRma:
                 sync()
             else:
                 raise TimeoutError(f"PE {PEER} did not answer")
-            if PEER == 0:
+            if TARGET:
                 put(source, PEER)
                 flush(PEER)
 
@@ -161,10 +186,10 @@ class MpiSendRecv(MpiRma):
         source, target = _message(self.private[:1]), _message(self.symmetric[:1])
         self.private[0] = values[-1]
         for _ in values:
-            if PEER == 1:
+            if ORIGIN:
                 send(source, PEER)
             receive(target, PEER)
-            if PEER == 0:
+            if TARGET:
                 send(source, PEER)
 
 

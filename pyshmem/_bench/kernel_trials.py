@@ -9,13 +9,12 @@ import cupyx
 import numpy as np
 from numpy.typing import NDArray
 
-from harness import WORLD, check, stamp
-from kernel_sides import Nvshmem, Pyshmem, Work, compile_module
+from pyshmem._bench.harness import ORIGIN, TARGET, WORLD, check, stamp
+from pyshmem._bench.kernel_sides import HERE, Nvshmem, Pyshmem, Work, compile_module
 
 Side = Pyshmem | Nvshmem
 IDLE_SECONDS = 0.02  # long enough for the engine to stop spinning
 WORDS = 32  # that a latency is averaged over
-ORIGIN = WORLD.rank == 0  # one-sided cases go from PE 0 to PE 1
 
 
 def synchronize() -> None:
@@ -23,14 +22,14 @@ def synchronize() -> None:
     WORLD.Barrier()
 
 
-def timed(side: Side, work: Work, first: int, *, everyone: bool = False, idled: bool = False) -> float:
-    """The seconds that a kernel takes on the GPU's clock.
+def timed(side: Side, work: Work, first: int, *, joining: bool = False, idled: bool = False) -> float:
+    """The seconds that a kernel takes on the GPU's clock, on PE 0 and any PE that is `joining` it.
 
     The same kernel runs just before it. That hides the cost of the launch, and brings the PEs into step.
     """
     start, end = cupy.cuda.Event(), cupy.cuda.Event()
     synchronize()
-    if everyone or ORIGIN:
+    if joining or ORIGIN:
         if idled:
             time.sleep(IDLE_SECONDS)
         else:
@@ -39,13 +38,13 @@ def timed(side: Side, work: Work, first: int, *, everyone: bool = False, idled: 
         side.launch(work, first)
         end.record()
     synchronize()
-    return float(cupy.cuda.get_elapsed_time(start, end)) / 1e3 if everyone or ORIGIN else math.nan
+    return float(cupy.cuda.get_elapsed_time(start, end)) / 1e3 if joining or ORIGIN else math.nan
 
 
 def put_quiet(side: Side, rounds: int, idled: bool = False) -> float:
     words = 1 if idled else WORDS
     seconds = timed(side, Work("put_quiet", rounds, words=words), first := stamp(), idled=idled)
-    check(ORIGIN or _front(side.target) == first + rounds - 1, "p + quiet")
+    check(not TARGET or _front(side.target) == first + rounds - 1, "p + quiet")
     return seconds / rounds / words * 1e6
 
 
@@ -53,18 +52,19 @@ def fetch_add(side: Side, rounds: int) -> float:
     _write_pattern(side.target, 1, first := stamp())
     seconds = timed(side, Work("fetch_add", rounds, words=WORDS), first)
     total = first + 2 * rounds
-    check(_front(side.source) == total - 1 if ORIGIN else _front(side.target) == total, "fetch-add")
+    check(not ORIGIN or _front(side.source) == total - 1, "fetched value")
+    check(not TARGET or _front(side.target) == total, "counter after fetch-add")
     return seconds / rounds / WORDS * 1e6
 
 
 def ping_pong(side: Side, rounds: int) -> float:
-    seconds = timed(side, Work("ping_pong", rounds, words=WORDS), first := stamp(), everyone=True)
-    check(_front(side.target) == first + rounds - 1, "ping-pong")
+    seconds = timed(side, Work("ping_pong", rounds, words=WORDS), first := stamp(), joining=TARGET)
+    check(not (ORIGIN or TARGET) or _front(side.target) == first + rounds - 1, "ping-pong")
     return seconds / WORDS / rounds / 2 * 1e6
 
 
 def barrier(side: Side, rounds: int) -> float:
-    seconds = timed(side, Work("barriers", rounds), first := stamp(), everyone=True)
+    seconds = timed(side, Work("barriers", rounds), first := stamp(), joining=True)
     check(_front(side.source) == first + rounds - 1, "a put before a barrier")
     return seconds / rounds * 1e6
 
@@ -85,7 +85,7 @@ def thread_rate(side: Side, work: Work) -> float:
 def word_rate(side: Side, work: Work, slots: NDArray[np.uint64]) -> float:
     side.source[: slots.size].set(slots)
     seconds = timed(side, work, first := stamp())
-    check(ORIGIN or _holds("check_slots", (side.target, side.source), slots.size, first), "8-byte puts")
+    check(not TARGET or _holds("check_slots", (side.target, side.source), slots.size, first), "8-byte puts")
     return slots.size / seconds / 1e6
 
 
@@ -111,7 +111,9 @@ def host_put(side: Side, size: int, rounds: int) -> float:
         side.host_puts(size // 8, rounds)
     seconds = time.perf_counter() - start
     synchronize()
-    check(ORIGIN or _holds("check_pattern", (side.target,), size // 8, first), f"host put of {size} bytes")
+    check(
+        not TARGET or _holds("check_pattern", (side.target,), size // 8, first), f"host put of {size} bytes"
+    )
     return seconds / rounds * 1e6
 
 
@@ -150,7 +152,7 @@ class PinnedCopies:
 def _timed_bulk(side: Side, work: Work, words: int) -> float:
     _write_pattern(side.source, words, first := stamp())
     seconds = timed(side, work, first)
-    check(ORIGIN or _holds("check_pattern", (side.target,), words, first), str(work))
+    check(not TARGET or _holds("check_pattern", (side.target,), words, first), str(work))
     return seconds
 
 
@@ -174,4 +176,4 @@ def _over_words(kernel: str, words: int, *arguments: object) -> None:
 
 @functools.cache
 def _patterns() -> cupy.RawModule:
-    return compile_module("pattern.cu")
+    return compile_module(HERE / "pattern.cu")

@@ -1,0 +1,4 @@
+"""What `pyshmem bench` measures, and how. A checkout's benchmarks/ holds its targets with the same trials.
+
+Importing `harness`, or anything that does, starts MPI. `plan`, `report`, `results` and `plots` do not.
+"""

@@ -1,0 +1,112 @@
+"""The results of `pyshmem bench`, as text and as JSON."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pyshmem._bench.report import RATES, Figure, Row, Unit
+
+FORMAT = 1
+QUICK = "Quick mode checks the results, but its figures mean nothing."
+LEGEND = "Figures are medians, spread is half the interquartile range, and a ratio above 1 is pyshmem's win."
+
+
+@dataclass(frozen=True)
+class Table:
+    suite: str
+    device: str
+    title: str
+    unit: Unit
+    transport: str | None  # None where nothing passes between PEs
+    software_engine: bool
+    notes: list[str]
+    missing_peers: dict[str, str]  # with the reason for each
+    sizes: list[int]  # the bytes of each row, where rows are sizes
+    rows: list[Row]
+
+    @property
+    def heading(self) -> str:
+        route = f", on {self.transport}" if self.transport else ""
+        return f"{self.title}{route}{' (software engine)' * self.software_engine}"
+
+    @property
+    def scale(self) -> str:
+        return f"{self.unit}, {'higher' if self.unit in RATES else 'lower'} is better"
+
+    @property
+    def peers(self) -> list[str]:
+        return list(dict.fromkeys(row.peer_name for row in self.rows if row.peer))
+
+    @property
+    def remarks(self) -> list[str]:
+        return [*self.notes, *(f"No {peer}: {why}." for peer, why in self.missing_peers.items())]
+
+    def __str__(self) -> str:
+        several = len(self.peers) > 1
+        lines = [["# Size" if self.sizes else "# Case", "pyshmem", "spread"]]
+        if self.peers:
+            lines[0] += ["best peer" if several else self.peers[0], "spread", "ratio"]
+        for row in self.rows:
+            lines.append([row.name, *_cells(row.ours)])
+            if row.peer:
+                lines[-1] += [*_cells(row.peer), f"{row.ratio:.2f}", *[row.peer_name] * several]
+        width = max(len(line[0]) for line in lines)
+        body = [
+            name.ljust(max(width, 10)) + "".join(f" {cell:>12}" for cell in cells) for name, *cells in lines
+        ]
+        head = [f"# {self.heading} [{self.scale}]", *(f"# {remark}" for remark in self.remarks)]
+        return "\n".join(["", *head, *body])
+
+
+def _cells(figure: Figure) -> list[str]:
+    return [figure.rounded, f"±{figure.spread:.0%}" if len(figure.samples) > 1 else "-"]
+
+
+def as_comments(facts: Mapping[str, object]) -> str:
+    def text(value: object) -> str:
+        return ", ".join(value) if isinstance(value, list) else str(value)
+
+    return "\n".join(f"# {name}: {text(value)}" for name, value in facts.items() if value not in (None, []))
+
+
+@dataclass
+class Results:
+    date: str
+    quick: bool
+    hardware: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    not_measured: dict[str, str] = field(default_factory=dict)  # devices, with the reason for each
+    tables: list[Table] = field(default_factory=list)
+
+    @property
+    def facts(self) -> dict[str, object]:
+        versions = [f"{name} {version}" for name, version in self.versions.items()]
+        skipped = {f"not measured on {device}": why for device, why in self.not_measured.items()}
+        return {"date": self.date, **self.hardware, "versions": versions, **skipped}
+
+    @property
+    def heading(self) -> str:
+        return f"{as_comments(self.facts)}\n# {QUICK if self.quick else LEGEND}"
+
+    def __str__(self) -> str:
+        return "\n".join([self.heading, *map(str, self.tables)])
+
+    def save(self, path: Path) -> None:
+        tables = [vars(table) | {"rows": [row.record() for row in table.rows]} for table in self.tables]
+        path.write_text(json.dumps({"format": FORMAT, **vars(self), "tables": tables}, indent=1) + "\n")
+
+    @classmethod
+    def load(cls, path: Path) -> "Results":
+        """Raises ValueError for a file that `save` did not write."""
+        try:
+            record = json.loads(path.read_bytes())
+            if (found := record.pop("format")) != FORMAT:
+                raise ValueError(f"its format is {found!r}, and this version reads {FORMAT}")
+            tables = [Table(**t | {"rows": [*map(Row.from_record, t["rows"])]}) for t in record.pop("tables")]
+            results = cls(**record, tables=tables)
+            str(results)  # visits every value
+        except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} holds no results of pyshmem bench: {error!r}") from error
+        return results
