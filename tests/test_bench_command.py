@@ -86,7 +86,8 @@ def test_full_trials_keep_their_samples_and_a_later_job_adds_to_them(tmp_path, m
     if has_gpu():
         pytest.skip("this pretends that there is a GPU which cannot be used")
     monkeypatch.setattr(gpus, "visible", lambda: ["0", "1"])
-    assert bench.main(["atomics", "--no-peers", "--json", str(path := tmp_path / "run.json")]) == 0
+    path = tmp_path / "run.json"
+    assert bench.main(["atomics", "--no-peers", "--json", str(path)]) == 0
     results, output = json.loads(path.read_text()), capfd.readouterr().out
     assert f"# not measured on cuda: {results['not_measured']['cuda']}" in output
     (table,) = results["tables"]

@@ -10,6 +10,7 @@ from typing import Any
 import matplotlib
 from matplotlib import figure, ticker
 from matplotlib.axes import Axes
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from pyshmem._bench.report import Figure
 from pyshmem._bench.results import QUICK, Results, Table
@@ -42,17 +43,17 @@ def _picture(results: Results, tables: Sequence[Table]) -> figure.Figure:
     columns = min(3, len(tables))
     rows = math.ceil(len(tables) / columns)
     width = max(7.0, columns * (5.0 if any(table.sizes for table in tables) else 6.5))
-    picture = figure.Figure((width, 3.7 * rows + 0.6), layout="constrained")
+    picture = figure.Figure((width, 3.7 * rows + 0.6), layout=ConstrainedLayoutEngine(h_pad=0.12, w_pad=0.15))
     for index, table in enumerate(tables):
         axes = picture.add_subplot(rows, columns, index + 1)
-        axes.set_title(textwrap.fill(table.heading, 48), loc="left", fontsize=10, fontweight="bold")
+        axes.set_title(f"{table.title}\n{table.route}".strip(), loc="left", fontsize=10, fontweight="bold")
         (_curves if table.sizes else _bars)(axes, table)
 
     hardware = results.hardware
     chips = ", ".join(hardware.get("gpu" if tables[0].device == "cuda" else "cpu", []))
     hosts = len(hardware.get("hosts", []))
     caption = [f"{chips}; {hardware.get('pes')} PEs on {hosts} host{'s' * (hosts != 1)}."]
-    caption.append(QUICK if results.quick else "Medians, with half the interquartile range to each side.")
+    caption.append(QUICK if results.quick else "Medians and quartiles.")
     caption += dict.fromkeys(remark for table in tables for remark in table.remarks)
     picture.supxlabel(textwrap.fill(" ".join(caption), int(15 * width)), fontsize=8, color="0.35")
     return picture
@@ -68,7 +69,7 @@ def _sides(table: Table) -> Iterator[tuple[str, str, list[Figure]]]:
 def _curves(axes: Axes, table: Table) -> None:
     for (name, colour, figures), marker in zip(_sides(table), "os", strict=False):
         axes.plot(table.sizes, [f.median for f in figures], marker=marker, ms=4, color=colour, label=name)
-        low, high = ([f.median * max(0.1, 1 + sign * f.spread) for f in figures] for sign in (-1, 1))
+        low, high = zip(*(f.quartiles for f in figures), strict=True)
         axes.fill_between(table.sizes, low, high, color=colour, alpha=0.2, linewidth=0)
     axes.set(xscale="log", yscale="log", xlabel="size", ylabel=_scale(table))
     axes.set_xticks(table.sizes, [row.name for row in table.rows])
@@ -84,11 +85,12 @@ def _bars(axes: Axes, table: Table) -> None:
     sides = list(_sides(table))
     for index, (name, colour, figures) in enumerate(sides):
         places = [row + 0.36 * (index - (len(sides) - 1) / 2) for row in range(len(figures))]
-        medians, errors = [f.median for f in figures], [f.median * f.spread for f in figures]
+        medians = [f.median for f in figures]
+        errors = [[abs(f.quartiles[end] - f.median) for f in figures] for end in (0, 1)]
         bars = axes.barh(places, medians, 0.34, xerr=errors, color=colour, ecolor="0.3", label=name)
         axes.bar_label(bars, [f.rounded for f in figures], padding=3)
     count = len(table.rows)
-    axes.set_yticks(range(count), [textwrap.fill(row.name, 20) for row in table.rows])
+    axes.set_yticks(range(count), [textwrap.fill(row.name, 28) for row in table.rows])
     spare = max(0, 3 - count) / 2  # so that a lone bar is no thicker than others
     axes.set(xlabel=_scale(table), ylim=(count - 0.5 + spare, -0.9 - spare))
     axes.margins(x=0.12)

@@ -23,12 +23,17 @@ class Figure:
         return statistics.median(self.samples)
 
     @property
+    def quartiles(self) -> tuple[float, float]:
+        if len(self.samples) < 2:
+            return self.median, self.median
+        low, _, high = statistics.quantiles(self.samples, method="inclusive")
+        return low, high
+
+    @property
     def spread(self) -> float:
         """Half the interquartile range, as a fraction of the median."""
-        if len(self.samples) < 2 or self.median == 0:
-            return 0.0
-        low, _, high = statistics.quantiles(self.samples, method="inclusive")
-        return (high - low) / 2 / self.median
+        low, high = self.quartiles
+        return (high - low) / 2 / self.median if self.median else 0.0
 
     @property
     def rounded(self) -> str:

@@ -27,9 +27,12 @@ class Table:
     rows: list[Row]
 
     @property
+    def route(self) -> str:
+        return f"on {self.transport}{' (software engine)' * self.software_engine}" if self.transport else ""
+
+    @property
     def heading(self) -> str:
-        route = f", on {self.transport}" if self.transport else ""
-        return f"{self.title}{route}{' (software engine)' * self.software_engine}"
+        return f"{self.title}, {self.route}" if self.route else self.title
 
     @property
     def scale(self) -> str:
