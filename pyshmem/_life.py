@@ -4,10 +4,12 @@ import atexit
 import contextlib
 import dataclasses
 import functools
+import gc
 import os
 import sys
 import time
 import traceback
+import weakref
 from typing import Any, NoReturn
 
 from . import (
@@ -31,6 +33,8 @@ from ._heap import GRANULE, TEAMS_BYTES, SymmetricHeap
 from ._mesh import Mesh
 from ._relay import Relay
 
+_ended: weakref.ref[_job.Job] | None = None  # the latest job
+
 
 def init(comm: Any = None, *, transport: str | None = None, timeout: float | None = None) -> None:
     """Starts this PE, together with all others. Does nothing if it is running with these settings.
@@ -48,6 +52,9 @@ def init(comm: Any = None, *, transport: str | None = None, timeout: float | Non
             )
         return
 
+    if _ended and _ended():
+        # A traceback's cycle can hold the last job, and with it the engine's CUDA context of 520 MiB.
+        gc.collect()
     world = _bootstrap.join(comm, _endings.starting)
     if world.n > _core.MAX_PES:
         raise ValueError(f"a job may have at most {_core.MAX_PES} PEs, not {world.n}")
@@ -139,6 +146,8 @@ def _leave(job: _job.Job) -> Exception | None:
 
 
 def _close(job: _job.Job) -> None:
+    global _ended
+    _ended = weakref.ref(job)
     _observers.clear()
     _trace.stop(job.runtime)
     _endings.stopping()

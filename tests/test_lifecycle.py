@@ -65,6 +65,29 @@ def test_after_finalize_and_a_second_init(job):
     assert lines(job(2, program)) == [plain, plain, "of 1", "of 1"]
 
 
+def test_a_job_that_only_a_traceback_holds_ends_before_the_next(job):
+    program = """
+        import gc
+
+        def fail():
+            try:
+                shmem.zeros(1 + shmem.my_pe(), int)
+            except shmem.MismatchError as error:
+                cycle = error
+
+        gc.disable()
+        threads = set()
+        for _ in range(4):
+            shmem.init(transport="loopback")
+            shmem.barrier_all()
+            threads.add(len(os.listdir("/proc/self/task")))
+            fail()
+            shmem.finalize()
+        say(len(threads))
+    """
+    assert lines(job(2, program)) == ["1", "1"]
+
+
 def test_init_says_what_is_wrong(job):
     program = """
         from mpi4py import MPI
