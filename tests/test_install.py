@@ -40,6 +40,7 @@ def check_installation(python, prefix, folder, **variables):
     printed = pyshmem("run", "-n", "2", "program.py")
     assert "[1 1 1 1]" in printed and "[0 0 0 0]" in printed
     pyshmem("doctor", "--transport", "direct")
+    assert "mpi4py" in pyshmem("bench", "--quick", "latency", "--device", "cpu")
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +60,7 @@ def dist(tmp_path_factory):
 def test_the_sdist_can_build_and_test_itself(dist):
     with tarfile.open(next(dist.glob("*.tar.gz"))) as sdist:
         names = {name.partition("/")[2] for name in sdist.getnames()}
-    assert {"Makefile", "tools/environment.py", "tests/conftest.py", "benchmarks/kernels.cu"} <= names
+    assert {"Makefile", "tools/environment.py", "tests/conftest.py", "benchmarks/queue_pair.cu"} <= names
 
 
 def test_the_wheel_runs_the_demo(dist, tmp_path):

@@ -211,7 +211,7 @@ void define_variant(nb::module_& module) {
       module, variant.name, parameters.c_str(),
       text(variant.doc,
            "\n\nCollective. It runs on the target's device; on a GPU, in the current stream's order.\n"
-           "`size` counts the elements of one PE's block."));
+           "`size` counts the elements to broadcast or reduce, or those of one PE's block."));
 }
 
 nb::object meet(Runtime& runtime, const char* name, Team& team) {
