@@ -1,4 +1,5 @@
-// A profiler that prints the NVTX ranges of whoever names it in NVTX_INJECTION64_PATH. The layouts are NVTX 3's.
+// A profiler that prints the NVTX ranges of whoever names it in NVTX_INJECTION64_PATH. The layouts are NVTX
+// 3's.
 #include <stdint.h>
 #include <stdio.h>
 
