@@ -34,7 +34,7 @@ demo:
 test: export PYTHONDONTWRITEBYTECODE = # or each of hundreds of processes would compile the same modules
 test:
 	@$(prepare) test
-	$(python) -m pytest $$($(python) -c 'import xdist' 2>/dev/null && echo $(two_at_once)) $(ARGS)
+	$(python) -m pytest $$($(python) -c 'import xdist' 2>/dev/null && printf %s '$(two_at_once)') $(ARGS)
 
 bench: build
 	$(python) benchmarks/run.py $(ARGS)
