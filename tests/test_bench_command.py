@@ -97,13 +97,24 @@ def test_full_trials_keep_their_samples_and_a_later_job_adds_to_them(tmp_path, m
         assert row["ours"]["median"] == statistics.median(row["ours"]["samples"])
 
 
-def test_a_wrong_result_ends_the_run(tmp_path):
+def test_a_wrong_result_ends_the_run_and_spares_an_earlier_one(tmp_path):
     (script := tmp_path / "wrong.py").write_text(
         "import sys, pyshmem, pyshmem._cli; pyshmem.atomic_add = pyshmem.atomic_set;"
-        "sys.exit(pyshmem._cli.main(['bench', 'atomics', '--quick', '--device', 'cpu']))"
+        "sys.exit(pyshmem._cli.main(['bench', 'rate', 'atomics', '--quick', '--device', 'cpu', "
+        f"'--json', '{tmp_path}/run.json']))"
     )
+    (tmp_path / "run.json").write_text("an earlier run")
     job = run_job(3, script)
     assert job.returncode != 0 and "wrong result on PE 2: counter after add" in job.stderr
+    assert (tmp_path / "run.json").read_text() == "an earlier run"
+    assert [table.suite for table in Results.load(tmp_path / "run.json.partial").tables] == ["rate"]
+
+
+def test_a_run_that_succeeds_replaces_the_file_behind_a_link(tmp_path):
+    (tmp_path / "run.json").write_text("an earlier run")
+    (link := tmp_path / "latest").symlink_to("run.json")
+    measure(link, "atomics", "--quick", "--device", "cpu")
+    assert link.is_symlink() and {path.name for path in tmp_path.iterdir()} == {"latest", "run.json"}
 
 
 def test_a_table_gives_medians_spreads_and_ratios():

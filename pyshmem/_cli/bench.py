@@ -33,10 +33,15 @@ def main(argv: Sequence[str]) -> int:
             transport=options.transport,
             quick=options.quick,
             peers=not options.no_peers,
-            file=os.path.abspath(options.json or Path(folder, "results.json")),
+            file=str(_partial(options.json or Path(folder, "results.json"))),
         )
         launched = any(name in os.environ for name in (*_bootstrap._SIZE_VARIABLES, "PMIX_RANK"))
         return (_in_this_job if launched else _in_own_jobs)(parser, options, plan)
+
+
+def _partial(file: Path) -> Path:
+    """Where results gather, so that only a run that succeeds replaces an earlier one's."""
+    return Path(f"{os.path.realpath(file)}.partial")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -88,13 +93,13 @@ def _output_problems(options: argparse.Namespace) -> Iterator[str]:
             output.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=output).close()
         if options.json:
-            output = options.json
-            if not output.exists():
-                tempfile.TemporaryFile(dir=output.resolve().parent).close()
-            elif output.is_file():
-                output.open("a").close()
-            else:
-                yield f"cannot write to {output}: it is not a regular file"
+            for output in (options.json, _partial(options.json)):
+                if not output.exists():
+                    tempfile.TemporaryFile(dir=_partial(output).parent).close()
+                elif output.is_file():
+                    output.open("a").close()
+                else:
+                    yield f"cannot write to {output}: it is not a regular file"
     except OSError as error:
         yield f"cannot write to {output}: {error.strerror}"
 
@@ -128,7 +133,7 @@ def _in_this_job(parser: argparse.ArgumentParser, options: argparse.Namespace, p
         return 2
     status = pe.run(plan)
     if ORIGIN and status == 0:
-        _plot(Path(plan.file), options.plots)
+        _finish(plan, options)
     return status
 
 
@@ -158,7 +163,7 @@ def _in_own_jobs(parser: argparse.ArgumentParser, options: argparse.Namespace, p
         if status:
             _say(f"the job ended with status {status}")
             return status
-    _plot(Path(plan.file), options.plots)
+    _finish(plan, options)
     return 0
 
 
@@ -174,6 +179,11 @@ def _jobs(plan: Plan, n_pes: int, n_gpus: int) -> Iterator[tuple[Plan, dict[str,
         yield dataclasses.replace(plan, devices=["cuda"], suites=calls), share
     if "tensor" in plan.suites:
         yield dataclasses.replace(plan, devices=["cuda"], suites=["tensor"]), {}
+
+
+def _finish(plan: Plan, options: argparse.Namespace) -> None:
+    file = Path(plan.file)
+    _plot(file.replace(file.with_suffix("")), options.plots)
 
 
 def _plot(file: Path, folder: Path | None) -> None:
