@@ -13,9 +13,11 @@ from pyshmem._bench.plan import SUITES, Plan
 from pyshmem._bench.report import Figure, Row
 from pyshmem._bench.results import Results, Table
 from pyshmem._cli import bench, gpus, mpirun
-from tests.support import has_gpu, missing, run, run_job
+from tests.support import ROOT, has_gpu, missing, run, run_job
 
 BENCH = [sys.executable, "-m", "pyshmem", "bench"]
+# Part of a run on an H100. Users keep such files, so add one for a new format, and leave this as it is.
+FORMAT_1 = ROOT / "tests/data/bench_format_1.json"
 
 
 def measure(path, *arguments, launcher=(), limit=120, **env):
@@ -71,6 +73,46 @@ def test_a_saved_run_prints_the_same_and_is_plotted(saved, tmp_path, capsys):
     for picture in pictures:
         pixels = (imread(picture)[..., :3] * 255).round()
         assert all((pixels == colour).all(axis=2).any() for colour in ([0, 114, 178], [230, 159, 0]))
+
+
+def test_the_first_format_still_prints_and_is_plotted(tmp_path, capsys):
+    need_matplotlib()
+    assert bench.main(["--from", str(FORMAT_1), "--plots", str(tmp_path)]) == 0
+    assert {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()} >= {
+        "# gpu: NVIDIA H100 80GB HBM3",
+        "# CPU get latency, on direct [us, lower is better]",
+        "8 B 0.0296 ±1% 0.517 ±2% 17.49",
+        "conv 3x3, 256 x 48^2, last 33.8 ±11% 21.3 ±11% 0.63 ONNX Runtime",
+        "# 2 PEs share a GPU under MPS, each with up to 50% of it.",
+        "p + quiet 0.395 ±0% 0.881 ±0% 2.23",
+    }
+    assert {path.stem for path in tmp_path.iterdir()} == {"latency-cpu", "tensor-cpu", "latency-cuda"}
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda table: table["rows"].clear(), "lacks rows"),
+        (lambda table: table["rows"].pop(), "size for each row"),
+        (lambda table: table["rows"][0].update(peer=None), "the peer of some"),
+        (lambda table: table["rows"][0]["ours"].update(samples=[float("nan")]), "not finite"),
+        (lambda table: table.update(sizes=[0, 1, 2]), "positive size"),
+        (lambda table: table.pop("rows"), "it lacks 'rows'"),
+    ],
+)
+def test_a_damaged_table_is_refused(damage, message, tmp_path):
+    record = json.loads(FORMAT_1.read_text())
+    damage(record["tables"][0])
+    (path := tmp_path / "run.json").write_text(json.dumps(record))
+    with pytest.raises(ValueError, match=message):
+        Results.load(path)
+
+
+@pytest.mark.parametrize("content", [b"\x89PNG" * 1000, b"[" * 100_000], ids=["picture", "deep"])
+def test_another_kind_of_file_is_refused_in_a_line(content, tmp_path):
+    (path := tmp_path / "run.json").write_bytes(content)
+    with pytest.raises(ValueError, match=r"holds no results.{,200}$"):
+        Results.load(path)
 
 
 def test_under_mpirun_it_uses_that_job_and_labels_the_engine(tmp_path):

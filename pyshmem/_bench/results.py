@@ -1,6 +1,7 @@
 """The results of `pyshmem bench`, as text and as JSON."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +26,16 @@ class Table:
     missing_peers: dict[str, str]  # with the reason for each
     sizes: list[int]  # the bytes of each row, where rows are sizes
     rows: list[Row]
+
+    def check(self) -> None:
+        """Raises ValueError unless the rows can be drawn."""
+        if not self.rows or len({row.peer is None for row in self.rows}) > 1:
+            raise ValueError(f"{self.title!r} lacks rows, or the peer of some")
+        if self.sizes and (len(self.sizes) != len(self.rows) or min(self.sizes) < 1):
+            raise ValueError(f"{self.title!r} needs a positive size for each row")
+        samples = [x for row in self.rows for side in (row.ours, row.peer) if side for x in side.samples]
+        if not all(map(math.isfinite, (*self.sizes, *samples))):
+            raise ValueError(f"{self.title!r} has a size or a sample that is not finite")
 
     @property
     def route(self) -> str:
@@ -109,7 +120,11 @@ class Results:
                 raise ValueError(f"its format is {found!r}, and this version reads {FORMAT}")
             tables = [Table(**t | {"rows": [*map(Row.from_record, t["rows"])]}) for t in record.pop("tables")]
             results = cls(**record, tables=tables)
+            for table in tables:
+                table.check()
             str(results)  # visits every value
-        except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{path} holds no results of pyshmem bench: {error!r}") from error
+        except (ArithmeticError, AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+            # Not its repr: a UnicodeDecodeError's holds the whole file.
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{path} holds no results of pyshmem bench: {reason}") from error
         return results
