@@ -16,6 +16,8 @@ from pyshmem._bench.report import Figure
 from pyshmem._bench.results import QUICK, Results, Table
 
 OURS, THEIRS = "#0072b2", "#e69f00"  # told apart in every kind of colour blindness
+# The peer's is dashed and hollow, so that both show where they are level.
+LINES: list[dict[str, Any]] = [{"marker": "o", "ms": 4}, {"marker": "s", "ms": 7, "mfc": "none", "ls": "--"}]
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # host names and reasons are plain text
     "text.usetex": False,
@@ -67,13 +69,15 @@ def _sides(table: Table) -> Iterator[tuple[str, str, list[Figure]]]:
 
 
 def _curves(axes: Axes, table: Table) -> None:
-    for (name, colour, figures), marker in zip(_sides(table), "os", strict=False):
-        axes.plot(table.sizes, [f.median for f in figures], marker=marker, ms=4, color=colour, label=name)
+    for (name, colour, figures), line in zip(_sides(table), LINES, strict=False):
+        axes.plot(table.sizes, [f.median for f in figures], color=colour, label=name, **line)
         low, high = zip(*(f.quartiles for f in figures), strict=True)
         axes.fill_between(table.sizes, low, high, color=colour, alpha=0.2, linewidth=0)
     axes.set(xscale="log", yscale="log", xlabel="size", ylabel=_scale(table))
     axes.set_xticks(table.sizes, [row.name for row in table.rows])
     bottom, top = axes.get_ylim()
+    spare = math.sqrt(max(1, 10 * bottom / top))  # A decade at least, or noise would fill the panel.
+    axes.set_ylim(bottom / spare, top * spare)
     axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1,) if top > 300 * bottom else (1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()
