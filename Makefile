@@ -17,6 +17,7 @@ $(error Python 3.11 or later was not found; name one with PYTHON=)
 endif
 
 python = $(if $(filter current,$(VENV)),$(PYTHON),$(VENV)/bin/python)
+scripts = $$($(python) -c 'import sysconfig; print(sysconfig.get_path("scripts"))')
 prepare = $(PYTHON) tools/environment.py --venv $(VENV) --mpi $(MPI)
 two_at_once = -n 2 --dist loadfile --no-loadscope-reorder
 native_sources = $(shell find benchmarks csrc examples pyshmem tests -type f -regex '.*\.\(c\|cpp\|h\|hpp\|cu\|cuh\)')
@@ -45,7 +46,7 @@ lint:
 	$(python) -m ruff format --check
 	$(python) -m mypy
 	@echo clang-format --dry-run --Werror
-	@PATH="$(VENV)/bin:$$PATH" clang-format --dry-run --Werror $(native_sources)
+	@PATH="$(scripts):$$PATH" clang-format --dry-run --Werror $(native_sources)
 
 clean:
 	rm -rf build dist *.egg-info pyshmem/*.so
