@@ -8,11 +8,11 @@ import sys
 
 import pytest
 
-from pyshmem._bench import cache
+from pyshmem._bench import cache, command
 from pyshmem._bench.plan import SUITES, Plan
 from pyshmem._bench.report import Figure, Row
 from pyshmem._bench.results import Results, Table
-from pyshmem._cli import bench, gpus, mpirun
+from pyshmem._cli import gpus, mpirun
 from tests.support import ROOT, has_gpu, missing, run, run_job
 
 BENCH = [sys.executable, "-m", "pyshmem", "bench"]
@@ -66,7 +66,7 @@ def test_a_saved_run_prints_the_same_and_is_plotted(saved, tmp_path, capsys):
     from matplotlib.image import imread
 
     path, job, _ = saved
-    assert bench.main(["--from", str(path), "--plots", str(tmp_path / "new" / "plots")]) == 0
+    assert command.main(["--from", str(path), "--plots", str(tmp_path / "new" / "plots")]) == 0
     assert capsys.readouterr().out == job.stdout
     pictures = list(tmp_path.glob("new/plots/*"))
     assert {picture.name for picture in pictures} == {f"{suite}-cpu.png" for suite in SUITES}
@@ -77,7 +77,7 @@ def test_a_saved_run_prints_the_same_and_is_plotted(saved, tmp_path, capsys):
 
 def test_the_first_format_still_prints_and_is_plotted(tmp_path, capsys):
     need_matplotlib()
-    assert bench.main(["--from", str(FORMAT_1), "--plots", str(tmp_path)]) == 0
+    assert command.main(["--from", str(FORMAT_1), "--plots", str(tmp_path)]) == 0
     assert {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()} >= {
         "# gpu: NVIDIA H100 80GB HBM3",
         "# CPU get latency, on direct [us, lower is better]",
@@ -129,7 +129,7 @@ def test_full_trials_keep_their_samples_and_a_later_job_adds_to_them(tmp_path, m
         pytest.skip("this pretends that there is a GPU which cannot be used")
     monkeypatch.setattr(gpus, "visible", lambda: ["0", "1"])
     path = tmp_path / "run.json"
-    assert bench.main(["atomics", "--no-peers", "--json", str(path)]) == 0
+    assert command.main(["atomics", "--no-peers", "--json", str(path)]) == 0
     results, output = json.loads(path.read_text()), capfd.readouterr().out
     assert f"# not measured on cuda: {results['not_measured']['cuda']}" in output
     (table,) = results["tables"]
@@ -175,7 +175,7 @@ def test_text_in_a_saved_run_stays_text(tmp_path):
     rows = [Row(r"$\bad$", "us", Figure([1]))]
     table = Table("../up", "cpu", r"$\bad$", "us", None, False, [], {}, [], rows)
     Results("today", False, tables=[table]).save(tmp_path / "run.json")
-    bench.main(["--from", str(tmp_path / "run.json"), "--plots", str(tmp_path / "plots")])
+    command.main(["--from", str(tmp_path / "run.json"), "--plots", str(tmp_path / "plots")])
     assert list(tmp_path.rglob("*.png")) == [tmp_path / "plots" / "---up-cpu.png"]
 
 
@@ -201,10 +201,10 @@ def test_refusals_come_before_any_job(arguments, message, tmp_path, monkeypatch,
         need_matplotlib()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.delattr(bench.run, "launch")
+    monkeypatch.delattr(command.run, "launch")
     (tmp_path / "file").write_text("[]")
     with pytest.raises(SystemExit, match="2"):
-        bench.main(arguments.split())
+        command.main(arguments.split())
     assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
@@ -212,7 +212,7 @@ def test_refusals_come_before_any_job(arguments, message, tmp_path, monkeypatch,
 def test_plots_are_refused_without_matplotlib(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(SystemExit, match="2"):
-        bench.main(["--plots", str(tmp_path)])
+        command.main(["--plots", str(tmp_path)])
     assert "--plots needs matplotlib" in capsys.readouterr().err
 
 
@@ -226,7 +226,7 @@ def test_a_job_refuses_once():
 )
 def test_only_kernels_get_a_share_of_the_gpu(n_pes, n_gpus, share):
     plan = Plan(["rate", "tensor"], ["cpu", "cuda"], False, None, False, True, "run.json")
-    jobs = bench._jobs(plan, n_pes, n_gpus)
+    jobs = command._jobs(plan, n_pes, n_gpus)
     assert [(job.devices, job.suites, env.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")) for job, env in jobs] == [
         (["cpu"], ["rate", "tensor"], None),
         (["cuda"], ["rate"], share),

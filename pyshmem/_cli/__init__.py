@@ -10,7 +10,7 @@ from collections.abc import Sequence
 COMMANDS = {
     "run": ("pyshmem._cli.run", "start a program on several PEs"),
     "demo": ("pyshmem._demo", "filter a photograph and attend over its patches, across PEs"),
-    "bench": ("pyshmem._cli.bench", "measure pyshmem beside mpi4py, NVSHMEM and PyTorch"),
+    "bench": ("pyshmem._bench.command", "measure pyshmem beside mpi4py, NVSHMEM and PyTorch"),
     "doctor": ("pyshmem._doctor", "say what works on this machine, and how to mend what does not"),
 }
 
