@@ -1,5 +1,6 @@
 """The tables of calls on a GPU heap, from kernels and from Python, beside NVSHMEM."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 
@@ -93,6 +94,8 @@ def _collectives(contest: Contest) -> Iterator[Measure]:
     def batch(side: Side, size: int, rounds: int) -> float:
         return sums.latency(operands(side, size), rounds)
 
+    if contest.peers:
+        contest = dataclasses.replace(contest, notes=[*contest.notes, "NVSHMEM's sums are looped in C++."])
     yield contest.sweep("GPU float32 sum latency from Python", "us", SUM_SIZES, batch, 300)
 
 

@@ -26,7 +26,7 @@ def measures(options: Options, gpus: machine.Gpus) -> Iterator[Measure]:
     obstacle = WORLD.bcast(ORIGIN and harness.cuda_pytorch_obstacle()) if options.peers else UNWANTED
     missing = {"PyTorch": obstacle} if obstacle else {}
     cases = _Lone(options, team, with_peer=not obstacle).cases()
-    yield Measure("GPU operations, 1 PE", cases, (), missing, gpus.notes, communicates=False)
+    yield Measure("GPU operations, 1 PE", cases, (), missing, communicates=False)
     if WORLD.size > 1:
         yield Measure(f"GPU operations, split over {WORLD.size} PEs", _split(options, team), notes=gpus.notes)
 

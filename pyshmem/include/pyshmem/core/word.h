@@ -87,8 +87,4 @@ struct AtomicCall {
   };
 };
 
-PYSHMEM_FN constexpr AtomicCall signal_update(Signal op, u64 value) {
-  return {op == Signal::Set ? Atomic::Swap : Atomic::Add, Word::Uint64, value, 0};
-}
-
 }  // namespace pyshmem::core
