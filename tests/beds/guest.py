@@ -8,6 +8,7 @@ rxe0, on a dummy link, with the IPv4 address at GID index 1. Scripts start as ro
 """
 
 import argparse
+import contextlib
 import os
 import platform
 import shlex
@@ -15,13 +16,16 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
 from tests.beds.guest_image import IMAGE, PATH, prepare
 from tests.support import ROOT, missing
 
-BOOT_LIMIT = 120
+BOOT_LIMIT = 120  # seconds, also between two of the guest's pulses
+BOOTS = 3
 INHERITED = ("PYTHONPATH", "LD_LIBRARY_PATH")
 BOOT = """
 set -e
@@ -40,6 +44,7 @@ ip address add 10.77.0.1/24 dev eth0
 ip link set eth0 up
 rdma link add rxe0 type rxe netdev eth0
 chmod 666 /dev/infiniband/*
+while echo >> /run/out/pulse; do sleep 10; done &
 
 step() {
   read -r began _ < /proc/uptime
@@ -80,12 +85,12 @@ def _boot_script(steps):
     env = {name: os.environ[name] for name in INHERITED if name in os.environ}
     env |= {"PATH": f"{Path(sys.executable).parent}:{PATH}", "HOME": "/run/tmp", "TMPDIR": "/run/tmp"}
     exports = [f"export {name}={shlex.quote(value)}" for name, value in env.items()]
-    calls = [f"step {number} {step.limit}" for number, step in enumerate(steps)]
+    calls = [f"[ -s /run/out/{n}.status ] || step {n} {step.limit}" for n, step in enumerate(steps)]
     return "\n".join([*exports, BOOT, f"cd {shlex.quote(str(ROOT))}", *calls, ""])
 
 
 def _boot(out, limit):
-    """Runs the guest until it powers off, and returns what its console showed."""
+    """Runs the guest until it powers off. Returns what its console showed, and whether it froze."""
     # Emulation, because /dev/kvm may exist and yet not work, as it does in some virtual machines.
     # A plain processor and fixed addresses, because vector instructions are slow to emulate, and code that
     # moves is translated again.
@@ -101,10 +106,17 @@ def _boot(out, limit):
         *("-virtfs", f"local,path={out},mount_tag=out,security_model=none"),
     ]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    try:
-        return subprocess.run(command, timeout=limit, **pipes).stdout.decode(errors="replace")
-    except subprocess.TimeoutExpired as late:
-        return f"{(late.stdout or b'').decode(errors='replace')}\nThe guest outlasted {limit} s."
+    pulse, deadline = out / "pulse", time.monotonic() + limit
+    pulse.touch()
+    with subprocess.Popen(command, text=True, errors="replace", **pipes) as qemu:
+        try:
+            while time.monotonic() < deadline and time.time() - pulse.stat().st_mtime < BOOT_LIMIT:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    return qemu.communicate(timeout=5)[0], False
+        finally:
+            qemu.kill()
+        froze = time.monotonic() < deadline
+        return f"{qemu.communicate()[0]}\nThe guest {'froze' if froze else f'outlasted {limit} s'}.", froze
 
 
 def _result(stem, console):
@@ -125,7 +137,12 @@ def run_steps(steps):
         (out / "boot").write_text(_boot_script(steps.values()))
         for number, step in enumerate(steps.values()):
             (out / f"{number}.sh").write_text(step.script)
-        console = _boot(out, BOOT_LIMIT + sum(step.limit for step in steps.values()))
+        # Now and then the emulated kernel locks up. A step that hangs does not stop the pulse.
+        for _ in range(BOOTS):
+            console, froze = _boot(out, 2 * BOOT_LIMIT + sum(step.limit for step in steps.values()))
+            if not froze:
+                break
+            warnings.warn(f"The guest is booted again, for its unfinished steps:\n{console}", stacklevel=2)
         return {name: _result(out / str(number), console) for number, name in enumerate(steps)}
 
 
