@@ -8,6 +8,8 @@ import traceback
 from collections.abc import Callable
 from types import TracebackType
 
+from . import _core
+
 # Takes the cause, as words to follow "PE 3", and an exit status.
 Listener = Callable[[str, int], None]
 
@@ -60,6 +62,8 @@ def on_exit_status(listener: Listener) -> None:
 
     attributes["code"] = property(code, member.__set__, member.__delete__, member.__doc__)
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
+    if sys.version_info < (3, 12):
+        _core.instantiate_exits(sys.exit)
 
 
 def uncaught() -> BaseException | None:

@@ -104,6 +104,7 @@ def test_a_kill_at_a_random_moment(tmp_path, seed):
 def test_what_a_program_handles_is_no_failure(job):
     program = """
         import faulthandler
+        from sys import exit
         heard = []
         signal.signal(signal.SIGTERM, lambda *_: heard.append("term"))
         threading.excepthook = lambda raised: heard.append("thread")
@@ -117,7 +118,7 @@ def test_what_a_program_handles_is_no_failure(job):
             sys.exit(5)
         except SystemExit as error:
             heard.append(error.code)
-        for ending in (lambda: sys.exit(4), lambda: 1 / 0, lambda: os.kill(os.getpid(), signal.SIGXCPU)):
+        for ending in (lambda: exit(4), lambda: 1 / 0, lambda: os.kill(os.getpid(), signal.SIGXCPU)):
             if os.fork() == 0:
                 import resource
                 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

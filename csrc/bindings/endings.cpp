@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "../job/last_word.h"
 #include "refs.h"
@@ -41,6 +42,24 @@ void exit_before_mpi(int status) {
   });
 }
 
+// Python 3.11's sys.exit makes no SystemExit unless something needs one, so nobody would be asked for its
+// code. The function is changed in place, because the program may have imported it by name.
+void instantiate_exits(nb::handle exit) {
+  if (!PyCFunction_Check(exit.ptr()) || PyCFunction_GET_FLAGS(exit.ptr()) != METH_FASTCALL) return;
+  PyMethodDef*& method = reinterpret_cast<PyCFunctionObject*>(exit.ptr())->m_ml;
+  static PyMethodDef ours = *method;
+  static const auto theirs =
+      std::bit_cast<PyObject* (*)(PyObject*, PyObject* const*, Py_ssize_t)>(ours.ml_meth);
+  ours.ml_meth = std::bit_cast<PyCFunction>(+[](PyObject* self, PyObject* const* values, Py_ssize_t count) {
+    PyObject *const result = theirs(self, values, count), *type, *error, *trace;
+    PyErr_Fetch(&type, &error, &trace);
+    PyErr_NormalizeException(&type, &error, &trace);
+    PyErr_Restore(type, error, trace);
+    return result;
+  });
+  method = &ours;
+}
+
 }  // namespace
 
 void bind_endings(nb::module_& module, nb::class_<Runtime>& runtime) {
@@ -53,6 +72,7 @@ void bind_endings(nb::module_& module, nb::class_<Runtime>& runtime) {
   module.def("limit_life", limit_life);
   module.def("life_limited", life_limited);
   module.def("exit_before_mpi", exit_before_mpi);
+  module.def("instantiate_exits", instantiate_exits);
   module.def("hold_signals", [](const std::vector<int>& signals) { last_word::listen(signals); });
   module.def("release_signals", last_word::stop_listening);
 }
