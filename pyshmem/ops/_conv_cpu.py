@@ -16,7 +16,7 @@ from pyshmem.ops._local import Array, accumulator, empty, is_dense
 Windows = tuple[Window, ...]
 
 _SLAB_ELEMENTS = 1 << 20  # converted at a time, where the type or the memory order does not suit
-_BLOCK_ELEMENTS = 1 << 19  # unfolded at a time: they should still be in cache when BLAS reads them
+_BLOCK_ELEMENTS = 1 << 18  # unfolded at a time: they should still be in cache when BLAS reads them
 _MIN_BLOCK_PIXELS = 512  # BLAS packs the weights again for each block
 _MIN_RUN = 16  # fewer channels than this are too few for NumPy's inner loops
 _FEW_FILTERS = 128
