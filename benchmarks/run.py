@@ -12,7 +12,7 @@ from pathlib import Path
 
 import libfabric_peer
 from pyshmem._bench import report
-from pyshmem._cli import gpus
+from pyshmem._cli import gpus, mps
 
 HERE = Path(__file__).resolve().parent
 MPI_YIELDS = "OMPI_MCA_mpi_yield_when_idle"  # Open MPI is fastest yielding only where cores are short
@@ -108,9 +108,9 @@ def run(part: Part, arguments: list[str], limit: float) -> tuple[list[report.Row
         **part.env,
     }  # a stuck wait should name itself first
     env.setdefault("OMPI_MCA_osc", "sm")  # Open MPI's fastest RMA on one host
-    env.pop("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", None)
+    env.pop(mps.SHARE_VARIABLE, None)
     if part.gpu_share is not None:
-        env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(part.gpu_share)
+        env[mps.SHARE_VARIABLE] = str(part.gpu_share)
     # -P: the launcher must be the pyshmem that the scripts import, not the one in the current folder.
     launcher = [sys.executable, "-P", "-m", "pyshmem", "run", "-n", str(part.pes)]
     launcher += [] if part.mps else ["--no-mps"]

@@ -168,8 +168,9 @@ def _finalize_at_exit() -> None:
     if job is None or job.pid != os.getpid():
         return
     if uncaught := _exits.uncaught():  # The program may have replaced our hook.
-        _endings.end(*_exits.explain(uncaught))
-        job.runtime.fail(f"PE {job.me} {_exits.explain(uncaught)[0]}")
+        cause, status = _exits.explain(uncaught)
+        _endings.end(cause, status)
+        job.runtime.fail(f"PE {job.me} {cause}")
     if uncaught or _core.life_limited() is not None:
         _close(job)
         _endings.await_peers(job)
