@@ -96,6 +96,9 @@ PYSHMEM_FN bool try_lock(u32* p) {
   return was == 0;
 }
 
+// Raises a count from 0 to 1, or leaves it. It acquires only by way of a later fence.
+PYSHMEM_FN bool claim(u32* p) { return !atomicCAS(global(p), 0, 1); }
+
 PYSHMEM_FN void fence(Reach reach) {
   if (reach == Reach::Gpu) {
     __threadfence();
@@ -196,6 +199,7 @@ inline void raise_to(u64* p, u64 v) {
 inline u32 fetch_add_acq_rel(u32* p, u32 v) { return __atomic_fetch_add(p, v, __ATOMIC_SEQ_CST); }
 inline u32 fetch_add_acquire(u32* p, u32 v) { return fetch_add_acq_rel(p, v); }
 inline bool try_lock(u32* p) { return !load(p) && !__atomic_exchange_n(p, 1, __ATOMIC_ACQUIRE); }
+inline bool claim(u32* p) { return __sync_bool_compare_and_swap(p, 0, 1); }
 inline void fence(Reach reach) {
   if (likely(reach != Reach::Nic)) return;
 #if defined(__x86_64__)

@@ -60,8 +60,9 @@ PYSHMEM_COLD bool queue_transfer(QueueHandle queue, Direction direction, const v
 PYSHMEM_COLD bool queue_quiet(QueueHandle first, int count, u64* counter) {
   tally(counter, 1);
   bool ok = first.state->watch.known_ok();
+  const bool lagging = first.state->flusher;  // read now, since the wait empties the cache
   for (int i = 0; i < count; ++i) ok = first.ring[i].quiet(&first.state->watch) && ok;
-  return ok && first.state->flusher ? queue_consistency(first.state) : ok;
+  return ok && lagging ? queue_consistency(first.state) : ok;
 }
 
 // A later store would overtake what is still in the ring to a PE that stores reach.
