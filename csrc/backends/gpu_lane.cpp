@@ -16,6 +16,12 @@ constexpr u32 kTurnsPerQuery = 4096;
 
 }  // namespace
 
+u32 Strip::word() const {
+  const u64 alignment = reinterpret_cast<u64>(address) | pitch | width;
+  const u32 word = alignment % 8 == 0 ? 8 : alignment % 4 == 0 ? 4 : 0;
+  return u64{width} * rows <= word * kWordsPerCopy ? word : 0;
+}
+
 GpuLane::GpuLane(u64* marker) : marker_(marker) { cuda::create_stream(&stream_, cuda::kStreamNonBlocking); }
 
 void GpuLane::download(const Strip& strip) {
@@ -31,9 +37,7 @@ void GpuLane::download(const Strip& strip) {
 void GpuLane::upload(const Strip& strip) {
   busy_ = true;
   const auto [address, staged, pitch, width, rows] = strip;
-  const u64 alignment = reinterpret_cast<u64>(address) | pitch | width;
-  const u32 word = alignment % 8 == 0 ? 8 : alignment % 4 == 0 ? 4 : 0;
-  if (word && u64{width} * rows <= word * kWordsPerCopy) {
+  if (const u32 word = strip.word()) {
     for (u32 byte = 0; byte < width * rows; byte += word) {
       u64 value = 0;
       std::memcpy(&value, staged + byte, word);

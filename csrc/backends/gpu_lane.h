@@ -15,6 +15,9 @@ struct Strip {
   char* staged;
   u64 pitch;
   u32 width, rows;
+
+  // The size of the stream writes that upload it, or 0 if a copy must or is quicker.
+  u32 word() const;
 };
 
 class GpuLane {

@@ -1,5 +1,7 @@
 #include "gpu_mover.h"
 
+#include <pyshmem/core/team.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -10,6 +12,8 @@ namespace {
 
 constexpr u64 kMaxPitch = 1 << 30;
 constexpr u64 kLargePiece = 4096, kLargeAlignment = 256;
+constexpr size_t kFewestScattered = 24;  // strips that repay a second stream's marker
+constexpr size_t kWordsBytes = 256;      // a cache line for each lane's marker, and one for atomics
 
 }  // namespace
 
@@ -20,11 +24,12 @@ GpuMover::GpuMover(int ordinal) {
   try {
     const cuda::Using current(context_);
     char* pinned;
-    cuda::allocate_pinned(&pinned, kSlabs * kSlabBytes + 192, cuda::kHostPortableMapped);
+    cuda::allocate_pinned(&pinned, kSlabs * kSlabBytes + kWordsBytes, cuda::kHostPortableMapped);
     for (u32 i = 0; i < kSlabs; ++i) slabs_[i].memory = pinned + i * kSlabBytes;
-    word_ = static_cast<u64*>(std::memset(pinned + kSlabs * kSlabBytes, 0, 192));
+    word_ = static_cast<u64*>(std::memset(pinned + kSlabs * kSlabBytes, 0, kWordsBytes));
     down_.emplace(word_ + 8);
     up_.emplace(word_ + 16);
+    beside_.emplace(word_ + 24);
   } catch (...) {
     cuda::destroy_context.unchecked(context_);
     throw;
@@ -59,13 +64,37 @@ void GpuMover::seal(Call& call, int pe) {
   Slab& next = slab(++sealed_);
   up_->await(call, next.emptied, pe);
   next.used = 0;
+  next.fenced = false;
   next.sources.entries.clear();
   next.targets.entries.clear();
+}
+
+bool GpuMover::Slab::holds_loose_words() const {
+  const auto words = [](const Strips::Entry& strip) {
+    return strip.region && strip.region->on_gpu && strip.word() == strip.width;
+  };
+  return !fenced && targets.entries.size() >= kFewestScattered && std::ranges::all_of(targets.entries, words);
+}
+
+// Two streams write words a third faster than one, and more gain nothing. The address chooses the stream, so
+// writes to the same bytes keep their order.
+void GpuMover::scatter(Slab& full, Call& call, int pe) {
+  up_->await(call, up_->mark(), pe);
+  for (const Strip& strip : full.targets.entries) {
+    for (u64 row = 0; row < strip.rows; ++row) {
+      char* address = strip.address + row * strip.pitch;
+      GpuLane& lane = mix(0, reinterpret_cast<u64>(address) / 8) >> 63 ? *up_ : *beside_;
+      lane.upload({address, strip.staged + row * strip.width, 0, strip.width, 1});
+    }
+  }
+  full.emptied = up_->mark();
+  beside_->await(call, beside_->mark(), pe);
 }
 
 void GpuMover::deliver(Call& call, int pe) {
   Slab& full = slab(delivered_++);
   down_->await(call, full.filled, pe);
+  if (full.holds_loose_words()) return scatter(full, call, pe);
   for (const Strips::Entry& target : full.targets.entries) {
     if (target.region && target.region->on_gpu) {
       up_->upload(target);
@@ -115,7 +144,9 @@ void GpuMover::Batch::add(Request& request, Place remote) {
 // The stream orders the uploads. What is left is to keep a later write out of an earlier one's strip.
 void GpuMover::Batch::fence() {
   if (reading_) drain();
-  mover_.slab(mover_.sealed_).targets.joinable = false;
+  Slab& open = mover_.slab(mover_.sealed_);
+  open.targets.joinable = false;
+  open.fenced |= open.used > 0;
 }
 
 void GpuMover::Batch::finish() {

@@ -78,16 +78,20 @@ class GpuMover {
     char* memory;
     u64 used = 0;
     Strips sources, targets;
+    bool fenced = false;          // between two targets
     u64 filled = 0, emptied = 0;  // tickets
+
+    bool holds_loose_words() const;
   };
 
   Slab& slab(u64 number) { return slabs_[number % kSlabs]; }
   void seal(Call& call, int pe);
   void deliver(Call& call, int pe);
+  void scatter(Slab& full, Call& call, int pe);
 
   std::mutex mutex_;
   cuda::Context context_;
-  std::optional<GpuLane> down_, up_;
+  std::optional<GpuLane> down_, up_, beside_;
   std::array<Slab, kSlabs> slabs_;
   u64 sealed_ = 0, delivered_ = 0;  // Slab `sealed_` is the open one.
   u64* word_;                       // pinned

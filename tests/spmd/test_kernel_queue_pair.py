@@ -56,6 +56,26 @@ def test_many_blocks_share_a_ring(me, left, right, depth, signaled, ring):
         scatter(qp, me, left, 10, 100, each, signaled=signaled, ring=ring)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_scattered_puts_to_the_same_bytes_keep_their_order(right, seed):
+    import cupy
+
+    words, expected = (
+        shmem.zeros(100 * (seed + 1), "int64", device="cuda"),
+        numpy.zeros(100 * (seed + 1), "int64"),
+    )
+    places = numpy.random.default_rng(seed).integers(len(words), size=900)
+    with QueuePair(right, depth=1024, device="cuda") as qp:
+        launch("overwrite", 1, 1, qp.handle, words, cupy.asarray(places), len(places))
+    shmem.barrier_all()
+    for i, place in enumerate(places):
+        if i % 7:
+            expected[place] = i
+        else:
+            expected.view("int32")[2 * place + 1] = i
+    assert_array_equal(words.get(), expected)
+
+
 def test_scopes(me, right):
     dst, back = shmem.zeros(12 * 500, "int32", device="cuda"), shmem.zeros(12 * 500, "int32", device="cuda")
     src = shmem.array(pattern(me, 12 * 500, "int32"), device="cuda")

@@ -13,6 +13,15 @@ extern "C" __global__ void scatter(QueuePair qp, int* dst, const int* src, long 
   }
 }
 
+// One thread, which rings for all at the end. Every seventh put is to the upper half of its word.
+extern "C" __global__ void overwrite(QueuePair qp, long* words, const long* places, long count) {
+  for (long i = 0; i < count; ++i) {
+    long* word = words + places[i];
+    i % 7 ? qp.p(word, i, false, false) : qp.p(reinterpret_cast<int*>(word) + 1, int(i), false, false);
+  }
+  qp.quiet();
+}
+
 extern "C" __global__ void scopes(QueuePair qp, int* dst, const int* src, int* back, long each) {
   const long warp = thread() / 32 * each, block = blockIdx.x * (blockDim.x / 32) * each;
   qp.put_nbi<Warp>(dst + warp, src + warp, each, false, false);
