@@ -50,8 +50,9 @@ void StreamLog::await(Call& call, u64 number) {
 
 bool StreamLog::has_finished(u64 number) {
   const std::lock_guard lock(mutex_);
-  reap();
-  return number <= finished_ || cuda::query_event.ready(entries_[number - finished_ - 1].event);
+  const bool over = number <= finished_ || cuda::query_event.ready(entries_[number - finished_ - 1].event);
+  reap();  // Afterwards, or a call that ended in between would keep its operands.
+  return over;
 }
 
 void StreamLog::reap() {
