@@ -49,17 +49,30 @@ bool replayed(u64 number, bool wait) {
   return finished;
 }
 
-// Lets kernels change the launch that a stream has just captured, and returns their handle to it.
-u64 expose_last_launch(u64 stream) {
+cuda::GraphNode last_launch(u64 stream) {
   int status;
   const cuda::GraphNode* last;
   size_t count;
   cuda::capture_info(cuda::Stream(stream), &status, nullptr, nullptr, &last, &count);
   if (count != 1) refuse(ErrorKind::Runtime, "the capture does not end in one launch");
+  return *last;
+}
+
+// Lets kernels change the launch that a stream has just captured, and returns their handle to it.
+u64 expose_last_launch(u64 stream) {
+  const cuda::GraphNode last = last_launch(stream);
   cuda::DeviceUpdatable value;
-  cuda::set_node_attribute(*last, cuda::kDeviceUpdatable, &value);
-  cuda::get_node_attribute(*last, cuda::kDeviceUpdatable, &value);
+  cuda::set_node_attribute(last, cuda::kDeviceUpdatable, &value);
+  cuda::get_node_attribute(last, cuda::kDeviceUpdatable, &value);
   return value.node;
+}
+
+// The next kernel that the stream captures must await that launch's end by itself. Starting it any sooner
+// than this could take the room that a peer's kernel needs, for which the launch may be waiting.
+void overlap_last_launch(u64 stream) {
+  const cuda::GraphNode last = last_launch(stream);
+  const cuda::OverlapEdge edge;
+  cuda::follow_nodes(cuda::Stream(stream), &last, &edge, 1, cuda::kReplaceDependencies);
 }
 
 std::vector<size_t> parameter_sizes(u64 kernel) {
@@ -82,6 +95,7 @@ void bind_replay(nb::module_& module) {
       .def("launch", launch, "stream"_a.none(), "after"_a, "in_use"_a);
   module.def("replayed", replayed);
   module.def("expose_last_launch", expose_last_launch);
+  module.def("overlap_last_launch", overlap_last_launch);
   module.def("parameter_sizes", parameter_sizes);
 }
 

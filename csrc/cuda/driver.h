@@ -32,6 +32,7 @@ constexpr int kRdmaWithVirtualMemory = 110;
 constexpr int kRdmaWritesOrdering = 118, kOrderedForOwner = 100;
 constexpr int kMpsEnabled = 133;
 constexpr int kDeviceUpdatable = 13;
+constexpr unsigned kReplaceDependencies = 1;
 constexpr int kPeerAccess = 2, kPeerAtomics = 3;
 
 struct Location {
@@ -72,6 +73,12 @@ struct DeviceUpdatable {
   int enabled = 1;
   u64 node = 0;
   u64 padding[6] = {};
+};
+
+// An edge between kernels that lets the second start once the first's blocks have left.
+struct OverlapEdge {
+  u8 from_port = 1, to_port = 0, type = 1;
+  u8 reserved[5] = {};
 };
 
 // By default, a wait is for a value at least this.
@@ -165,6 +172,8 @@ struct SemaphoreValue {
   X(record_event, cuEventRecord, (Event, Stream))                                                      \
   X(query_event, cuEventQuery, (Event))                                                                \
   X(capture_info, cuStreamGetCaptureInfo_v2, (Stream, int*, u64*, void**, const GraphNode**, size_t*)) \
+  X(follow_nodes, cuStreamUpdateCaptureDependencies_v2,                                                \
+    (Stream, const GraphNode*, const OverlapEdge*, size_t, unsigned))                                  \
   X(set_node_attribute, cuGraphKernelNodeSetAttribute, (GraphNode, int, const DeviceUpdatable*))       \
   X(get_node_attribute, cuGraphKernelNodeGetAttribute, (GraphNode, int, DeviceUpdatable*))             \
   X(launch_graph, cuGraphLaunch, (GraphExec, Stream))                                                  \

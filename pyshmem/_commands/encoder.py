@@ -48,6 +48,7 @@ class Encoder:
         if all(grid):
             self.flush()
             kernel(grid, block, args, shared_mem=shared)
+            self._steps.follow_kernel()
 
     def dispatch_indirect(self, kernel: Any, grid: Array, *rest: Any) -> None:
         with _capture.aside():
@@ -55,6 +56,7 @@ class Encoder:
         arguments = _gpu.device_ctx(), _capture.keep(node), grid, grid.size, grid.strides[0], grid.itemsize
         self.dispatch(_kernels.load("grid.cu", "set_grid"), (1,), (1,), arguments, 0)
         self.dispatch(kernel, (1,), *rest)
+        self.flush()  # Nothing overlaps a launch that may be switched off.
         handle = _core.expose_last_launch(cupy.cuda.get_current_stream().ptr)
         with _capture.aside():
             node.set(numpy.array([handle], numpy.uint64))

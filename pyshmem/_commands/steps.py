@@ -3,23 +3,29 @@
 import enum
 import struct
 
+import cupy
 import numpy
 
-from .. import _gpu, _kernels
+from .. import _core, _gpu, _kernels
+from .._allocator import round_up
 
 Action = enum.IntEnum("Action", "END FILL COPY POST SIGNAL WAIT QUIET BARRIER SET_EVENT AWAIT_EVENT", start=0)
 
 SMALL_BYTES = 64 << 10  # One block moves this much in about the time between two launches.
 _STEP, _MOST_STEPS = struct.Struct("IiQQQQII"), 16
-_THREADS, _BLOCK_BYTES, _MOST_BLOCKS = 512, 32 << 10, 4096
+_WARP, _MOST_THREADS, _THREAD_BYTES = 32, 512, 16
+_BLOCK_BYTES, _MOST_BLOCKS = 32 << 10, 4096
 
 
 class Steps:
     """Launches on the current stream. Whoever enqueues other work there calls `flush` first."""
 
     def __init__(self) -> None:
-        self._kernel = _kernels.load("steps.cu", "steps")
+        self._kernel = _kernels.load("steps.cu", "steps", ("DIRECT",) if _gpu.current().direct else ())
+        self._can_overlap = int(cupy.cuda.Device().compute_capability) >= 90
         self._run: list[bytes] = []
+        self._widest = 0  # the most bytes that the block moves in one of them
+        self._overlaps = False
 
     def add(
         self,
@@ -33,17 +39,28 @@ class Steps:
         op: int = 0,
         word: int = 0,
     ) -> None:
-        large = action != Action.POST and size > SMALL_BYTES
-        if large or len(self._run) == _MOST_STEPS:
+        moved = 0 if action == Action.POST else size
+        large = moved > SMALL_BYTES
+        if self._run and (large or len(self._run) == _MOST_STEPS):
             self.flush()
+        self._widest = max(self._widest, moved)
         self._run.append(_STEP.pack(action, pe, target, source, size, value, op, word))
         if large:
             self.flush(min(-(-size // _BLOCK_BYTES), _MOST_BLOCKS))
 
+    def follow_kernel(self) -> None:
+        """The stream ends in a plain launch, whose end the next steps may overlap."""
+        self._overlaps = self._can_overlap
+
     def flush(self, blocks: int = 1) -> None:
         if self._run:
-            packed = b"".join(self._run).ljust(_MOST_STEPS * _STEP.size, b"\0")
-            self._run.clear()
-            self._kernel(
-                (blocks,), (_THREADS,), (_gpu.device_ctx(), numpy.frombuffer(packed, f"V{len(packed)}"))
-            )
+            self._launch(blocks)
+        self._run, self._widest, self._overlaps = [], 0, False
+
+    def _launch(self, blocks: int) -> None:
+        packed = b"".join(self._run).ljust(_MOST_STEPS * _STEP.size, b"\0")
+        # A small block starts sooner.
+        threads = min(round_up(self._widest // _THREAD_BYTES or 1, _WARP), _MOST_THREADS)
+        if self._overlaps and blocks == 1:
+            _core.overlap_last_launch(cupy.cuda.get_current_stream().ptr)
+        self._kernel((blocks,), (threads,), (_gpu.device_ctx(), numpy.frombuffer(packed, f"V{len(packed)}")))

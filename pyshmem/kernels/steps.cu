@@ -1,5 +1,7 @@
 // A command buffer's own commands. One block takes a run of small ones in order, since a graph spends more
 // time between two launches than such a command takes. A large fill or copy has a grid to itself.
+//
+// A run meets cold caches, so its time goes with the instructions that it fetches. Hence the short ways.
 #include <pyshmem/device.cuh>
 
 using namespace pyshmem;
@@ -34,6 +36,12 @@ __device__ void fill(char* target, u64 bytes, u64 pattern, u32 rank, u32 threads
   if (const u64 at = head + 8 * words + rank; at < bytes) target[at] = char(rotated >> 8 * rank);
 }
 
+__device__ void move(char* target, const char* source, u64 bytes, u32 rank, u32 threads) {
+  const u64 bits = reinterpret_cast<u64>(target) | reinterpret_cast<u64>(source) | bytes | 16;
+  if (likely(bits % 16 == 0)) return copy_units<uint4, 4>(target, source, bytes, rank, threads);
+  copy(bits & -bits, target, source, bytes, rank, threads);
+}
+
 struct Wait {
   const Ctx& ctx;
   const Step& step;
@@ -43,6 +51,29 @@ struct Wait {
     return ctx.wait_until(reinterpret_cast<const T*>(step.target), Cmp(step.op), bit_cast<T>(step.value));
   }
 };
+
+// Looks for some microseconds, with no branch on the comparison.
+__device__ bool signal_arrives(const Step& step) {
+  // For each Cmp, from the right: whether it holds of a word that is greater, equal, less.
+  const u32 accepted = 0b011'001'110'100'101'010 >> 3 * step.op;
+#pragma unroll 1
+  for (int look = 0; look < 64; ++look) {
+    const u64 seen = load_acquire(reinterpret_cast<const u64*>(step.target));
+    if (accepted >> ((seen >= step.value) + (seen > step.value)) & 1) return true;
+  }
+  return false;
+}
+
+// Does the commonest steps, if it can, without the jumps of `lead`.
+__device__ bool shortcut(const DeviceHandle& handle, const Step& step) {
+  if (step.action == Action::Signal && !handle.rings) {
+    u64* word = handle.mapped_on(step.pe, reinterpret_cast<u64*>(step.target));
+    Signal(step.op) == Signal::Set ? store(word, step.value) : void(add_to_peer(word, step.value));
+    return true;
+  }
+  return step.action == Action::Wait && Word(step.word) == Word::Uint64 && !handle.lagging &&
+         signal_arrives(step);
+}
 
 // One thread's part in a step, once the block has done the earlier ones. False if the job has failed.
 __device__ bool lead(const DeviceHandle& handle, const Step& step) {
@@ -77,6 +108,13 @@ __device__ bool lead(const DeviceHandle& handle, const Step& step) {
 
 extern "C" __global__ void __launch_bounds__(512)
     steps(DeviceHandle handle, const __grid_constant__ Steps run) {
+#ifdef DIRECT  // Without the queue pairs' code, it is less than half the size and needs no stack.
+  handle.rings = nullptr;
+  handle.lagging = 0;
+#endif
+#if __CUDA_ARCH__ >= 900  // It may have started before the last kernel's end.
+  asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
   const u32 rank = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
   bool wrote = false;
 #pragma unroll 1
@@ -88,10 +126,8 @@ extern "C" __global__ void __launch_bounds__(512)
     if (step.action == Action::Fill) {
       fill(step.target, step.bytes, step.value, rank, threads);
     } else if (step.action == Action::Copy) {
-      const u64 bits =
-          reinterpret_cast<u64>(step.target) | reinterpret_cast<u64>(step.source) | step.bytes | 8;
-      copy(bits & -bits, step.target, step.source, step.bytes, rank, threads);
-    } else if (!by_leader<Block>([&] { return lead(handle, step); })) {
+      move(step.target, step.source, step.bytes, rank, threads);
+    } else if (!by_leader<Block>([&] { return likely(shortcut(handle, step)) || lead(handle, step); })) {
       return;
     }
   }

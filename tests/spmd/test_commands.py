@@ -163,6 +163,27 @@ def test_dispatch_passes_constants_and_buffers(device, xp):
     assert x.tolist() == [-2 * i for i in range(10)] + list(range(10, 100))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("cooperative", [False, True])
+def test_a_command_sees_all_of_the_kernel_before_it(cooperative):
+    import cupy
+
+    plain = helpers.kernel("commands.cu", "dawdle")
+    dawdle = cupy.RawKernel(plain.code, "dawdle", plain.options, enable_cooperative_groups=cooperative)
+    x, seen, grid = cupy.zeros(64, int), cupy.zeros((4, 64), int), cupy.ones(1, int)
+
+    def record(commands):
+        for i, row in enumerate(seen):
+            if i == 2:
+                commands.dispatch_indirect(plain, grid, 64, (x, i + 1))
+            else:
+                commands.dispatch(dawdle, 1, 64, (x, i + 1))
+            commands.copy(row, x)
+
+    recorded("cuda", record).submit().wait()
+    assert seen.tolist() == [[value] * 64 for value in (1, 2, 3, 4)]
+
+
 @pytest.mark.parametrize("dtype", ["i4", "u4", "i8"])
 def test_indirect_dispatch_reads_its_grid_as_it_runs(device, xp, dtype):
     wanted, grid, seen = xp.zeros(3, dtype), xp.zeros(6, dtype)[::2], xp.zeros((2, 4), "u8")
@@ -219,6 +240,29 @@ def test_an_event_holds_commands_back_until_the_host_sets_it(device, xp):
     go.set()
     second.wait()
     assert first.done() and a.tolist() == [2] and not started.is_set()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cmp", ["==", "!=", ">", ">=", "<", "<="])
+def test_a_wait_ends_on_just_those_values_that_compare(cmp):
+    middle, signal, started = 2**63, shmem.new_signal(device="cuda"), shmem.Event()
+    holds = {value: eval(f"{value} {cmp} {middle}") for value in (middle - 1, middle, middle + 1)}
+
+    def record(commands):
+        commands.signal_event(started)
+        commands.wait_until(signal, cmp, middle)
+
+    commands, stream, beside = recorded("cuda", record), new_stream("cuda"), new_stream("cuda")
+    for value, ends in holds.items():
+        helpers.load(signal, value)
+        started.reset()
+        submission = commands.submit(stream=stream)
+        started.wait()
+        if not ends:
+            time.sleep(0.01)
+            assert not submission.done()
+            signal.set(np.array([max(holds, key=holds.get)], "u8"), beside)
+        submission.wait()
 
 
 @pytest.mark.parametrize("recording", [True, False], ids=["commands", "submit"])

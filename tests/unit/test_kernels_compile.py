@@ -31,6 +31,13 @@ def test_compiles(file):
     assert "Compiling entry function" in compile_source(file.read_text(), *options)
 
 
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
+def test_steps_on_direct_need_no_stack(arch):
+    assert "steps\nptxas         .     0 bytes stack frame" in compile_source(
+        (OURS / "steps.cu").read_text(), "-DDIRECT", arch=arch
+    )
+
+
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_100"])
 def test_ring_example_can_run_in_a_full_block(arch):
     (registers,) = re.findall(r"Used (\d+) registers", compile_source(RING, arch=arch))

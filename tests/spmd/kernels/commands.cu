@@ -19,6 +19,15 @@ extern "C" __global__ void mix(unsigned long long* next, const unsigned long lon
   next[i] = 3 * last[i - 1] + 5 * last[i] + 7 * last[i + 1] + 1;
 }
 
+// Lets the next launch start, and only then writes.
+extern "C" __global__ void dawdle(long* x, long value) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+  __nanosleep(300'000);
+  x[threadIdx.x] = value;
+}
+
 extern "C" __global__ void scale(float* x, float factor) { x[threadIdx.x] *= factor; }
 
 extern "C" __global__ void post(pyshmem::Ctx ctx, long* target, const long* source, long n, long pe) {
