@@ -43,12 +43,12 @@ def custody() -> Custody | None:
     return getattr(_thread, "custody", None)
 
 
-def capturing() -> bool:
-    """Whether a CUDA graph is capturing the current stream."""
+def capturing(*others: int) -> bool:
+    """Whether a CUDA graph is capturing the current stream, or any of these."""
     import cupy
 
-    stream = cupy.cuda.get_current_stream()
-    return bool(stream.ptr and stream.is_capturing())
+    streams = cupy.cuda.get_current_stream().ptr, *others
+    return any(stream and cupy.cuda.runtime.streamIsCapturing(stream) for stream in streams)
 
 
 def refuse_capture(what: str) -> None:

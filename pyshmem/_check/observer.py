@@ -42,15 +42,11 @@ class Observer:
         given = dict(zip(parameters, args, strict=False), **keywords)
         with checker.unobserved():
             result = rule(checker, Call(name, site_of(checker.thread.call), function, args, keywords, given))
-        if "cuda" in checker.job.heaps and _captured(keywords.get("stream")):
+        stream = keywords.get("stream")
+        if "cuda" in checker.job.heaps and _capture.capturing(
+            0 if stream is None else stream_pointer(stream)
+        ):
             checker.log.go_blind(2 if _capture.custody() else math.inf)  # A graph's launches are not seen.
             with checker.lock:
                 checker.buffers.forget()
         return result
-
-
-def _captured(stream: Any) -> bool:
-    import cupy
-
-    pointer = 0 if stream is None else stream_pointer(stream)
-    return _capture.capturing() or bool(pointer and cupy.cuda.runtime.streamIsCapturing(pointer))
