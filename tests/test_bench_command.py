@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -73,6 +74,21 @@ def test_a_saved_run_prints_the_same_and_is_plotted(saved, tmp_path, capsys):
     for picture in pictures:
         pixels = (imread(picture)[..., :3] * 255).round()
         assert all((pixels == colour).all(axis=2).any() for colour in ([0, 114, 178], [230, 159, 0]))
+
+
+def test_a_saved_run_is_printed_once_under_a_launcher():
+    alone, launched = run([*BENCH, "--from", FORMAT_1]), run_job(2, *BENCH[1:], "--from", FORMAT_1)
+    assert (launched.returncode, launched.stdout) == (0, alone.stdout) and alone.stdout
+
+
+def test_a_reader_may_leave_early():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as closed:
+        job = subprocess.run(
+            [*BENCH, "--from", FORMAT_1], stdout=closed, stderr=subprocess.PIPE, timeout=60, cwd=ROOT
+        )
+    assert (job.returncode, job.stderr) == (0, b"")
 
 
 def test_the_first_format_still_prints_and_is_plotted(tmp_path, capsys):

@@ -110,13 +110,18 @@ def _show(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     }
     if given - {"saved", "plots"}:
         parser.error("--from measures nothing, and goes only with --plots")
+    if any(os.environ.get(rank, "0") != "0" for rank in _bootstrap._SIZE_VARIABLES.values()):
+        return 0  # Under a launcher, PE 0 speaks for all.
     try:
         results = Results.load(options.saved)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     if problem := next(_output_problems(options), None):
         parser.error(problem)
-    print(results, flush=True)
+    try:
+        print(results, flush=True)
+    except BrokenPipeError:  # The reader has seen enough. Python would flush once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     _plot(options.saved, options.plots)
     return 0
 
