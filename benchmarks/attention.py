@@ -16,7 +16,7 @@ from pyshmem import ops
 from pyshmem._bench import harness
 from pyshmem._bench.attention_trials import TOKENS, Problem, Rule, cudnn
 from pyshmem._bench.harness import Case, Options
-from pyshmem._bench.kernel_sides import note_gpu
+from pyshmem._bench.machine import note_gpu
 
 SINKS, WINDOW = 128, 4096
 DOCUMENT_TOKENS = 256, 4096  # lengths are uniform between these
@@ -25,7 +25,6 @@ DOCUMENT_TOKENS = 256, 4096  # lengths are uniform between these
 def start(options: Options) -> Any:
     """Returns PyTorch, if it is wanted and can use the GPU."""
     shmem.init()
-    shmem.device_ctx()
     note_gpu()
     return harness.cuda_pytorch() if options.peers else None
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyshmem as shmem
 from pyshmem._bench import harness
 from pyshmem._bench.harness import WORLD, Case, Options, check
-from pyshmem._bench.kernel_sides import note_gpu
+from pyshmem._bench.machine import note_gpu
 
 ROWS, COLUMNS, SWEEPS = 256, 256, 8  # as in jacobi.cu
 SOURCE = Path(__file__).with_name("jacobi.cu").read_text()

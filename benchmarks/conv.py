@@ -8,7 +8,7 @@ import pyshmem as shmem
 from pyshmem._bench import harness
 from pyshmem._bench.conv_trials import PRECISIONS, SHAPES, Problem
 from pyshmem._bench.harness import Case, Options, Trial
-from pyshmem._bench.kernel_sides import note_gpu
+from pyshmem._bench.machine import note_gpu
 from pyshmem.ops import _cudnn
 
 

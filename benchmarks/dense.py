@@ -12,7 +12,7 @@ from pyshmem import ops
 from pyshmem._bench import harness
 from pyshmem._bench.dense_trials import SIDE, Problem, product
 from pyshmem._bench.harness import WORLD, Case, Options
-from pyshmem._bench.kernel_sides import note_gpu
+from pyshmem._bench.machine import note_gpu
 
 NORM_ELEMENTS, NORM_TARGETS = 32768 * 8192, {8192: 0.85, 64: None, 768: None, 32768: None, 1 << 20: None}
 SPLITS = {"by rows, weight gathered": (0, 0), "by features, x gathered": (1, 0), "by terms": (1, 1)}

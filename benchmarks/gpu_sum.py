@@ -9,7 +9,8 @@ import cupy
 import pyshmem as shmem
 from pyshmem._bench import harness
 from pyshmem._bench.harness import WORLD, Case, Options, Trial, size_label
-from pyshmem._bench.kernel_sides import Nvshmem, note_gpu
+from pyshmem._bench.kernel_sides import Nvshmem
+from pyshmem._bench.machine import note_gpu
 from pyshmem._bench.sum_trials import Trials, copies, idle, ours, theirs
 
 SPEEDUPS = {8: 1, 64 << 10: 2.5}
@@ -22,8 +23,7 @@ def name(size: int, symmetric: bool) -> str:
 
 def start() -> Trials:
     shmem.init(transport="direct")
-    shmem.device_ctx()  # chooses this PE's GPU, before anything else is put on one
-    note_gpu()
+    note_gpu()  # This chooses the PE's GPU, before anything else is put on one.
     return Trials()
 
 

@@ -10,7 +10,8 @@ from engine_floor import Floor
 from pyshmem._bench import harness
 from pyshmem._bench import kernel_trials as trials
 from pyshmem._bench.harness import Case, Options, Trial, size_label
-from pyshmem._bench.kernel_sides import Nvshmem, Pyshmem, Work, block_puts, note_gpu
+from pyshmem._bench.kernel_sides import Nvshmem, Pyshmem, Work, block_puts
+from pyshmem._bench.machine import note_gpu
 from pyshmem._bench.report import Unit
 
 HUGE = 512 << 20  # ten times a large L2 cache

@@ -37,13 +37,6 @@ def compile_module(source: Path, *options: str) -> cupy.RawModule:
     return module
 
 
-def note_gpu() -> None:
-    gpu = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
-    share = os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "100")
-    mps = f"MPS, up to {share}% of the GPU each" if "CUDA_MPS_PIPE_DIRECTORY" in os.environ else "no MPS"
-    harness.note(f"{gpu}; {mps}")
-
-
 class Pyshmem:
     def __init__(self, words: int) -> None:
         self.target = shmem.zeros(words, "uint64", device="cuda")

@@ -14,6 +14,7 @@ from mpi4py import MPI
 
 import pyshmem as shmem
 from pyshmem import _job
+from pyshmem._bench import harness
 from pyshmem._bench.harness import PEER, WORLD
 from pyshmem._cli import mps, run
 from pyshmem._version import __version__
@@ -74,8 +75,9 @@ class Gpus:
             max(WORLD.allgather(float(os.environ.get(mps.SHARE_VARIABLE) or 100))) if self.mps else 100
         )
         cuda = runtime.driverGetVersion()
+        self.names = _distinct(runtime.getDeviceProperties(device.id)["name"].decode())
         self.facts = {
-            "gpu": _distinct(runtime.getDeviceProperties(device.id)["name"].decode()),
+            "gpu": self.names,
             "gpus": len(users),
             "driver": _search("/proc/driver/nvidia/version", r"NVRM version:.*? (\d+\.[\d.]+)"),
             "cuda": f"{cuda // 1000}.{cuda % 1000 // 10}",
@@ -88,6 +90,12 @@ class Gpus:
             return []
         how = f"under MPS, each with up to {self.share:g}% of it" if self.mps else "by turns, without MPS"
         return [f"{self.sharers} PEs share a GPU {how}."]
+
+
+def note_gpu() -> None:
+    """Collective: heads a benchmark's rows with the GPUs, and how PEs share them."""
+    gpus = Gpus()
+    harness.note(" ".join([f"{', '.join(gpus.names)}.", *gpus.notes]))
 
 
 def _under_mps() -> bool:
