@@ -81,6 +81,7 @@ GPU = {
     "conv": Part("conv.py", pes=1),
     "conv-bias": Part("conv.py", ("bias",), pes=1),
     "conv-own": Part("conv.py", pes=1, env={"PYSHMEM_CUDNN": "0"}),
+    "pool": Part("pool.py", pes=1, mps=False),
     "attention": Part("attention.py", ("dense",), pes=1, mps=False),
     "attention-sparse": Part("attention.py", ("sparse",), pes=1, mps=False),
     "ops-shared-2": Part("ops_shared.py"),

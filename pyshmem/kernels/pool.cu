@@ -4,9 +4,15 @@
 #ifndef KIND
 #define KIND max
 #endif
+#ifndef ROWS
+#define ROWS 1
+#endif
 
 enum class Kind { max, mean, padded_mean };
 constexpr Kind kKind = Kind::KIND;
+
+// What changes no total.
+__device__ float nothing() { return kKind == Kind::max ? __int_as_float(0xff800000) : 0; }
 
 // What some of a window's taps come to.
 struct Total {
@@ -15,7 +21,7 @@ struct Total {
 
   __device__ static Total none() {
     Total total = {};
-    for (Real& value : total.values) value = kKind == Kind::max ? __int_as_float(0xff800000) : 0;
+    for (Real& value : total.values) value = nothing();
     return total;
   }
 
@@ -28,10 +34,13 @@ struct Total {
   }
 
   __device__ void add(const Windows& w, const Element* input, const Point& from, const Point& step) {
-    if (!w.holds(from, step)) return;
-    const Pack pack = *reinterpret_cast<const Pack*>(input + from.offset + step.offset);
+    // A branch around the load would keep it from starting beside the next window's.
+    const bool inside = w.holds(from, step);
+    Pack pack;
+    for (Element& element : pack.at) element = Element(nothing());
+    if (inside) pack = *reinterpret_cast<const Pack*>(input + from.offset + step.offset);
     for (int i = 0; i < PACK; ++i) join(i, pack.at[i]);
-    ++count;
+    count += inside;
   }
 
   __device__ void add(const Total& other) {
@@ -47,21 +56,37 @@ struct Total {
   }
 };
 
-// A thread for each window.
+// A thread for ROWS windows, one below the other. They share its divisions, and their loads overlap.
 extern "C" __global__ void __launch_bounds__(kThreads)
     pool_narrow(Element* __restrict__ output, const Element* __restrict__ input, const Windows w) {
-  const long index = (long{blockIdx.x} * kThreads + threadIdx.x) * PACK;
-  const auto [image, channel, pixel] = w.place(index, w.channels);
+  Windows stacks = w;
+  stacks.y.outputs = (w.y.outputs + ROWS - 1) / ROWS;
+  const auto [image, channel, stack] =
+      stacks.place((long{blockIdx.x} * kThreads + threadIdx.x) * PACK, w.channels);
   if (image >= w.images) return;
+  const long line = stack / w.x.outputs, z = line / stacks.y.outputs;
+  const long y = line % stacks.y.outputs * ROWS, x = stack % w.x.outputs;
 
-  const Point from = w.origin(image, channel, pixel);
-  Total total = Total::none();
-  for (long z = 0; z < w.z.taps; ++z) {
-    for (long y = 0; y < w.y.taps; ++y) {
-      for (long x = 0; x < w.x.taps; ++x) total.add(w, input, from, w.step(0, z, y, x));
+  Point from[ROWS];
+  Total totals[ROWS];
+  for (int row = 0; row < ROWS; ++row) {
+    from[row] = w.origin(image, channel, z, y + row, x);
+    totals[row] = Total::none();
+  }
+#pragma unroll 1
+  for (long k = 0; k < w.z.taps; ++k) {
+#pragma unroll 1
+    for (long j = 0; j < w.y.taps; ++j) {
+#pragma unroll 1
+      for (long i = 0; i < w.x.taps; ++i) {
+        for (int row = 0; row < ROWS; ++row) totals[row].add(w, input, from[row], w.step(0, k, j, i));
+      }
     }
   }
-  total.store(w, output + index);
+  for (int row = 0; row < ROWS; ++row) {
+    const long pixel = (z * w.y.outputs + y + row) * w.x.outputs + x;
+    if (y + row < w.y.outputs) totals[row].store(w, output + w.offset({image, channel, pixel}, w.channels));
+  }
 }
 
 // A block for each window, for those as large as a global mean's.

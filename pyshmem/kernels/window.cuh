@@ -49,12 +49,14 @@ struct Windows {
   }
 
   // Where the window of one output pixel begins, which may be in the padding.
-  __device__ Point origin(long image, long channel, long pixel) const {
-    const long line = pixel / x.outputs;
-    Point from =
-        point(channel, z.origin(line / y.outputs), y.origin(line % y.outputs), x.origin(pixel % x.outputs));
+  __device__ Point origin(long image, long channel, long k, long j, long i) const {
+    Point from = point(channel, z.origin(k), y.origin(j), x.origin(i));
     from.offset += image * channels * inputs();
     return from;
+  }
+  __device__ Point origin(long image, long channel, long pixel) const {
+    const long line = pixel / x.outputs;
+    return origin(image, channel, line / y.outputs, line % y.outputs, pixel % x.outputs);
   }
 
   // The step from the beginning of a window to one of its taps.

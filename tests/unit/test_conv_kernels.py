@@ -19,7 +19,7 @@ KERNELS = Path(pyshmem.__file__).parent / "kernels"
         ("chunks.cu", "ELEMENT=Half"),
         ("bias.cu", "ELEMENT=float PACK=4"),
         ("pool.cu", "ELEMENT=Half CHANNELS_LAST=1 KIND=max PACK=8"),
-        ("pool.cu", "ELEMENT=BFloat16 KIND=mean"),
+        ("pool.cu", "ELEMENT=BFloat16 KIND=mean ROWS=4"),
         ("pool.cu", "ELEMENT=double CHANNELS_LAST=1 KIND=padded_mean PACK=2"),
     ],
 )
