@@ -3,7 +3,7 @@
 import pytest
 
 from tests.suites import HOSTILE, run_suite, spmd_files
-from tests.support import require_gpu
+from tests.support import WHOLE, require_gpu
 
 LARGE = {"PYSHMEM_TEST_LARGE": 1}
 
@@ -12,14 +12,19 @@ LARGE = {"PYSHMEM_TEST_LARGE": 1}
     ("n", "transport", "env"),
     [
         pytest.param(1, "direct", {}, id="1-direct"),
-        pytest.param(2, "direct", LARGE, id="2-direct-large"),
-        pytest.param(2, "loopback", LARGE, id="2-loopback-large"),
+        pytest.param(2, "direct", LARGE if WHOLE else {}, id="2-direct"),
+        pytest.param(2, "loopback", LARGE if WHOLE else {}, id="2-loopback"),
         pytest.param(3, "loopback", HOSTILE, id="3-loopback-hostile"),
-        pytest.param(8, "direct", {}, id="8-direct"),
     ],
 )
 def test_cpu(n, transport, env):
     run_suite(n, transport, "cpu", **env)
+
+
+def test_cpu_on_eight_pes():
+    """They share few cores, so by default they run what depends most on their number."""
+    chosen = spmd_files(["atomics", "collectives", "locks", "reductions", "teams"])
+    run_suite(8, "direct", "cpu", files=["tests/spmd"] if WHOLE else chosen, least=61)
 
 
 def test_attention_on_four_pes():

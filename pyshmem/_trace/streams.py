@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .. import _capture, _core
+from .. import _core
 from .._operands import runs_on_gpu, stream_pointer
 
 _MOST_PENDING = 8192  # events
@@ -90,7 +90,7 @@ class Streams:
         if self._pending and self._lock.acquire(blocking=False):
             try:
                 with self._on_device():
-                    if not _capture.capturing():
+                    if not self._capturing(self._current_stream()):
                         self._collect()
             finally:
                 self._lock.release()
@@ -115,6 +115,9 @@ class Streams:
     def _current_stream(self) -> int:
         return int(self._cuda.get_current_stream(self._ordinal).ptr)
 
+    def _capturing(self, stream: int) -> bool:
+        return bool(stream and self._cuda.runtime.streamIsCapturing(stream))
+
     def _stream_of(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> int | None:
         """Where a call with these arguments works, if on a stream and outside any capture."""
         try:
@@ -123,7 +126,7 @@ class Streams:
                 return None
             current = self._current_stream()
             stream = current if given is None else stream_pointer(given)
-            return None if _capture.capturing(stream, current) else stream
+            return None if any(map(self._capturing, {stream, current})) else stream
         except Exception:  # The call will say what is wrong with them.
             return None
 
