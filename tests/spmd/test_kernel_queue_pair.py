@@ -76,6 +76,31 @@ def test_scattered_puts_to_the_same_bytes_keep_their_order(right, seed):
     assert_array_equal(words.get(), expected)
 
 
+def test_a_fence_keeps_a_flag_behind_scattered_puts(right):
+    import cupy
+
+    words, flags = (shmem.zeros(size, "int64", device="cuda") for size in (4096, 40))
+    stale, rng = cupy.zeros(1, "uint32"), numpy.random.default_rng(0)
+    with QueuePair(right, depth=1024, device="cuda") as qp:
+        for i in range(len(flags)):
+            places = cupy.asarray(rng.permutation(len(words))[:224])
+            launch(
+                "announce",
+                2,
+                len(places),
+                qp.handle,
+                shmem.device_ctx(),
+                words,
+                places,
+                flags[i:],
+                i + 1,
+                stale,
+            )
+            qp.quiet()
+            shmem.barrier_all()
+    assert stale.get()[0] == 0 and flags.tolist() == list(range(1, 41))
+
+
 def test_scopes(me, right):
     dst, back = shmem.zeros(12 * 500, "int32", device="cuda"), shmem.zeros(12 * 500, "int32", device="cuda")
     src = shmem.array(pattern(me, 12 * 500, "int32"), device="cuda")

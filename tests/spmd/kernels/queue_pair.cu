@@ -22,6 +22,18 @@ extern "C" __global__ void overwrite(QueuePair qp, long* words, const long* plac
   qp.quiet();
 }
 
+// One doorbell covers scattered words, a fence and a flag, for which the second block watches.
+extern "C" __global__ void announce(QueuePair qp, Ctx ctx, long* words, const long* places, long* flag,
+                                    long round, unsigned* stale) {
+  if (blockIdx.x == 0) {
+    qp.p(words + places[threadIdx.x], round, false, false);
+    qp.fence<Block>();
+    if (threadIdx.x == 0) qp.p(flag, round);
+  } else if (ctx.wait_until<Block>(flag, Cmp::Eq, round)) {
+    atomicAdd(stale, __ldcg(words + places[threadIdx.x]) != round);
+  }
+}
+
 extern "C" __global__ void scopes(QueuePair qp, int* dst, const int* src, int* back, long each) {
   const long warp = thread() / 32 * each, block = blockIdx.x * (blockDim.x / 32) * each;
   qp.put_nbi<Warp>(dst + warp, src + warp, each, false, false);
