@@ -46,6 +46,16 @@ class World:
         return [outcome for _, outcome in outcomes]
 
 
+def _size_variable() -> str | None:
+    return next((name for name in _SIZE_VARIABLES if name in os.environ), None)
+
+
+def launcher_rank() -> str | None:
+    """The rank that a launcher has given this process, if one started it."""
+    variable = _size_variable()
+    return os.environ.get(_SIZE_VARIABLES[variable], "0") if variable else os.environ.get("PMIX_RANK")
+
+
 def join(comm: Any, awaited: Callable[[int], None]) -> World:
     """The PEs of `comm`; by default, of the launcher's job, or this process alone.
 
@@ -60,7 +70,7 @@ def join(comm: Any, awaited: Callable[[int], None]) -> World:
             awaited(comm.rank)
         return World(comm.rank, comm.size, comm)
 
-    variable = next((name for name in _SIZE_VARIABLES if name in os.environ), None)
+    variable = _size_variable()
     launched = int(os.environ[variable]) if variable else None
     if launched in (None, 1) and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules:
         return World(0, 1, None)

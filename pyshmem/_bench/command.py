@@ -35,7 +35,7 @@ def main(argv: Sequence[str]) -> int:
             peers=not options.no_peers,
             file=str(_partial(options.json or Path(folder, "results.json"))),
         )
-        launched = any(name in os.environ for name in (*_bootstrap._SIZE_VARIABLES, "PMIX_RANK"))
+        launched = _bootstrap.launcher_rank() is not None
         return (_in_this_job if launched else _in_own_jobs)(parser, options, plan)
 
 
@@ -110,7 +110,7 @@ def _show(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     }
     if given - {"saved", "plots"}:
         parser.error("--from measures nothing, and goes only with --plots")
-    if any(os.environ.get(rank, "0") != "0" for rank in _bootstrap._SIZE_VARIABLES.values()):
+    if _bootstrap.launcher_rank() not in (None, "0"):
         return 0  # Under a launcher, PE 0 speaks for all.
     try:
         results = Results.load(options.saved)
