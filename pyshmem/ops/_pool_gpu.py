@@ -35,10 +35,10 @@ def _plan(
     packed = channels_last and aligned and x[1] * dtype.itemsize % PACK_BYTES == 0
     pack = PACK_BYTES // dtype.itemsize if packed else 1
     packs, height = math.prod(y) // pack, y[-2] if len(windows) > 1 else 1
-    rows = 1 if height < 4 else 2 if packed else 4  # windows for each thread, as many as proved fastest
     if math.prod(w.taps for w in windows) < THREADS:
+        rows = 1 if height < 4 else 2 if packed else 4  # windows for each thread, as many as proved fastest
         name, blocks = "pool_narrow", -(-(packs // height * -(-height // rows)) // THREADS)
     else:
-        name, blocks = "pool_wide", packs
+        name, blocks, rows = "pool_wide", packs, 1
     kernel = load("pool.cu", name, dtype, channels_last, f"KIND={kind}", f"PACK={pack}", f"ROWS={rows}")
     return kernel, blocks, describe(y, x, windows)
