@@ -43,11 +43,11 @@ def custody() -> Custody | None:
     return getattr(_thread, "custody", None)
 
 
-def capturing(*others: int) -> bool:
-    """Whether a CUDA graph is capturing the current stream, or any of these."""
+def capturing(other: int = 0) -> bool:
+    """Whether a CUDA graph is capturing the current stream, or that one."""
     import cupy
 
-    streams = cupy.cuda.get_current_stream().ptr, *others
+    streams = cupy.cuda.get_current_stream().ptr, other
     return any(stream and cupy.cuda.runtime.streamIsCapturing(stream) for stream in streams)
 
 
