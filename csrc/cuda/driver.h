@@ -75,7 +75,7 @@ struct DeviceUpdatable {
   u64 padding[6] = {};
 };
 
-// An edge between kernels that lets the second start once the first's blocks have left.
+// An edge between kernels that lets the second start once the first's blocks have left, or have let it.
 struct OverlapEdge {
   u8 from_port = 1, to_port = 0, type = 1;
   u8 reserved[5] = {};

@@ -21,8 +21,10 @@ class Steps:
     """Launches on the current stream. Whoever enqueues other work there calls `flush` first."""
 
     def __init__(self) -> None:
-        self._kernel = _kernels.load("steps.cu", "steps", ("DIRECT",) if _gpu.current().direct else ())
-        self._can_overlap = int(cupy.cuda.Device().compute_capability) >= 90
+        gpu = _gpu.current()
+        self._kernel = _kernels.load("steps.cu", "steps", ("DIRECT",) if gpu.direct else ())
+        # An overlap shows the last kernel's stores to this GPU alone, and a fence for others costs the gain.
+        self._can_overlap = gpu.shared and int(cupy.cuda.Device().compute_capability) >= 90
         self._run: list[bytes] = []
         self._widest = 0  # the most bytes that the block moves in one of them
         self._overlaps = False

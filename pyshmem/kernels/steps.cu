@@ -53,13 +53,14 @@ struct Wait {
 };
 
 // Looks for some microseconds, with no branch on the comparison.
-__device__ bool signal_arrives(const Step& step) {
+__device__ bool signal_arrives(const Watch& watch, const Step& step) {
+  const bool healthy = watch.known_ok();
   // For each Cmp, from the right: whether it holds of a word that is greater, equal, less.
   const u32 accepted = 0b011'001'110'100'101'010 >> 3 * step.op;
 #pragma unroll 1
   for (int look = 0; look < 64; ++look) {
     const u64 seen = load_acquire(reinterpret_cast<const u64*>(step.target));
-    if (accepted >> ((seen >= step.value) + (seen > step.value)) & 1) return true;
+    if (accepted >> ((seen >= step.value) + (seen > step.value)) & 1) return healthy;
   }
   return false;
 }
@@ -72,7 +73,7 @@ __device__ bool shortcut(const DeviceHandle& handle, const Step& step) {
     return true;
   }
   return step.action == Action::Wait && Word(step.word) == Word::Uint64 && !handle.lagging &&
-         signal_arrives(step);
+         signal_arrives(handle.state->watch, step);
 }
 
 // One thread's part in a step, once the block has done the earlier ones. False if the job has failed.
