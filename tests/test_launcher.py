@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from pyshmem._cli import mps
 from tests.support import ROOT, eventually
 
 LIMIT = 60
@@ -173,6 +174,21 @@ def test_pes_that_outnumber_gpus_get_a_private_mps(machine):
     assert machine.variable("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 3) == [None] * 3
     assert machine.pes(1)[0]["mode"] == 0o700
     assert machine.mps_is_gone()
+
+
+@pytest.mark.parametrize(
+    ("sharers", "transport", "queues"),
+    [
+        (12, None, "8"),
+        (13, "direct", "4"),
+        (25, "auto", None),
+        (6, "loopback", "8"),
+        (8, "fabric", "4"),
+        (13, "loopback", None),
+    ],
+)
+def test_all_contexts_on_a_gpu_get_their_hardware_queues(sharers, transport, queues):
+    assert mps.queues(sharers, transport).get("CUDA_DEVICE_MAX_CONNECTIONS") == queues
 
 
 def test_a_failed_job_gives_its_status_and_leaves_no_mps(machine):

@@ -47,6 +47,12 @@ def test_gpu(n, transport, sharing):
     run_suite(n, transport, "cuda", *flags, **env)
 
 
+@pytest.mark.parametrize(("n", "transport"), [(8, "loopback"), (16, "direct")])
+def test_gpu_shared_by_more_contexts_than_can_have_eight_queues(n, transport):
+    require_gpu()
+    run_suite(n, transport, "cuda", files=spmd_files(["rma"]), least=5)
+
+
 @pytest.mark.parametrize(
     ("n", "transport", "flags", "env"),
     [

@@ -20,6 +20,8 @@ CONTROL = "nvidia-cuda-mps-control"
 PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
 SHARE_VARIABLE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 SYSTEM_PIPES = Path("/tmp/nvidia-mps")  # where CUDA looks by default
+QUEUES_VARIABLE = "CUDA_DEVICE_MAX_CONNECTIONS"
+SERVER_QUEUES = 96  # for all contexts on a GPU, at the least: 48 clients of two each
 START_SECONDS = 20
 QUIT_SECONDS = 5
 LONGEST_PARENT = 40  # the folder will hold sockets, whose paths are limited to 107 bytes
@@ -36,6 +38,12 @@ def already_running() -> bool:
             raise UnavailableError(f"{PIPE_VARIABLE} is {pipes}, but no MPS is listening there.")
         return True
     return (SYSTEM_PIPES / "control").exists() and _tell(SYSTEM_PIPES, "get_server_list")
+
+
+def queues(sharers: int, transport: str | None) -> dict[str, str]:
+    """More hardware queues than MPS's two, since a waiting stream holds up the others in its queue."""
+    contexts = sharers * (1 if transport in (None, "", "auto", "direct") else 2)  # An engine has its own.
+    return next(({QUEUES_VARIABLE: str(each)} for each in (8, 4) if each * contexts <= SERVER_QUEUES), {})
 
 
 @contextlib.contextmanager

@@ -81,9 +81,8 @@ def launch(
                 if not mps.already_running():
                     env |= cleanup.enter_context(mps.private(devices))
                     devices = [str(index) for index in range(len(devices))]  # MPS renumbers its GPUs
-                if n_pes <= 8 * len(devices):
-                    # MPS gives a client two hardware queues, in which a waiting stream would hold up others.
-                    env.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "8")
+                sharers = math.ceil(n_pes / len(devices))
+                env = mps.queues(sharers, env.get("PYSHMEM_TRANSPORT")) | env
             except mps.UnavailableError as error:
                 _say(f"{error}\nWithout MPS, PEs that share a GPU take turns on it, which is far slower.")
         env[pe.JOB_VARIABLE] = json.dumps({"argv": [sys.executable, *program], "gpus": devices})
