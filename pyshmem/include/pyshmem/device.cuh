@@ -178,8 +178,16 @@ class Ctx : core::Router {
   PYSHMEM_FN bool wait_until(const T* ivar, Cmp cmp, Like<T> value) const {
     PYSHMEM_AUDIT(Scope, false, "Ctx::wait_until", job_.me, core::element("variable", ivar));
     return core::by_leader<Scope>([&] {
+      // The first looks are in a straight line: the loop's branches would add an eighth to a hand-off.
+      if (core::likely(sound(ivar) & !job_.lagging)) {
+        const bool healthy = watch()->known_ok();  // Not looked at yet, so its load overlaps the wait.
+        PYSHMEM_UNROLL
+        for (int look = 0; look < 4; ++look) {
+          if (core::likely(core::holds(acquire(ivar), cmp, value))) return healthy;
+        }
+      }
       if (!check(ivar, job_.me)) return false;
-      const bool healthy = watch()->known_ok();  // Not looked at yet, so its load overlaps the wait.
+      const bool healthy = watch()->known_ok();
       core::Watch::Spin spin(watch(), core::Awaited::Value, job_.me);
       while (!core::holds(acquire(ivar), cmp, value)) {
         if (!spin.again()) return false;
