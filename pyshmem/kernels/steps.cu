@@ -53,27 +53,26 @@ struct Wait {
 };
 
 // Looks for some microseconds, with no branch on the comparison.
-__device__ bool signal_arrives(const Watch& watch, const Step& step) {
-  const bool healthy = watch.known_ok();
+__device__ bool signal_arrives(const Step& step) {
   // For each Cmp, from the right: whether it holds of a word that is greater, equal, less.
   const u32 accepted = 0b011'001'110'100'101'010 >> 3 * step.op;
 #pragma unroll 1
   for (int look = 0; look < 64; ++look) {
     const u64 seen = load_acquire(reinterpret_cast<const u64*>(step.target));
-    if (accepted >> ((seen >= step.value) + (seen > step.value)) & 1) return healthy;
+    if (accepted >> ((seen >= step.value) + (seen > step.value)) & 1) return true;
   }
   return false;
 }
 
 // Does the commonest steps, if it can, without the jumps of `lead`.
-__device__ bool shortcut(const DeviceHandle& handle, const Step& step) {
+__device__ bool shortcut(const DeviceHandle& handle, const Step& step, bool healthy) {
   if (step.action == Action::Signal && !handle.rings) {
     u64* word = handle.mapped_on(step.pe, reinterpret_cast<u64*>(step.target));
     Signal(step.op) == Signal::Set ? store(word, step.value) : void(add_to_peer(word, step.value));
     return true;
   }
-  return step.action == Action::Wait && Word(step.word) == Word::Uint64 && !handle.lagging &&
-         signal_arrives(handle.state->watch, step);
+  return step.action == Action::Wait && healthy && Word(step.word) == Word::Uint64 && !handle.lagging &&
+         signal_arrives(step);
 }
 
 // One thread's part in a step, once the block has done the earlier ones. False if the job has failed.
@@ -117,6 +116,7 @@ extern "C" __global__ void __launch_bounds__(512)
   asm volatile("griddepcontrol.wait;" : : : "memory");
 #endif
   const u32 rank = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
+  const bool healthy = handle.state->watch.known_ok();  // once, since each wait empties the cache
   bool wrote = false;
 #pragma unroll 1
   for (const Step& step : run.steps) {
@@ -128,7 +128,8 @@ extern "C" __global__ void __launch_bounds__(512)
       fill(step.target, step.bytes, step.value, rank, threads);
     } else if (step.action == Action::Copy) {
       move(step.target, step.source, step.bytes, rank, threads);
-    } else if (!by_leader<Block>([&] { return likely(shortcut(handle, step)) || lead(handle, step); })) {
+    } else if (!by_leader<Block>(
+                   [&] { return likely(shortcut(handle, step, healthy)) || lead(handle, step); })) {
       return;
     }
   }
