@@ -33,6 +33,7 @@ inline Ring lay_out_ring(char* shared, BlockNote* notes, u32 depth, u32 cq_depth
   memory.result_key = kProcessKey;
   memory.pe = pe;
   memory.reach = Reach::System;
+  memory.by_engine = true;
 
   for (u32 i = 0; i < cq_depth; ++i) memory.cqes[i].tail = kEmptyCqeTail;
   *memory.record = big_endian(first & 0xffff);

@@ -18,13 +18,14 @@ constexpr u32 kMinDepth = 8;      // A reservation is at most a quarter of the r
 constexpr u32 kMaxDepth = 32768;  // Half the range of the 16-bit index.
 
 enum PostFlags : u32 {
-  kSignal = 1,  // ask for a CQE
-  kDefer = 2,   // do not ring
-  kFence = 4,   // start only after all earlier WQEs have finished
-  kAwait = 8,   // return only on completion
-  kFetch = 16,  // likewise, with the result of an atomic or a small read
-  kOnce = 32,   // one WQE serves all the lanes
-  kEager = 64,  // ask for a CQE unless one is on its way, which spares a quiet that follows its NOP
+  kSignal = 1,      // ask for a CQE
+  kDefer = 2,       // do not ring
+  kFence = 4,       // start only after all earlier WQEs have finished
+  kAwait = 8,       // return only on completion
+  kFetch = 16,      // likewise, with the result of an atomic or a small read
+  kOnce = 32,       // one WQE serves all the lanes
+  kEager = 64,      // ask for a CQE unless one is on its way, which spares a quiet that follows its NOP
+  kDelivers = 128,  // an atomic that already says where its old value is to go
 };
 
 // What the ring remembers of the WQE that starts at a block.
@@ -44,7 +45,8 @@ struct RingMemory {
   const AddressVector* address;  // null on an RC queue pair
   u32 depth, cq_depth, qpn, result_key;
   int pe;
-  Reach reach;  // System for the engine, unless all that it reads is in GPU memory
+  Reach reach;    // System for the engine, unless all that it reads is in GPU memory
+  u32 by_engine;  // The engine reads the ring, and knows some opcodes that no NIC does.
 };
 
 struct Counters {
@@ -123,7 +125,7 @@ struct alignas(256) Ring {
 
     const u32 slot = flags & kFetch ? index & (at.depth - 1) : at.depth;
     if (flags & kFetch && !hold(watch, lanes, &at.notes[slot].held)) return {};
-    if (flags & kFetch || wqe.is_atomic())
+    if (flags & kFetch || (wqe.is_atomic() && !(flags & kDelivers)))
       wqe.deliver_to({reinterpret_cast<u64>(at.results + slot), at.result_key});
     const u8 control = (flags & kSignal || (signals && lanes.last()) ? kControlSignaled : 0) |
                        (fenced && index == start ? kControlFence : 0);
