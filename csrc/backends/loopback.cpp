@@ -5,7 +5,41 @@
 namespace pyshmem::core {
 namespace {
 
+// A constant `Run` becomes plain loads and stores; 0 stands for any.
+template <u32 Run>
+void copy_runs(const Request& request) {
+  const auto [run, rows, row_pitch, plane_pitch] = request.strides;
+  const bool writes = request.kind == Request::Kind::Write;
+  const u64 to_step = writes ? row_pitch : run, from_step = writes ? run : row_pitch;
+  const u64 runs = request.bytes / run;
+  for (u64 first = 0, plane = 0; first < runs; first += rows, plane += plane_pitch) {
+    char *remote = request.mapped.address + plane, *packed = request.local.address + first * run;
+    char *to = writes ? remote : packed, *from = writes ? packed : remote;
+    for (u64 row = 0, count = std::min<u64>(rows, runs - first); row < count; ++row) {
+      std::memmove(to + row * to_step, from + row * from_step, Run ? Run : run);
+    }
+  }
+}
+
+void copy_runs(const Request& request) {
+  switch (request.strides.run) {
+    case 1:
+      return copy_runs<1>(request);
+    case 2:
+      return copy_runs<2>(request);
+    case 4:
+      return copy_runs<4>(request);
+    case 8:
+      return copy_runs<8>(request);
+    case 16:
+      return copy_runs<16>(request);
+    default:
+      return copy_runs<0>(request);
+  }
+}
+
 void execute_on_host(Request& request) {
+  if (request.strides.run) return copy_runs(request);
   char* remote = request.mapped.address;
   switch (request.kind) {
     case Request::Kind::Write:
@@ -29,7 +63,7 @@ Outcome Loopback::check(int pe, std::span<Request> requests) const {
   for (size_t i = 0; i < requests.size(); ++i) {
     Request& request = requests[i];
     if (request.kind == Request::Kind::Nothing) continue;
-    request.mapped = regions_.find(pe, request.remote, request.bytes);
+    request.mapped = regions_.find(pe, request.remote, request.span());
     if (!request.mapped.address) return {i, Syndrome::RemoteAccess};
     if (request.kind == Request::Kind::Atomic && request.remote.address % request.bytes) {
       return {i, Syndrome::RemoteInvalidRequest};

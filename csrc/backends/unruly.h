@@ -37,8 +37,8 @@ class Unruly : public Backend {
 
  private:
   static bool may_overtake(const Request& later, const Request& earlier) {
-    const bool apart = later.remote.address + later.bytes <= earlier.remote.address ||
-                       earlier.remote.address + earlier.bytes <= later.remote.address;
+    const bool apart = later.remote.address + later.span() <= earlier.remote.address ||
+                       earlier.remote.address + earlier.span() <= later.remote.address;
     return later.kind == Request::Kind::Write && !later.fence && !earlier.fence &&
            (apart || earlier.kind != Request::Kind::Write);
   }

@@ -5,6 +5,10 @@
 namespace pyshmem::core {
 namespace {
 
+constexpr const char* kAtomicNames[] = {"fetch", "swap", "compare_swap", "add", "and",
+                                        "or",    "xor",  "min",          "max"};
+constexpr const char* kWordNames[] = {"int32", "uint32", "float32", "int64", "uint64", "float64"};
+
 nb::dict decode_wqe(nb::bytes data, bool dci) {
   ParsedWqe wqe{};
   const std::span bytes(static_cast<const u8*>(data.data()), data.size());
@@ -12,8 +16,11 @@ nb::dict decode_wqe(nb::bytes data, bool dci) {
     refuse(ErrorKind::Value, "malformed WQE of ", bytes.size(), " bytes: ", problem);
   }
   const bool addressed = wqe.opcode != Opcode::Nop && wqe.opcode != Opcode::Dump;
-  const bool atomic = addressed && wqe.opcode >= Opcode::CompareSwap;
-  const bool masked = atomic && wqe.opcode >= Opcode::MaskedSwap, pointed = wqe.length && !wqe.inline_data;
+  const bool typed = wqe.opcode == Opcode::TypedAtomic;
+  const bool atomic = typed || (wqe.opcode >= Opcode::CompareSwap && wqe.opcode <= Opcode::MaskedAdd);
+  const bool compares = typed ? Atomic(wqe.update.op) == Atomic::CompareSwap : atomic && !wqe.update.adds;
+  const bool masked = atomic && !typed && wqe.opcode >= Opcode::MaskedSwap,
+             pointed = wqe.length && !wqe.inline_data;
   nb::dict out;
   const auto set = [&](const char* name, bool present, auto value) {
     out[name] = present ? nb::cast(value) : nb::none();
@@ -32,11 +39,15 @@ nb::dict decode_wqe(nb::bytes data, bool dci) {
   out["inline"] = wqe.inline_data ? nb::object(nb::bytes(wqe.inline_data, wqe.length)) : nb::none();
   set("immediate", wqe.opcode == Opcode::WriteImmediate, wqe.immediate);
   set("operand", atomic, wqe.update.operand);
-  set("compare", atomic && !wqe.update.adds, wqe.update.compare);
+  set("compare", compares, wqe.update.compare);
   set("mask", masked, wqe.update.mask);
   set("compare_mask", masked && !wqe.update.adds, wqe.update.compare_mask);
   set("dc_key", dci && addressed, wqe.dc_target.key);
   set("dctn", dci && addressed, wqe.dc_target.number);
+  const auto [run, rows, row_pitch, plane_pitch] = wqe.strides;
+  set("strides", run, nb::make_tuple(run, rows, row_pitch, plane_pitch));
+  set("atomic", typed, kAtomicNames[wqe.update.op]);
+  set("dtype", typed, kWordNames[wqe.update.word]);
   return out;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pyshmem/core/cqe.h>
+#include <pyshmem/core/strides.h>
 
 #include <atomic>
 #include <memory>
@@ -10,21 +11,9 @@
 
 #include "../job/call.h"
 #include "../memory/regions.h"
+#include "update.h"
 
 namespace pyshmem::core {
-
-// An atomic, in the two general forms that cover them all.
-struct Update {
-  bool adds;  // else swaps
-  u64 operand;
-  u64 mask;  // of a swap, the bits to replace; of an add, the bits whose carries are dropped
-  u64 compare, compare_mask;
-
-  u64 applied_to(u64 old) const {
-    if (adds) return ((old & ~mask) + (operand & ~mask)) ^ ((old ^ operand) & mask);
-    return (old ^ compare) & compare_mask ? old : (old & ~mask) | (operand & mask);
-  }
-};
 
 // Whether back ends note when requests land. All PEs of a job agree.
 inline std::atomic<bool> noting_landings = false;
@@ -39,13 +28,18 @@ struct Request {
 
   Kind kind;
   bool fence;
-  u32 bytes;
+  u32 bytes;     // packed, if it has strides
   Keyed remote;  // for the back end to check
   Place local;   // checked; of a write or a read
   Place mapped;  // the back end's note of `remote`
   Update update;
   u64 old;  // an atomic's result, from the back end
   Landing landing = {};
+  Strides strides = {};  // of the remote side of a write or a read; valid for `bytes`, or with no run
+  bool posted = false;   // A write that may count as complete once it has left. No back end has to heed it.
+
+  // From `remote` to the end of the last byte that it touches there.
+  u64 span() const { return strides.span(bytes); }
 };
 
 struct Outcome {

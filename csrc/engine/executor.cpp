@@ -100,6 +100,8 @@ Syndrome Executor::decode(u64 index, u64 limit, Request& request, Pending& pendi
   pending = {nullptr, u8(std::min<u64>(wqe.blocks, limit - index)), wqe.opcode, wqe.signaled};
   request.kind = Request::Kind::Nothing;
   request.bytes = 0;
+  request.strides = {};
+  request.posted = wqe.opcode == Opcode::PostedWrite;
   if (problem || wqe.index != u16(index) || wqe.qpn != memory_.qpn) return Syndrome::LocalOperation;
   // The peer has no receive queue to take an immediate.
   if (wqe.opcode == Opcode::WriteImmediate) return Syndrome::RemoteInvalidRequest;
@@ -113,8 +115,10 @@ Syndrome Executor::decode(u64 index, u64 limit, Request& request, Pending& pendi
   if (wqe.opcode == Opcode::Dump) return Syndrome::None;
   request.remote.address = wqe.remote.address;
   request.remote.key = wqe.remote.key;
-  if (wqe.opcode == Opcode::Write || wqe.opcode == Opcode::Read) {
-    request.kind = wqe.opcode == Opcode::Write ? Request::Kind::Write : Request::Kind::Read;
+  const bool writes = wqe.opcode == Opcode::Write || wqe.opcode == Opcode::StridedWrite || request.posted;
+  if (writes || wqe.opcode == Opcode::Read || wqe.opcode == Opcode::StridedRead) {
+    request.kind = writes ? Request::Kind::Write : Request::Kind::Read;
+    request.strides = wqe.strides;
     return Syndrome::None;
   }
   request.kind = Request::Kind::Atomic;
@@ -132,7 +136,7 @@ Place Executor::find_local(const ParsedWqe& wqe) const {
 void Executor::complete(u64 index, const Request& request, const Pending& pending, Syndrome syndrome) {
   const bool failed = syndrome != Syndrome::None;
   if (pending.result && !failed) {
-    const u64 wire = request.bytes == 4 ? big_endian(u32(request.old)) : request.old;
+    const u64 wire = request.bytes == 4 && !request.update.typed ? big_endian(u32(request.old)) : request.old;
     std::memcpy(pending.result, &wire, request.bytes);
   }
   if (!pending.signaled && !failed) return;

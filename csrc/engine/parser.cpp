@@ -66,6 +66,23 @@ const char* parse_transfer(Segments& rest, ParsedWqe& wqe) {
   return nullptr;
 }
 
+const char* parse_strided(Segments& rest, ParsedWqe& wqe) {
+  if (!rest.left()) return "the strides are missing";
+  const u8* fields = rest.take();
+  wqe.strides = {be32(fields), be32(fields + 4), be32(fields + 8), be32(fields + 12)};
+  if (const char* problem = parse_data(rest, wqe)) return problem;
+  return wqe.strides.valid_for(wqe.length) ? nullptr
+                                           : "the strides do not give whole runs in ascending order";
+}
+
+const char* parse_typed_atomic(Segments& rest, u8 opmod, ParsedWqe& wqe) {
+  if (!rest.left()) return "the atomic segment is missing";
+  const u8* fields = rest.take();
+  wqe.update = Update({Atomic(opmod >> 4), Word(opmod & 0xf), be64(fields), be64(fields + 8)});
+  if (const char* problem = parse_data(rest, wqe)) return problem;
+  return wqe.update.valid_for(wqe.length) ? nullptr : "no typed atomic has that modifier and width";
+}
+
 const char* parse_atomic(Segments& rest, u8 opmod, ParsedWqe& wqe) {
   const bool masked = wqe.opcode == Opcode::MaskedAdd || wqe.opcode == Opcode::MaskedSwap;
   if (masked && opmod != kOpmodAtomic4 && opmod != kOpmodAtomic8) return "a masked atomic has 4 or 8 bytes";
@@ -96,6 +113,7 @@ const char* parse_atomic(Segments& rest, u8 opmod, ParsedWqe& wqe) {
 const char* parse(std::span<const u8> bytes, Transport transport, ParsedWqe& wqe) {
   wqe.length = 0;
   wqe.inline_data = nullptr;
+  wqe.strides = {};
   if (bytes.size() < kSegment) return "the control segment is cut short";
   const u8* control = bytes.data();
   const u8 opmod = control[0], segments = control[7] & 0x3f;
@@ -111,12 +129,14 @@ const char* parse(std::span<const u8> bytes, Transport transport, ParsedWqe& wqe
   Segments rest(control + kSegment, segments - 1);
   if (wqe.opcode == Opcode::Dump) return opmod ? "the opcode takes no modifier" : parse_data(rest, wqe);
 
-  const bool transfers =
-      wqe.opcode == Opcode::Write || wqe.opcode == Opcode::WriteImmediate || wqe.opcode == Opcode::Read;
+  const bool transfers = wqe.opcode == Opcode::Write || wqe.opcode == Opcode::WriteImmediate ||
+                         wqe.opcode == Opcode::Read || wqe.opcode == Opcode::PostedWrite;
   const bool plain = wqe.opcode == Opcode::FetchAdd || wqe.opcode == Opcode::CompareSwap;
   const bool masked = wqe.opcode == Opcode::MaskedAdd || wqe.opcode == Opcode::MaskedSwap;
-  if (!transfers && !plain && !masked) return "the opcode is unknown";
-  if (opmod && !masked) return "the opcode takes no modifier";
+  const bool strided = wqe.opcode == Opcode::StridedWrite || wqe.opcode == Opcode::StridedRead;
+  const bool typed = wqe.opcode == Opcode::TypedAtomic;
+  if (!transfers && !plain && !masked && !strided && !typed) return "the opcode is unknown";
+  if (opmod && !masked && !typed) return "the opcode takes no modifier";
   if (wqe.opcode == Opcode::WriteImmediate) wqe.immediate = be32(control + 12);
 
   if (transport == Transport::Dci) {
@@ -125,7 +145,9 @@ const char* parse(std::span<const u8> bytes, Transport transport, ParsedWqe& wqe
   if (!rest.left()) return "the remote address is missing";
   const u8* remote = rest.take();
   wqe.remote = {be64(remote), be32(remote + 8)};
-  return transfers ? parse_transfer(rest, wqe) : parse_atomic(rest, opmod, wqe);
+  if (transfers) return parse_transfer(rest, wqe);
+  if (strided) return parse_strided(rest, wqe);
+  return typed ? parse_typed_atomic(rest, opmod, wqe) : parse_atomic(rest, opmod, wqe);
 }
 
 std::span<const u8> unwrap(const Segment* ring, u32 depth, u64 index, WqeBuffer& spare, u64 most) {

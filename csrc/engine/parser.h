@@ -21,6 +21,7 @@ struct ParsedWqe {
   Keyed remote, local;
   const u8* inline_data;  // within the bytes parsed; null unless the WQE carries its data
   Update update;
+  Strides strides;  // with no run, unless the WQE is strided
 
   struct {
     u64 key;

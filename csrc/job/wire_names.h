@@ -26,6 +26,14 @@ inline const char* name_of(Opcode opcode) {
       return "masked_fetch_add";
     case Opcode::Dump:
       return "dump";
+    case Opcode::StridedWrite:
+      return "strided_write";
+    case Opcode::StridedRead:
+      return "strided_read";
+    case Opcode::TypedAtomic:
+      return "typed_atomic";
+    case Opcode::PostedWrite:
+      return "posted_write";
   }
   return "WQE of unknown opcode";
 }

@@ -1,5 +1,6 @@
 #include "message.h"
 
+#include <cstddef>
 #include <cstring>
 
 namespace pyshmem::core {
@@ -8,14 +9,16 @@ namespace {
 using Kind = Request::Kind;
 
 bool well_formed(const MessageEntry& entry) {
-  if (entry.kind == Kind::Atomic) return entry.bytes == 4 || entry.bytes == 8;
+  if (entry.kind == Kind::Atomic) return (entry.bytes == 4 || entry.bytes == 8) && !entry.strided;
   return (entry.kind == Kind::Write || entry.kind == Kind::Read) && entry.bytes;
 }
 
 Update read_update(const char* at) {
   Update update;
   std::memcpy(&update, at, sizeof update);
-  update.adds = *at != 0;  // Any other byte would be no bool.
+  // Any other byte would be no bool.
+  update.adds = at[offsetof(Update, adds)] != 0;
+  update.typed = at[offsetof(Update, typed)] != 0;
   return update;
 }
 
@@ -23,11 +26,13 @@ Update read_update(const char* at) {
 
 char* write_entry(char* at, const Request& request, u64 offset, u32 bytes) {
   const bool fence = request.fence && !offset;
-  const MessageEntry entry{
-      request.remote.address + offset, request.remote.key, bytes, request.kind, fence, {}};
+  const bool strided = is_strided(request, bytes);
+  const u64 address = request.remote.address + request.strides.offset(offset);
+  const MessageEntry entry{address, request.remote.key, bytes, request.kind, fence, strided};
   std::memcpy(at, &entry, sizeof entry);
+  if (strided) std::memcpy(at + sizeof entry, &request.strides, sizeof(Strides));
   if (request.kind == Kind::Atomic) std::memcpy(at + sizeof entry, &request.update, sizeof(Update));
-  return at + sizeof entry;
+  return at + entry_bytes(strided);
 }
 
 Syndrome answer(Call& call, Backend& backend, std::span<char> entries, std::vector<char>& reply) {
@@ -40,21 +45,23 @@ Syndrome answer(Call& call, Backend& backend, std::span<char> entries, std::vect
     if (entries.size() < sizeof entry) return Syndrome::RemoteInvalidRequest;
     std::memcpy(&entry, entries.data(), sizeof entry);
     end += reply_bytes(entry.kind, entry.bytes);
-    if (!well_formed(entry) || request_bytes(entry.kind, entry.bytes) > entries.size() ||
-        end > kMessageBytes) {
+    const u64 size = request_bytes(entry.kind, entry.bytes, entry.strided);
+    if (!well_formed(entry) || size > entries.size() || end > kMessageBytes)
+      return Syndrome::RemoteInvalidRequest;
+    char* rest = entries.data() + entry_bytes(entry.strided);
+    Request& request = requests.emplace_back();
+    request.kind = entry.kind;
+    request.fence = entry.fence != 0;
+    request.bytes = entry.bytes;
+    request.remote = {entry.address, entry.key};
+    request.local = {rest, nullptr};
+    if (entry.kind == Kind::Atomic) request.update = read_update(rest);
+    if (entry.strided) std::memcpy(&request.strides, entries.data() + sizeof entry, sizeof(Strides));
+    if (!request.update.valid_for(entry.bytes) ||
+        (entry.strided && !request.strides.valid_for(entry.bytes))) {
       return Syndrome::RemoteInvalidRequest;
     }
-    char* rest = entries.data() + sizeof entry;
-    const Update update = entry.kind == Kind::Atomic ? read_update(rest) : Update{};
-    requests.push_back({entry.kind,
-                        entry.fence != 0,
-                        entry.bytes,
-                        {entry.address, entry.key},
-                        {rest, nullptr},
-                        {},
-                        update,
-                        0});
-    entries = entries.subspan(request_bytes(entry.kind, entry.bytes));
+    entries = entries.subspan(size);
   }
 
   reply.resize(end);

@@ -10,6 +10,8 @@ namespace {
 
 // Where software serves the link anyway, transfers up to this size share a message.
 constexpr u32 kPackedBytes = 2048;
+// Runs up to this size travel packed in messages. Longer ones repay a write or a read each.
+constexpr u32 kPackedRunBytes = 8192;
 // A write up to this size may be a flag. A piece of it is never split off, so a word is never torn.
 constexpr u32 kFlagBytes = 16;
 // When a peer fails, its connections break before the news of why arrives.
@@ -22,7 +24,7 @@ Voyage::Voyage(Network& network, int pe, std::span<Request> requests)
     : network_(network), pe_(pe), outcome_{0, Syndrome::None} {
   for (Request& request : requests) {
     if (request.kind != Kind::Nothing) {
-      request.mapped.region = network.regions_.covering(pe, request.remote, request.bytes);
+      request.mapped.region = network.regions_.covering(pe, request.remote, request.span());
       const bool misaligned = request.kind == Kind::Atomic && request.remote.address % request.bytes;
       if (misaligned) outcome_.syndrome = Syndrome::RemoteInvalidRequest;
       if (!request.mapped.region) outcome_.syndrome = Syndrome::RemoteAccess;
@@ -93,7 +95,7 @@ void Voyage::depart(Call& call) {
       if ((offset_ += piece) < request.bytes) continue;
       if (request.kind != Kind::Read) {
         low_ = std::min(low_, request.remote.address);
-        high_ = std::max(high_, request.remote.address + request.bytes);
+        high_ = std::max(high_, request.remote.address + request.span());
       }
     }
     ++next_, offset_ = 0, begun_ = false;
@@ -114,12 +116,13 @@ bool Voyage::flush(Call& call) {
 
 void Voyage::begin(const Request& request) {
   const u64 address = request.remote.address;
-  const bool overlaps = request.kind != Kind::Nothing && address < high_ && low_ < address + request.bytes;
+  const bool overlaps = request.kind != Kind::Nothing && address < high_ && low_ < address + request.span();
   ordered_ |= !idle() && (request.fence || overlaps);
 }
 
 bool Voyage::goes_by_message(const Request& request, const Gateway& gateway) const {
   if (request.kind == Kind::Atomic || !gateway.open) return true;
+  if (request.strides.run) return request.strides.run <= kPackedRunBytes;
   if (gateway.lagging && request.kind == Kind::Write && request.bytes <= kFlagBytes) return true;
   return network_.traits.in_software && request.bytes <= kPackedBytes;
 }
@@ -151,10 +154,11 @@ bool Voyage::open_message() {
 u32 Voyage::pack(Request& request) {
   if (!open_message()) return 0;
   u64& used = message_->work.bytes;
-  const u64 least = request_bytes(request.kind, kFlagBytes);
+  const u64 entry = entry_bytes(request.strides.run);
+  const u64 least = request_bytes(request.kind, kFlagBytes, request.strides.run);
   if (used + least > kMessageBytes || reply_bytes_ + kFlagBytes > kMessageBytes) return 0;
-  const u64 room = kMessageBytes - (request.kind == Kind::Write ? used + sizeof(MessageEntry) : reply_bytes_);
-  const u32 piece = std::min<u64>(request.bytes - offset_, room);
+  const u64 room = kMessageBytes - (request.kind == Kind::Write ? used + entry : reply_bytes_);
+  const u32 piece = request.strides.piece(offset_, std::min<u64>(request.bytes - offset_, room));
 
   char* data = write_entry(message_->buffer + used, request, offset_, piece);
   if (request.kind == Kind::Write) {
@@ -164,7 +168,7 @@ u32 Voyage::pack(Request& request) {
   }
   if (noting_landings.load(std::memory_order_relaxed)) [[unlikely]]
     message_->carried.push_back(&request);
-  used += request_bytes(request.kind, piece);
+  used += request_bytes(request.kind, piece, is_strided(request, piece));
   reply_bytes_ += reply_bytes(request.kind, piece);
   return piece;
 }
@@ -184,7 +188,9 @@ u32 Voyage::transfer(Call& call, Request& request, const Gateway& gateway) {
   if (!errand) return 0;
 
   const u64 most = std::min(network_.traits.most_bytes, buffered ? kMessageBytes : kMaxMessage);
-  const u32 piece = std::min<u64>(request.bytes - offset_, most);
+  const u32 run = request.strides.run ? request.strides.run : request.bytes;
+  const u32 piece = std::min<u64>(run - offset_ % run, most);
+  const u64 address = request.remote.address + request.strides.offset(offset_);
   const bool writes = request.kind == Kind::Write;
   errand->work = {writes ? Work::Kind::Write : Work::Kind::Read,
                   errand->work.ticket,
@@ -192,7 +198,7 @@ u32 Voyage::transfer(Call& call, Request& request, const Gateway& gateway) {
                   buffered ? errand->buffer : request.local.address + offset_,
                   buffered ? network_.registration_ : registration,
                   piece,
-                  gateway.remote.base + (request.remote.address - request.mapped.region->address) + offset_,
+                  gateway.remote.base + (address - request.mapped.region->address),
                   gateway.remote.key};
   if (buffered && writes) stage(Kind::Read, request, offset_, errand->buffer, piece);
   if (buffered && !writes) errand->deliveries.push_back({&request, offset_, piece});

@@ -10,7 +10,8 @@ class Wqe:
     """A decoded work-queue entry. Fields that its operation lacks are None, and numbers are unsigned."""
 
     op: str
-    """nop, write, write_imm, read, fetch_add, compare_swap, masked_fetch_add or masked_compare_swap."""
+    """nop, write, write_imm, read, fetch_add, compare_swap, masked_fetch_add or masked_compare_swap; or one
+    that only the engine knows: strided_write, strided_read, typed_atomic or posted_write."""
     index: int
     """Of its first 64-byte block, modulo 65536."""
     blocks: int
@@ -32,6 +33,12 @@ class Wqe:
     compare_mask: int | None
     dc_key: int | None
     dctn: int | None
+    strides: tuple[int, int, int, int] | None = None
+    """Of a strided transfer's remote side: bytes in a run, runs in a plane, and the pitch of each."""
+    atomic: str | None = None
+    """What a typed atomic does: fetch, swap, compare_swap, add, and, or, xor, min or max."""
+    dtype: str | None = None
+    """The type of a typed atomic's word."""
 
 
 def decode_wqe(data: bytes | bytearray | memoryview, transport: str = "RC") -> Wqe:

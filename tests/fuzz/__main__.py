@@ -36,9 +36,29 @@ def seeds():
         control = bytes([8 + (width == 8), 0, 0, opcode, 0, 0, 0, 3 + operands]) + add[8:16]
         wqe = control + add[16:32] + add[32:48] * operands + struct.pack(">I", width) + add[52:64]
         yield bytes([STAMPED, 1, 0, 0]) + wqe
+    # Nor does it know the engine's own opcodes.
+    engine_only = [(0, opcode, struct.pack(">4I", 4, 3, 8, 40), 44) for opcode in (0xE0, 0xE1)]
+    engine_only += [
+        (op << 4 | word, 0xE2, add[32:48], 4 << word // 3) for op in range(9) for word in range(6)
+    ]
+    for opmod, opcode, fields, length in engine_only:
+        wqe = (
+            bytes([opmod, 0, 0, opcode, 0, 0, 0, 4])
+            + add[8:32]
+            + fields
+            + struct.pack(">I", length)
+            + add[52:64]
+        )
+        for route in (0, NETWORKED):
+            yield bytes([STAMPED | route, 1, 0, 0]) + wqe
+    write = bytes.fromhex(next(vector["wqe_hex"] for vector in vectors if vector["name"] == "inline_8"))
+    yield bytes([STAMPED | NETWORKED, 1, 0, 0]) + 2 * (write[:3] + b"\xe3" + write[4:])
     address, key = (int(vectors[0]["ops"][0][name], 16) for name in ("raddr", "rkey"))
-    for kind, payload in [(1, b"12345678"), (2, b""), (3, struct.pack("5Q", 1, 7, 0, 0, 0))]:
-        yield bytes([IS_MESSAGE, 0, 0, 0]) + 2 * (struct.pack("QIIB7x", address, key, 8, kind) + payload)
+    strides, maximum = struct.pack("4I", 2, 3, 4, 20), struct.pack("4B4x4Q", 0, 1, 8, 5, 7, 0, 0, 0)
+    entries = [(1, 0, b"12345678"), (2, 0, b""), (3, 0, struct.pack("5Q", 1, 7, 0, 0, 0)), (3, 0, maximum)]
+    for kind, strided, payload in [*entries, (1, 1, strides + b"12345678"), (2, 1, strides)]:
+        entry = struct.pack("QIIBxB5x", address, key, 8, kind, strided)
+        yield bytes([IS_MESSAGE, 0, 0, 0]) + 2 * (entry + payload)
 
 
 def build(folder, counted):
@@ -61,7 +81,7 @@ def build(folder, counted):
 def report_coverage(program, counts):
     merged = counts.with_suffix(".profdata")
     subprocess.run(["llvm-profdata", "merge", counts, "-o", merged], check=True)
-    sources = [*FUZZED, "csrc/memory/regions.h", "csrc/engine/backend.h"]
+    sources = [*FUZZED, "csrc/memory/regions.h", "csrc/engine/backend.h", "csrc/engine/update.h"]
     subprocess.run(
         ["llvm-cov", "report", program, f"-instr-profile={merged}", *sources], cwd=ROOT, check=True
     )

@@ -136,9 +136,10 @@ void serve_ring(Call& call, const Settings& settings, std::span<const u8> bytes)
 void answer_message(Call& call, std::span<const u8> bytes) {
   std::vector<char> message(bytes.begin(), bytes.end()), reply;
   std::vector<u8> expected;
-  const bool sound = oracle::answer(memory, bytes, expected);
-  EXPECT(sound == (answer(call, loopback, message, reply) == Syndrome::None));
-  if (!sound) expected.resize(reply.size());  // What was refused reveals nothing.
+  const std::optional<bool> sound = oracle::answer(memory, bytes, expected);
+  if (!sound) return memory.reset();
+  EXPECT(*sound == (answer(call, loopback, message, reply) == Syndrome::None));
+  if (!*sound) expected.resize(reply.size());  // What was refused reveals nothing.
   EXPECT(std::vector<u8>(reply.begin(), reply.end()) == expected);
 }
 

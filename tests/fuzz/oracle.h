@@ -1,8 +1,12 @@
 // What WQEs and messages should do, worked out byte by byte with none of the engine's code.
 #pragma once
 
+#include <pyshmem/core/port.h>
+
 #include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <optional>
 #include <span>
 
 #include "memory.h"
@@ -40,6 +44,57 @@ inline u64 atomic(u8* word, u64 width, bool adds, u64 operand, u64 mask, u64 com
   return old;
 }
 
+// An atomic whose operation and type are numbers, in the order of `Atomic` and `Word`.
+struct Typed {
+  u64 op, type, operand, compare;
+
+  bool real() const { return type % 3 == 2; }
+  u64 width() const { return type < 3 ? 4 : 8; }
+  bool exists() const { return op <= 8 && type <= 5 && !(real() && op >= 4 && op <= 6); }
+
+  // Which of two NaNs a sum keeps is up to the compiler.
+  bool undefined(const u8* word) const {
+    return op == 3 && std::isnan(number(operand)) && std::isnan(number(little(word, width())));
+  }
+
+  // Returns the old value.
+  u64 apply(u8* word) const {
+    const u64 all = ~u64{0}, old = little(word, width());
+    if (op == 0) return old;
+    if (op == 2) return atomic(word, width(), false, operand, all, compare, all);
+    if ((op == 3 && !real()) || op == 6) return atomic(word, width(), true, operand, op == 6 ? all : 0, 0, 0);
+    u64 value = op == 4 ? old & operand : op == 5 ? old | operand : operand;
+    if (op == 3 && type == 2) value = bit_cast<u32>(bit_cast<float>(old) + bit_cast<float>(operand));
+    if (op == 3 && type == 5) value = bit_cast<u64>(bit_cast<double>(old) + bit_cast<double>(operand));
+    const long double had = number(old), given = number(operand);
+    if (op >= 7 && !std::isnan(given) && !(op == 7 ? given < had : given > had)) value = old;
+    std::memcpy(word, &value, width());
+    return old;
+  }
+
+ private:
+  // A long double holds every value of all six types.
+  long double number(u64 bits) const {
+    const long double values[] = {(long double)int(bits), (long double)u32(bits), bit_cast<float>(bits),
+                                  (long double)i64(bits), (long double)bits,      bit_cast<double>(bits)};
+    return values[type];
+  }
+};
+
+// Where each packed byte lies from the remote address. Empty unless they are whole runs that ascend.
+inline std::vector<u64> places(u64 bytes, u64 run, u64 rows, u64 row_pitch, u64 plane_pitch) {
+  std::vector<u64> found;
+  if (!run || !rows || bytes % run || (rows > 1 && row_pitch < run)) return {};
+  for (u64 plane = 0; found.size() < bytes; ++plane) {
+    for (u64 row = 0; row < rows && found.size() < bytes; ++row) {
+      const u64 start = plane * plane_pitch + row * row_pitch;
+      if (!found.empty() && start <= found.back()) return {};
+      for (u64 i = 0; i < run; ++i) found.push_back(start + i);
+    }
+  }
+  return found;
+}
+
 // Plays a NIC of PE 0 whose peer is PE 1.
 class Nic {
  public:
@@ -57,13 +112,15 @@ class Nic {
     if (opcode == 0x00) return kDone;
     if (opcode == 0x23) return opmod ? kRefused : dump(rest);
     const bool masked = opcode == 0x14 || opcode == 0x15;
-    if (masked ? opmod != 8 && opmod != 9 : opmod != 0) return kRefused;
+    if (masked ? opmod != 8 && opmod != 9 : opmod != 0 && opcode != 0xe2) return kRefused;
 
     const u64 vector = !dci_ ? 0 : !rest.empty() && rest[8] & 0x80 ? 48 : 16;
     if (rest.size() < vector + 16) return kRefused;
     const Keyed remote{big(&rest[vector], 8), u32(big(&rest[vector + 8], 4))};
     rest = rest.subspan(vector + 16);
-    if (opcode == 0x08 || opcode == 0x10) return transfer(opcode == 0x08, remote, rest);
+    if (opcode == 0x08 || opcode == 0xe3 || opcode == 0x10) return transfer(opcode != 0x10, remote, rest);
+    if (opcode == 0xe0 || opcode == 0xe1) return strided(opcode == 0xe0, remote, rest);
+    if (opcode == 0xe2) return typed(opmod, remote, rest);
     if (!masked && opcode != 0x11 && opcode != 0x12) return kRefused;
 
     const bool adds = opcode == 0x12 || opcode == 0x15;
@@ -95,15 +152,47 @@ class Nic {
     u8 *here = is_inline ? &rest[4] : local(rest),
        *there = memory_.open(1, remote.key, remote.address, bytes);
     if (!here || !there) return kRefused;
+    if (!claim(writes, here, bytes)) return kUndefined;
+    writes ? std::copy_n(here, bytes, there) : std::copy_n(there, bytes, here);
+    return kDone;
+  }
+
+  Verdict strided(bool writes, Keyed remote, std::span<u8> rest) {
+    u8* here = rest.size() == 32 ? local(rest.subspan(16)) : nullptr;
+    if (!here) return kRefused;
+    const auto field = [&](u64 i) { return big(&rest[4 * i], 4); };
+    const std::vector<u64> at = places(field(4), field(0), field(1), field(2), field(3));
+    u8* there = at.empty() ? nullptr : memory_.open(1, remote.key, remote.address, at.back() + 1);
+    if (!there) return kRefused;
+    if (!claim(writes, here, at.size())) return kUndefined;
+    for (u64 k = 0; k < at.size(); ++k) writes ? there[at[k]] = here[k] : here[k] = there[at[k]];
+    return kDone;
+  }
+
+  Verdict typed(u64 opmod, Keyed remote, std::span<u8> rest) {
+    if (rest.size() != 32) return kRefused;
+    const Typed call{opmod >> 4, opmod & 15, big(&rest[0], 8), big(&rest[8], 8)};
+    const u64 width = call.width();
+    if (!call.exists() || big(&rest[16], 4) != width) return kRefused;
+    u8 *result = local(rest.subspan(16)), *word = memory_.open(1, remote.key, remote.address, width);
+    if (!result || !word || remote.address % width) return kRefused;
+    if (call.undefined(word)) return kUndefined;
+    const u64 old = call.apply(word);
+    std::memcpy(result, &old, width);
+    results_.emplace_back(result, width);
+    return kDone;
+  }
+
+  // Notes a transfer's local bytes, and returns whether their contents are defined.
+  bool claim(bool writes, u8* here, u64 bytes) {
     const auto overlaps = [&](std::span<u8> other) {
       return std::less()(here, other.data() + other.size()) && std::less()(other.data(), here + bytes);
     };
     // An atomic's result is not there to be used, or overwritten, before its completion.
     if (std::ranges::any_of(results_, overlaps) || (writes && std::ranges::any_of(reads_, overlaps)))
-      return kUndefined;
-    writes ? std::copy_n(here, bytes, there) : std::copy_n(there, bytes, here);
+      return false;
     if (!writes && late_reads_) reads_.emplace_back(here, bytes);
-    return kDone;
+    return true;
   }
 
   u8* local(std::span<u8> data) {
@@ -118,32 +207,48 @@ class Nic {
   std::vector<std::span<u8>> results_, reads_;
 };
 
-// Carries out a message to PE 1, and returns whether all of it was sound. A malformed one does nothing, and
-// any other stops at its first refused entry.
-inline bool answer(Memory& memory, std::span<const u8> message, std::vector<u8>& reply) {
+// Carries out a message to PE 1, and returns whether all of it was sound, or nothing if its effect is
+// undefined. A malformed one does nothing, and any other stops at its first refused entry.
+inline std::optional<bool> answer(Memory& memory, std::span<const u8> message, std::vector<u8>& reply) {
   enum Kind { kWrite = 1, kRead, kAtomic };
   const auto padded = [](u64 bytes) { return (bytes + 7) & ~u64{7}; };
-  std::vector<const u8*> entries;
+  const auto typed = [](const u8* entry) {
+    return Typed{entry[26], entry[27], little(entry + 32, 8), little(entry + 48, 8)};
+  };
+  std::vector<std::pair<const u8*, std::vector<u64>>> entries;
   for (u64 at = 0, reply_bytes = 0; at < message.size();) {
     if (message.size() - at < 24) return false;
-    const u8* entry = entries.emplace_back(&message[at]);
+    const u8* entry = &message[at];
     const u64 bytes = little(entry + 12, 4), kind = entry[16];
-    if (kind < kWrite || kind > kAtomic || !bytes || (kind == kAtomic && bytes != 4 && bytes != 8))
-      return false;
-    at += 24 + (kind == kWrite ? padded(bytes) : kind == kAtomic ? 40 : 0);
+    const bool strided = entry[18];
+    if (kind < kWrite || kind > kAtomic || !bytes) return false;
+    if (kind == kAtomic && (strided || (bytes != 4 && bytes != 8))) return false;
+    at += 24 + 16 * strided + (kind == kWrite ? padded(bytes) : kind == kAtomic ? 40 : 0);
     reply_bytes += kind == kWrite ? 0 : padded(bytes);
     if (at > message.size() || reply_bytes > 65536) return false;
+    if (kind == kAtomic && entry[25] && (!typed(entry).exists() || typed(entry).width() != bytes))
+      return false;
+    const auto field = [&](u64 i) { return little(entry + 24 + 4 * i, 4); };
+    entries.emplace_back(entry, strided ? places(bytes, field(0), field(1), field(2), field(3))
+                                        : places(bytes, bytes, 1, 0, 0));
+    if (entries.back().second.empty()) return false;
   }
-  for (const u8* entry : entries) {
-    const u64 address = little(entry, 8), bytes = little(entry + 12, 4), kind = entry[16], at = reply.size();
-    u8* there = memory.open(1, little(entry + 8, 4), address, bytes);
+  for (const auto& [entry, places] : entries) {
+    const u64 address = little(entry, 8), bytes = places.size(), kind = entry[16], at = reply.size();
+    u8* there = memory.open(1, little(entry + 8, 4), address, places.back() + 1);
     if (!there || (kind == kAtomic && address % bytes)) return false;
     if (kind != kWrite) reply.resize(at + padded(bytes));
-    if (kind == kWrite) std::copy_n(entry + 24, bytes, there);
-    if (kind == kRead) std::copy_n(there, bytes, &reply[at]);
+    const u8* rest = entry + (entry[18] ? 40 : 24);
+    for (u64 k = 0; k < bytes; ++k) {
+      if (kind == kWrite) there[places[k]] = rest[k];
+      if (kind == kRead) reply[at + k] = there[places[k]];
+    }
     if (kind != kAtomic) continue;
-    const auto field = [&](u64 i) { return little(entry + 32 + 8 * i, 8); };
-    const u64 old = atomic(there, bytes, entry[24], field(0), field(1), field(2), field(3));
+    if (entry[25] && typed(entry).undefined(there)) return {};
+    const u8* operands = rest + 8;
+    const auto field = [&](u64 i) { return little(operands + 8 * i, 8); };
+    const u64 old = entry[25] ? typed(entry).apply(there)
+                              : atomic(there, bytes, entry[24], field(0), field(1), field(2), field(3));
     std::memcpy(&reply[at], &old, 8);
   }
   return true;

@@ -57,7 +57,7 @@ struct Bench {
 Bytes request(Kind kind, Keyed at, u32 bytes, u64 payload_words, u64 secret = kSecret) {
   Bytes message;
   append(message, MessageHeader{secret, 0, 77, false, Syndrome::None});
-  append(message, MessageEntry{at.address, at.key, bytes, kind, 0, {}});
+  append(message, MessageEntry{at.address, at.key, bytes, kind, 0, false});
   message.resize(message.size() + 8 * payload_words, 1);
   return message;
 }
@@ -163,12 +163,45 @@ void a_fenced_write_sends_what_a_read_brought() {
   EXPECT(bench.heap.bytes[2048] == 5);
 }
 
+// Messages end in the middle of runs and of planes, and a read that overlaps follows the write.
+void strides_cross_messages() {
+  Bench bench;
+  std::mt19937 random(2);
+  for (int trial = 0; trial < 60; ++trial) {
+    const u32 run = 1 + random() % (trial % 2 ? 20 : 9000), rows = 1 + random() % 7;
+    const u32 row_pitch = run + random() % 3;
+    const Strides strides{run, rows, row_pitch, rows * row_pitch + u32(random() % 5)};
+    u32 bytes = run;
+    while (strides.span(bytes + run) <= TestHeap::kBytes - 1024) bytes += run;
+    Bytes first(bytes, 1), sent(bytes), seen(bytes), again(bytes), expected = bench.heap.bytes;
+    for (u32 k = 0; k < bytes; ++k) {
+      expected[1024 + k / run / rows * strides.plane_pitch + k / run % rows * row_pitch + k % run] = sent[k] =
+          random();
+    }
+    const auto moving = [&](Kind kind, Bytes& packed) {
+      return Request{kind, false, bytes,  bench.heap.remote(1024), {packed.data(), nullptr}, {}, {},
+                     0,    {},    strides};
+    };
+    Request batch[] = {moving(Kind::Write, first), moving(Kind::Write, sent), moving(Kind::Read, seen),
+                       moving(Kind::Read, again)};
+    const auto flight = bench.network->launch(0, batch);
+    std::optional<Outcome> outcome;
+    while (!(outcome = flight->advance(bench.call))) {
+      while (bench.network->poll(bench.call)) {
+      }
+      for (Bytes message = bench.receive(); !message.empty();) message = bench.exchange(message);
+    }
+    EXPECT(outcome->completed == 4 && bench.heap.bytes == expected && seen == sent && again == sent);
+  }
+}
+
 }  // namespace
 
 int main() {
   bad_requests();
   bad_key_in_a_batch();
   bad_replies();
+  strides_cross_messages();
   a_fenced_write_sends_what_a_read_brought();
   a_fence_reaches_the_back_end();
   std::puts("passed");

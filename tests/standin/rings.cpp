@@ -153,6 +153,7 @@ bool answer_doorbell(QueuePair& qp) {
     core::ParsedWqe wqe{};
     const char* problem = parse(core::unwrap(ring, qp.blocks, qp.fetched, spare), core::Transport::Rc, wqe);
     require(!problem, "WQE ", qp.fetched, " is malformed: ", problem);
+    require(wqe.opcode <= core::Opcode::Dump, "WQE ", qp.fetched, " is of a kind that only the engine knows");
     require(wqe.index == u16(qp.fetched) && wqe.qpn == qp.qp_num, "WQE ", qp.fetched, " of queue pair ",
             qp.qp_num, " calls itself ", wqe.index, " of ", wqe.qpn);
     require((qp.fetched += wqe.blocks) <= end, "the doorbell record points into a WQE");

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import struct
 
 import pytest
 
@@ -64,6 +65,37 @@ def test_refuses_malformed_bytes(name, changes, complaint):
     data = bytes(changes.get(offset, byte) for offset, byte in enumerate(WQES[name]["wqe"]))
     with pytest.raises(ValueError, match=complaint):
         decode_wqe(data, WQES[name]["transport"])
+
+
+def engine_only(opmod, opcode, fields, length):
+    """libmlx5's fetch-add, with another opcode, third segment and length."""
+    add = WQES["fetch_add"]["wqe"]
+    return bytes([opmod, *add[1:3], opcode]) + add[4:32] + fields + struct.pack(">I", length) + add[52:64]
+
+
+@pytest.mark.parametrize(("opcode", "name"), [(0xE0, "strided_write"), (0xE1, "strided_read")])
+def test_reads_strides(opcode, name):
+    wqe = decode_wqe(engine_only(0, opcode, struct.pack(">4I", 8, 3, 16, 40), 56))
+    assert (wqe.op, wqe.strides, wqe.length, wqe.blocks, wqe.operand) == (name, (8, 3, 16, 40), 56, 1, None)
+
+
+@pytest.mark.parametrize(
+    "strides", [(0, 3, 16, 40), (8, 0, 16, 40), (16, 3, 16, 48), (8, 3, 7, 40), (8, 3, 16, 39)]
+)
+def test_refuses_runs_that_are_partial_or_overlap(strides):
+    with pytest.raises(ValueError, match="whole runs in ascending order"):
+        decode_wqe(engine_only(0, 0xE0, struct.pack(">4I", *strides), 56))
+
+
+def test_reads_typed_atomics():
+    operands = struct.pack(">2Q", 5, 6)
+    wqe = decode_wqe(engine_only(0x82, 0xE2, operands, 4))
+    assert (wqe.op, wqe.atomic, wqe.dtype, wqe.operand) == ("typed_atomic", "max", "float32", 5)
+    assert wqe.compare is wqe.mask is wqe.strides is None
+    assert decode_wqe(engine_only(0x23, 0xE2, operands, 8)).compare == 6
+    for opmod, length in [(0x82, 8), (0x92, 4), (0x86, 8), (0x65, 8)]:
+        with pytest.raises(ValueError, match="no typed atomic"):
+            decode_wqe(engine_only(opmod, 0xE2, operands, length))
 
 
 @each(WQES)

@@ -52,7 +52,9 @@ PYSHMEM_FN bool post_transfer(Ring* ring, Watch* watch, Direction direction, Loc
   return true;
 }
 
+// The WQE of an emulated call is for the engine alone.
 PYSHMEM_FN Wqe atomic_wqe(Keyed remote, const AtomicCall& call) {
+  if (call.is_emulated()) return Wqe::typed_atomic(remote, call);
   constexpr u64 kAll = ~u64{0};
   const u32 width = width_of(call.word);
   const u64 value = call.op == Atomic::Fetch ? 0 : call.value;
@@ -72,23 +74,34 @@ PYSHMEM_FN Wqe atomic_wqe(Keyed remote, const AtomicCall& call) {
   }
 }
 
-// With kFetch, the old value comes back in `low`. Emulated calls wait either way.
+// An atomic's old value, from the bytes that were delivered. A NIC's own atomics deliver 4 bytes big-endian,
+// and 8 in host order.
+PYSHMEM_FN u64 old_value(const AtomicCall& call, u64 delivered) {
+  if (width_of(call.word) == 8) return delivered;
+  return call.is_emulated() ? u32(delivered) : big_endian(u32(delivered));
+}
+
+// An atomic that a NIC lacks, as a loop around its compare-and-swap. It waits whatever the flags say.
 template <class Watch>
-PYSHMEM_FN Receipt post_atomic(Ring* ring, Watch* watch, Keyed remote, AtomicCall call, u32 flags) {
-  const bool emulated = call.is_emulated();
-  AtomicCall step = emulated ? AtomicCall{Atomic::Fetch, call.word, 0, 0} : call;
+PYSHMEM_COLD Receipt post_swap_loop(Ring* ring, Watch* watch, Keyed remote, AtomicCall call, u32 flags) {
+  AtomicCall step{Atomic::Fetch, call.word, 0, 0};
   typename Watch::Spin spin(watch, Awaited::Retry, ring->memory.pe);
   do {
-    Receipt receipt = ring->post(watch, atomic_wqe(remote, step), emulated ? flags | kFetch : flags);
-    // A NIC returns 4-byte results big-endian, and 8-byte results in host order.
-    if (width_of(call.word) == 4) receipt.low = big_endian(u32(receipt.low));
-    if (!emulated || !receipt.ok) return receipt;
-    const u64 wanted = call.applied_to(receipt.low);
-    const bool swapped = step.op == Atomic::CompareSwap && receipt.low == step.compare;
-    if (swapped || wanted == receipt.low) return receipt;
-    step = {Atomic::CompareSwap, call.word, wanted, receipt.low};
+    const Receipt receipt = ring->post(watch, atomic_wqe(remote, step), flags | kFetch);
+    if (!receipt.ok) break;
+    const u64 old = old_value(step, receipt.low), wanted = call.applied_to(old);
+    if (wanted == old || (step.op == Atomic::CompareSwap && old == step.compare)) return {true, old, 0};
+    step = {Atomic::CompareSwap, call.word, wanted, old};
   } while (spin.again());
   return {};
+}
+
+// With kFetch, the old value comes back in `low`.
+template <class Watch>
+PYSHMEM_FN Receipt post_atomic(Ring* ring, Watch* watch, Keyed remote, AtomicCall call, u32 flags) {
+  if (call.is_emulated() && !ring->memory.by_engine) return post_swap_loop(ring, watch, remote, call, flags);
+  const Receipt receipt = ring->post(watch, atomic_wqe(remote, call), flags);
+  return {receipt.ok, old_value(call, receipt.low), 0};
 }
 
 // Before Hopper, a running kernel is sure to see what a NIC has written to its GPU only once that NIC has

@@ -65,7 +65,7 @@ struct AtomicCall {
   u64 value;
   u64 compare;
 
-  // No NIC has these, so they are loops around a compare-and-swap.
+  // No NIC or processor has these, so there they are loops around a compare-and-swap.
   PYSHMEM_FN constexpr bool is_emulated() const {
     return op == Atomic::Min || op == Atomic::Max || (op == Atomic::Add && is_float(word));
   }

@@ -1,7 +1,8 @@
 // mlx5 work-queue entries, byte for byte. All numbers on the wire are big-endian.
 #pragma once
 
-#include "port.h"
+#include "strides.h"
+#include "word.h"
 
 namespace pyshmem::core {
 
@@ -26,6 +27,11 @@ enum class Opcode : u8 {
   MaskedSwap = 0x14,
   MaskedAdd = 0x15,
   Dump = 0x23,
+  // No NIC has these. They are for rings that the engine reads.
+  StridedWrite = 0xe0,
+  StridedRead = 0xe1,
+  TypedAtomic = 0xe2,
+  PostedWrite = 0xe3,
 };
 
 // The opcode modifier gives a masked atomic's width.
@@ -102,6 +108,22 @@ class Wqe {
     return wqe;
   }
 
+  // An inline write that may complete as soon as it has left, and so promises nothing to what follows it.
+  PYSHMEM_FN static Wqe posted_write(Keyed remote, const void* data, u32 bytes) {
+    Wqe wqe = write_inline(remote, data, bytes);
+    wqe.opcode_ = Opcode::PostedWrite;
+    return wqe;
+  }
+
+  // `bytes` is the packed size.
+  PYSHMEM_FN static Wqe strided(bool writes, Keyed remote, Strides strides, Keyed local, u32 bytes) {
+    Wqe wqe(writes ? Opcode::StridedWrite : Opcode::StridedRead);
+    wqe.set(0, address_segment(remote));
+    wqe.set(1, segment(strides.run, strides.rows, strides.row_pitch, strides.plane_pitch));
+    wqe.set(2, data_segment(local, bytes));
+    return wqe;
+  }
+
   // Has the NIC read a byte here and send it nowhere. That pushes its earlier writes into that memory.
   PYSHMEM_FN static Wqe dump(Keyed local) {
     Wqe wqe(Opcode::Dump);
@@ -138,7 +160,18 @@ class Wqe {
     return wqe;
   }
 
-  PYSHMEM_FN bool is_atomic() const { return opcode_ >= Opcode::CompareSwap && opcode_ <= Opcode::MaskedAdd; }
+  // The modifier is the operation << 4 | the word's type. The old value comes back in host order.
+  PYSHMEM_FN static Wqe typed_atomic(Keyed remote, const AtomicCall& call) {
+    Wqe wqe(Opcode::TypedAtomic, u8(u32(call.op) << 4 | u32(call.word)));
+    wqe.set(0, address_segment(remote));
+    wqe.set(1, segment(call.value, call.compare));
+    wqe.set(2, data_segment({}, width_of(call.word)));
+    return wqe;
+  }
+
+  PYSHMEM_FN bool is_atomic() const {
+    return (opcode_ >= Opcode::CompareSwap && opcode_ <= Opcode::MaskedAdd) || opcode_ == Opcode::TypedAtomic;
+  }
 
   // Says where an atomic's old value, or a read's data, is to go.
   PYSHMEM_FN void deliver_to(Keyed local) {
