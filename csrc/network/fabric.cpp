@@ -203,6 +203,7 @@ class FabricLink final : public Link {
         order & FI_ORDER_RAW && order & FI_ORDER_WAW &&
         std::min(limits.max_order_raw_size, limits.max_order_waw_size) >= traits_.most_bytes;
     traits_.sends_follow_writes = is_tcp(*info_) && order & FI_ORDER_SAW;
+    traits_.orders_sends = is_tcp(*info_) && order & FI_ORDER_SAS;
     traits_.in_software = in_software(*info_);
     if (limits.max_msg_size < kMessageBytes) {
       refuse(ErrorKind::Transport, describe(), " carries only ", limits.max_msg_size,

@@ -75,9 +75,10 @@ class Link {
     bool registers_local = false;      // `Work::local` must be registered
     bool orders_after_writes = false;  // a write or a read sees the data of earlier writes to that PE
     bool sends_follow_writes = false;  // so does the receiver of a message
-    bool in_software = false;          // the target's processor serves writes and reads, as it does messages
-    bool has_rings = false;            // a NIC reads the WQEs; `start` is never called
-    u64 most_bytes = kMaxMessage;      // of one write or read
+    bool orders_sends = false;     // small messages to a PE are received in the order in which they were sent
+    bool in_software = false;      // the target's processor serves writes and reads, as it does messages
+    bool has_rings = false;        // a NIC reads the WQEs; `start` is never called
+    u64 most_bytes = kMaxMessage;  // of one write or read
   };
 
   virtual ~Link() = default;

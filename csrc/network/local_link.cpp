@@ -12,7 +12,7 @@ namespace {
 class LocalLink final : public Link {
  public:
   LocalLink(int inbox, std::map<int, int> outboxes) : inbox_(inbox), outboxes_(std::move(outboxes)) {
-    traits_.in_software = true;
+    traits_.in_software = traits_.orders_sends = true;
   }
 
   ~LocalLink() override {

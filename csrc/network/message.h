@@ -12,6 +12,9 @@
 
 namespace pyshmem::core {
 
+// In place of a ticket, in a request that holds only posted writes. It gets no reply.
+constexpr u16 kNoReply = 0xffff;
+
 struct MessageHeader {
   u64 secret;
   u32 from;

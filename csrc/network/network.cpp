@@ -56,6 +56,7 @@ Network::Errand* Network::take_errand(Voyage& voyage, bool buffered) {
   errand.voyage = &voyage;
   errand.deliveries.clear();
   errand.carried.clear();
+  errand.wants_reply = false;
   if (buffered) {
     errand.buffer = free_buffers_.back();
     free_buffers_.pop_back();
@@ -140,6 +141,12 @@ void Network::received(Call& call, std::span<char> message) {
   }
 
   if (lagging_) own_.flush_gpu();  // The message may announce data that a NIC has written.
+  if (header.ticket == kNoReply) {
+    std::vector<char> unread;
+    if (const Syndrome syndrome = answer(call, own_, body, unread); syndrome != Syndrome::None)
+      refuse(ErrorKind::Transport, "a write from PE ", header.from, " met a ", describe(syndrome));
+    return;
+  }
   Reply& reply = outbox_.emplace_back(Reply{int(header.from), std::vector<char>(sizeof header)});
   header = {party_.secret, u32(party_.me), header.ticket, true, answer(call, own_, body, reply.bytes)};
   std::memcpy(reply.bytes.data(), &header, sizeof header);

@@ -68,6 +68,7 @@ class Network final : public Listener {
     Voyage* voyage = nullptr;  // null once that has no more use for it
     char* buffer = nullptr;
     bool with_link = false, unanswered = false;
+    bool wants_reply = false;
     std::vector<Delivery> deliveries;
     std::vector<Request*> carried;  // by a message, if landings are noted
   };

@@ -109,6 +109,7 @@ void Voyage::depart(Call& call) {
 bool Voyage::flush(Call& call) {
   ordered_ = true;
   if (!may_follow(true) || !open_message()) return false;
+  message_->wants_reply = true;
   seal(call);
   unflushed_ = false;
   return true;
@@ -122,9 +123,15 @@ void Voyage::begin(const Request& request) {
 
 bool Voyage::goes_by_message(const Request& request, const Gateway& gateway) const {
   if (request.kind == Kind::Atomic || !gateway.open) return true;
+  if (goes_unanswered(request)) return true;
   if (request.strides.run) return request.strides.run <= kPackedRunBytes;
   if (gateway.lagging && request.kind == Kind::Write && request.bytes <= kFlagBytes) return true;
   return network_.traits.in_software && request.bytes <= kPackedBytes;
+}
+
+// The link keeps one posted write behind another, and nothing else needs to know that they have landed.
+bool Voyage::goes_unanswered(const Request& request) const {
+  return request.posted && network_.traits.orders_sends && request.bytes <= kPackedBytes;
 }
 
 // Within one message, the target's engine keeps the order.
@@ -144,10 +151,7 @@ bool Voyage::message_reads() const {
 bool Voyage::open_message() {
   if (message_) return true;
   if (!(message_ = network_.take_errand(*this, true))) return false;
-  const MessageHeader header{network_.party_.secret, u32(network_.party_.me), u16(message_->work.ticket),
-                             false, Syndrome::None};
-  std::memcpy(message_->buffer, &header, sizeof header);
-  message_->work.bytes = reply_bytes_ = sizeof header;
+  message_->work.bytes = reply_bytes_ = sizeof(MessageHeader);
   return true;
 }
 
@@ -166,7 +170,8 @@ u32 Voyage::pack(Request& request) {
   } else {
     message_->deliveries.push_back({&request, offset_, piece});
   }
-  if (noting_landings.load(std::memory_order_relaxed)) [[unlikely]]
+  message_->wants_reply |= !goes_unanswered(request) || unflushed_;
+  if (noting_landings.load(std::memory_order_relaxed) && message_->wants_reply) [[unlikely]]
     message_->carried.push_back(&request);
   used += request_bytes(request.kind, piece, is_strided(request, piece));
   reply_bytes_ += reply_bytes(request.kind, piece);
@@ -175,6 +180,9 @@ u32 Voyage::pack(Request& request) {
 
 void Voyage::seal(Call& call) {
   Errand& errand = *std::exchange(message_, nullptr);
+  const u16 ticket = errand.wants_reply ? errand.work.ticket : kNoReply;
+  const MessageHeader header{network_.party_.secret, u32(network_.party_.me), ticket, false, Syndrome::None};
+  std::memcpy(errand.buffer, &header, sizeof header);
   errand.work = {Work::Kind::Send,       errand.work.ticket, pe_, errand.buffer,
                  network_.registration_, errand.work.bytes,  0,   0};
   submit(call, errand);
@@ -218,7 +226,7 @@ bool Voyage::start_waiting() {
   while (!waiting_.empty() && network_.link_->start(waiting_.front()->work)) {
     Errand& errand = *waiting_.front();
     errand.with_link = true;
-    errand.unanswered = errand.work.kind == Work::Kind::Send;
+    errand.unanswered = errand.wants_reply;
     waiting_.erase(waiting_.begin());
   }
   return waiting_.empty();

@@ -26,6 +26,7 @@ class Voyage final : public Flight {
   void depart(Call& call);
   void begin(const Request& request);
   bool goes_by_message(const Request& request, const Gateway& gateway) const;
+  bool goes_unanswered(const Request& request) const;
   bool may_follow(bool by_message) const;
   // These take the next piece of the request, and return its size; 0 if it has to wait.
   u32 pack(Request& request);
