@@ -48,7 +48,8 @@ def test_by_itself_it_runs_every_suite_beside_the_peers(saved):
         assert f"# {table['title']}" in job.stdout and not table["software_engine"]
         assert all(row["ours"]["median"] > 0 for row in table["rows"])
         if table["suite"] != "tensor":
-            assert all(row["peer_name"].startswith("mpi4py") and row["ratio"] > 0 for row in table["rows"])
+            peers = ("mpi4py", "packed by hand", "int64")
+            assert all(row["peer_name"].startswith(peers) and row["ratio"] > 0 for row in table["rows"])
 
 
 def test_a_peer_is_either_timed_or_said_to_be_missing(saved):
@@ -148,9 +149,9 @@ def test_full_trials_keep_their_samples_and_a_later_job_adds_to_them(tmp_path, m
     assert command.main(["atomics", "--no-peers", "--json", str(path)]) == 0
     results, output = json.loads(path.read_text()), capfd.readouterr().out
     assert f"# not measured on cuda: {results['not_measured']['cuda']}" in output
-    (table,) = results["tables"]
-    assert table["missing_peers"] == {"mpi4py": "--no-peers was given"}
-    for row in table["rows"]:
+    missing_peers = [table["missing_peers"] for table in results["tables"]]
+    assert missing_peers == [{peer: "--no-peers was given"} for peer in ("mpi4py", "int64 add", "int64")]
+    for row in (row for table in results["tables"] for row in table["rows"]):
         assert len(row["ours"]["samples"]) == 7 and row["peer"] is None
         assert row["ours"]["median"] == statistics.median(row["ours"]["samples"])
 

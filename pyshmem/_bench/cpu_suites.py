@@ -8,7 +8,7 @@ import numpy as np
 from mpi4py import MPI
 
 import pyshmem as shmem
-from pyshmem._bench import collective_trials, machine
+from pyshmem._bench import collective_trials, machine, python_patterns
 from pyshmem._bench import host_trials as trials
 from pyshmem._bench.harness import WORLD, Options
 from pyshmem._bench.host_sides import WINDOW, MpiRma, MpiSendRecv, Pyshmem
@@ -36,6 +36,7 @@ def measures(suites: Sequence[str], options: Options) -> Iterator[tuple[str, Mea
         contest = Contest(options, ours, {"mpi4py": mpi}, {}, notes)
     for suite in suites:
         yield from ((suite, measure) for measure in _SUITES[suite](contest))
+        yield from ((suite, measure) for measure in python_patterns.measures(suite, "cpu", options))
     if not isinstance(mpi, str):
         mpi.close()
 
