@@ -24,7 +24,9 @@ def engine_rate(queue: QueuePair, target: Any, words: int) -> float:
     rate = 0.0
     if WORLD.rank == 0:
         before = queue.stats()
-        queue.put_nbi(rows, source, ring=False)
+        for row, values in zip(rows, source, strict=True):  # The whole view would be one strided WQE.
+            queue.put_nbi(row, values, ring=False)
+        check(queue.stats()["wqes"] - before["wqes"] == len(rows), "each row is one WQE")
         check(queue.stats()["doorbells"] == before["doorbells"], "nothing was rung while posting")
         start = time.perf_counter()
         queue.ring_doorbell()

@@ -52,6 +52,27 @@ void check_fetch(const Operand& fetch, const SymmetricWord& target) {
     refuse(ErrorKind::Value, "fetch must be one element, not shape ", fetch.view.shape_text());
 }
 
+// An _nbi call whose result goes to a host array.
+void fetch_to_host(Runtime& runtime, Context& context, const char* name, const SymmetricWord& target,
+                   const AtomicCall& atomic, int pe, const Operand& fetch) {
+  if (target.operand.on_gpu) {
+    while (runtime.stream_fetches.full()) runtime.await_stream_fetch(name);
+    StreamPath::Fetch started;
+    runtime.run_on_stream(name, [&](Call& call, StreamPath& path, cuda::Stream stream) {
+      started = path.start_fetch(call, stream, target.address, atomic, pe);
+    });
+    runtime.stream_fetches.add(started, fetch.object, fetch.view.data, fetch.view.itemsize);
+    runtime.release_from_streams();
+  } else {
+    bool pending;
+    runtime.run_on_host(name, context, [&](Call& call) {
+      pending = context.path.fetch_nbi(call, target.address, atomic, pe, fetch.view.data);
+    });
+    if (pending) runtime.hold_for_rings(name, context, fetch.object);
+  }
+  ++runtime.traffic[pe].atomics;
+}
+
 nb::object apply(const char* name, const Variant& variant, const Given& given) {
   const Current runtime = Current::healthy();
   const auto context = choose_context(runtime->job, given.ctx);
@@ -70,6 +91,8 @@ nb::object apply(const char* name, const Variant& variant, const Given& given) {
                          reinterpret_cast<u64>(fetch->view.data) % fetch->view.itemsize == 0;
   if (runtime->journal) [[unlikely]]
     runtime->journal->describe(pe, width_of(target.word));
+  if (fetch && !fetch->on_gpu)
+    return fetch_to_host(*runtime, *context, name, target, atomic, pe, *fetch), nb::none();
   u64 old = 0;
   if (target.operand.on_gpu) {
     bool captured = false;
@@ -90,11 +113,9 @@ nb::object apply(const char* name, const Variant& variant, const Given& given) {
 
   if (by_kernel) {
     runtime->hold_for_streams(fetch->object);
-  } else if (fetch->on_gpu) {
+  } else {
     static const nb::handle assign_bits = helper("_staging", "assign_bits");
     assign_bits(nb::handle(fetch->object), old);
-  } else {
-    std::memcpy(fetch->view.data, &old, fetch->view.itemsize);
   }
   return nb::none();
 }

@@ -28,7 +28,7 @@ template <bool Traced>
   runtime.traffic[pe].add(transfer.direction, transfer.bytes);
   if (signal) ++runtime.traffic[pe].atomics;
   // A scalar's bytes do not outlive this call.
-  const bool inlined = transfer.direction == Direction::Put && transfer.bytes <= kInlineLimit;
+  const bool inlined = transfer.inlined();
   const u32 flags = (blocking || !local.object) && !inlined ? kAwait : kEager;
   runtime.run_on_host(name, context, [&](Call& call) {
     if (transfer.bytes) host.transfer(call, transfer, pe, signal ? kDefer : flags);

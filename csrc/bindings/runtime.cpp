@@ -42,7 +42,17 @@ void Runtime::hold_for_streams(nb::handle operand) {
   release_from_streams();
 }
 
+void Runtime::await_stream_fetch(const char* name) {
+  const u64 number = stream_fetches.oldest();
+  StreamPath& path = job.gpu->path;
+  // Calls on other streams may have lower numbers, and be unfinished.
+  run(name, [&](Call& call) { path.finished(call, number, true); });
+  job.health.check();
+  if (!stream_fetches.empty() && stream_fetches.oldest() == number) stream_fetches.deliver_oldest(path);
+}
+
 void Runtime::release_from_streams() {
+  stream_fetches.deliver_finished(job.gpu->path);
   while (!held_for_streams.empty() && held_for_streams.front().first <= job.gpu->path.log().finished()) {
     // Dropping an object can run any Python code, so the list is put in order first.
     const nb::object dropped = std::move(held_for_streams.front().second);

@@ -5,6 +5,7 @@
 
 #include "job.h"
 #include "python.h"
+#include "stream_fetches.h"
 
 namespace pyshmem::core {
 
@@ -52,6 +53,7 @@ class Runtime {
 
   // Operands that a stream may still be using, with their calls' numbers. They outlive the job.
   std::deque<std::pair<u64, nb::object>> held_for_streams;
+  StreamFetches stream_fetches;
 
   Job job;
   // What no ring counts.
@@ -101,7 +103,10 @@ class Runtime {
 
   void hold_for_rings(const char* name, Context& context, nb::handle operand);
   void hold_for_streams(nb::handle operand);
+  // Lets go of the operands of finished calls, and delivers their fetches.
   void release_from_streams();
+  // Waits for the oldest of `stream_fetches`, and delivers it.
+  void await_stream_fetch(const char* name);
 
   // Completes a context's calls, runs `then` without the GIL if need be, and lets go of their operands.
   template <class F>

@@ -130,11 +130,14 @@ nb::object fence(const Passed& passed) {
   return nb::none();
 }
 
-// Calls on the CPU heap are completed here and now, as no stream can wait for them.
+// Calls on the CPU heap, and fetches into host arrays, are completed here and now, as no stream can do that.
 [[gnu::noinline]] void enqueue(Runtime& runtime, const char* name, Context& context, cuda::Stream stream,
                                void (StreamPath::*what)(Call&, cuda::Stream)) {
   ++runtime.quiets;
   runtime.quiet_rings(name, context);
+  for (size_t left = runtime.stream_fetches.size(); left && !runtime.stream_fetches.empty(); --left) {
+    runtime.await_stream_fetch(name);
+  }
   if (runtime.job.gpu) runtime.run(name, [&](Call& call) { (runtime.job.gpu->path.*what)(call, stream); });
 }
 

@@ -16,6 +16,24 @@ void HostPath::assist(Call& call) {
   for (const auto& queue : opened()) queue->serve(call);
 }
 
+bool HostPath::fetch_nbi(Call& call, char* word, const AtomicCall& update, int pe, char* fetch) {
+  if (!direct(pe) && !by_nic()) {
+    // Only a typed atomic delivers 4 bytes in host order.
+    Queue& ring = queue(call, pe);
+    post_fetch(call, ring, Wqe::typed_atomic(remote_word(ring, heap_, word), update),
+               {reinterpret_cast<u64>(fetch), kProcessKey});
+    return true;
+  }
+  // A compare-and-swap loop needs this thread to drive it.
+  if (!direct(pe) && !update.is_emulated()) {
+    if (fetches_.post(call, queue(call, pe), word, update, fetch)) return true;
+    quiet(call);  // frees this context's slots, for the calls that follow
+  }
+  const u64 old = atomic(call, word, update, pe, true);
+  std::memcpy(fetch, &old, width_of(update.word));
+  return false;
+}
+
 Queue& HostPath::open_queue(int pe) {
   const std::lock_guard lock(opening_);
   for (const auto& queue : opened()) {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "../memory/host_access.h"
+#include "nic_fetches.h"
 #include "posting.h"
 
 namespace pyshmem::core {
@@ -15,6 +16,8 @@ class HostPath : public Progress {
   HostPath(const Heap& heap, Nic& nic, bool direct);
 
   bool direct(int pe) const { return direct_ && heap_.maps(pe); }
+  // Whether a NIC carries out every call, in place of loads, stores and the engine.
+  bool by_nic() const { return nic_.has_rings(); }
   const Heap& heap() const { return heap_; }
   Progress* progress() { return queues_.empty() ? nullptr : this; }
 
@@ -22,6 +25,11 @@ class HostPath : public Progress {
 
   // A queue pair is made when it is first needed, and may not have connected yet.
   Queue& open_queue(int pe);
+  // The same, once it has.
+  Queue& queue(Call& call, int pe) {
+    Queue* ready = queues_[pe].load(std::memory_order_acquire);
+    return ready ? *ready : connect(call, pe);
+  }
   std::mutex inquiring;  // see inquiry.h
 
   // `flags` are PostFlags; the direct path is complete on return whatever they say.
@@ -48,10 +56,21 @@ class HostPath : public Progress {
     signal(call, flag, Signal::Set, value, pe, bytes > kInlineLimit ? kAwait : 0u);
   }
 
+  // The same, for a peer that is sure to wait for the flag, so that no quiet need cover it. The target lies
+  // within one page.
+  void notify(Call& call, void* target, const void* source, u64 bytes, u64* flag, u64 value, int pe) {
+    if (direct(pe) || bytes > kInlineLimit || by_nic())
+      return put_signal(call, target, source, bytes, flag, value, pe);
+    post_notice(call, queue(call, pe), heap_, target, source, bytes, flag, value);
+  }
+
   u64 atomic(Call& call, char* word, const AtomicCall& atomic, int pe, bool fetching) {
     if (direct(pe)) return processor_atomic(heap_.on(pe, word), atomic);
     return post_atomic(call, queue(call, pe), heap_, word, atomic, fetching ? kFetch : kEager);
   }
+
+  // The old value is at `fetch` after the next quiet. Returns whether it is yet to be written.
+  bool fetch_nbi(Call& call, char* word, const AtomicCall& atomic, int pe, char* fetch);
 
   // Seen only after this thread's earlier puts to `pe`.
   void signal(Call& call, u64* signal, Signal op, u64 value, int pe, u32 flags) {
@@ -70,7 +89,9 @@ class HostPath : public Progress {
   }
 
   void quiet(Call& call) {
+    const u64 fetches = fetches_.mark();
     for (const auto& queue : opened()) core::quiet(call, *queue);
+    if (fetches) fetches_.deliver(fetches);
     full_fence();
   }
 
@@ -79,10 +100,6 @@ class HostPath : public Progress {
     return {opened_.data(), open_count_.load(std::memory_order_acquire)};
   }
 
-  Queue& queue(Call& call, int pe) {
-    Queue* ready = queues_[pe].load(std::memory_order_acquire);
-    return ready ? *ready : connect(call, pe);
-  }
   Queue& connect(Call& call, int pe);
 
   const Heap& heap_;
@@ -93,6 +110,7 @@ class HostPath : public Progress {
   std::vector<std::shared_ptr<Queue>> opened_;  // in the order of opening
   std::atomic<size_t> open_count_ = 0;
   std::mutex opening_;
+  NicFetches fetches_{heap_};
 };
 
 }  // namespace pyshmem::core

@@ -1,5 +1,7 @@
 #include "layout.h"
 
+#include <pyshmem/core/boxes.h>
+
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -10,6 +12,8 @@ namespace pyshmem::core {
 namespace {
 
 constexpr int kMaxDims = 64;  // NumPy's
+// A box with this many runs or bytes costs more to copy than to post.
+constexpr u64 kAmpleRuns = 256, kAmpleBytes = 16 << 10;
 
 struct Axis {
   u64 extent;
@@ -29,6 +33,32 @@ struct Axes {
   // One element, repeated to the shape of `other`.
   void broadcast_to(const Axes& other) {
     for (count = 0; count < other.count; ++count) axis[count] = {other.axis[count].extent, 0};
+  }
+
+  // Keeps the first `elements` in C order, if those are a view of their own.
+  bool truncate(u64 elements) {
+    Axes kept = *this;
+    for (int i = 0; i < count; ++i) {
+      u64& extent = kept.axis[i].extent;
+      if (elements > extent && elements % extent) return false;
+      extent = std::min(extent, elements);
+      elements /= extent;
+    }
+    return *this = kept, true;
+  }
+
+  // Takes the shape of `other`, if this view has it already or its elements are evenly spaced.
+  bool reshape_like(const Axes& other) {
+    const auto same = [](Axis a, Axis b) { return a.extent == b.extent; };
+    if (std::equal(axis, axis + count, other.axis, other.axis + other.count, same)) return true;
+    i64 step = 0;
+    for (u64 i = 0, before = 1; i < u64(count); before *= axis[i++].extent) {
+      if (before == 1) step = axis[i].stride;
+      if (axis[i].extent > 1 && axis[i].stride != step * i64(before)) return false;
+    }
+    for (count = 0; count < other.count; step *= axis[count++].extent)
+      axis[count] = {other.axis[count].extent, step};
+    return true;
   }
 
   void reverse(int i) {
@@ -66,6 +96,37 @@ void follow_remote_memory(Axes& remote, Axes& local) {
   for (int i = 0; i < remote.count; ++i) {
     if (remote.axis[i].stride < 0) remote.reverse(i), local.reverse(i);
     for (int k = i; k && remote.axis[k].stride < remote.axis[k - 1].stride; --k) {
+      std::swap(remote.axis[k], remote.axis[k - 1]);
+      std::swap(local.axis[k], local.axis[k - 1]);
+    }
+  }
+}
+
+// A WQE covers the two fastest axes of the merged remote view. Where those are short, two others go first.
+void choose_box(Axes& remote, Axes& local, const Strided& merged, u64 itemsize) {
+  const auto runs = [&](u32 inner, u32 outer) -> u64 {
+    const u64 rows = merged.extent[inner];
+    if (!is_pitch(merged.stride[inner], merged.run)) return 1;
+    const u64 plane = (rows - 1) * merged.stride[inner] + merged.run;
+    return outer < merged.rank && is_pitch(merged.stride[outer], plane) ? rows * merged.extent[outer] : rows;
+  };
+  u64 best = runs(0, 1);
+  if (best >= kAmpleRuns || best * merged.run >= kAmpleBytes) return;
+  u32 inner = 0, outer = 1;
+  for (u32 i = 0; i < merged.rank; ++i) {
+    for (u32 k = i + 1; k <= merged.rank; ++k) {
+      if (runs(i, k) > best) best = runs(inner = i, outer = k);
+    }
+  }
+
+  // The merged axes are stretches of the others, so products of extents tell which belongs to which.
+  int places[kMaxDims];
+  u64 elements = 1, limit = merged.run / itemsize;
+  for (int i = 0, group = -1; i < remote.count; ++i) {
+    if ((elements *= remote.axis[i].extent) > limit) limit *= merged.extent[++group];
+    places[i] = group < 0 ? 0 : u32(group) == inner ? 1 : u32(group) == outer ? 2 : 3;
+    for (int k = i; k && places[k] < places[k - 1]; --k) {
+      std::swap(places[k], places[k - 1]);
       std::swap(remote.axis[k], remote.axis[k - 1]);
       std::swap(local.axis[k], local.axis[k - 1]);
     }
@@ -129,7 +190,7 @@ std::string View::shape_text() const {
   return out + (ndim == 1 ? ",)" : ")");
 }
 
-void Transfer::plan(const View& target, const View& source, const std::optional<i64>& size) {
+void Transfer::plan(const View& target, const View& source, const std::optional<i64>& size, bool keep_order) {
   const u64 count = count_elements(target, source, size);
   take_contiguous(target, source, count);
   if (!bytes || (target.contiguous && source.contiguous && source.count >= count)) return;
@@ -137,8 +198,15 @@ void Transfer::plan(const View& target, const View& source, const std::optional<
   Axes to(target), from(source);
   if (!source.ndim) from.broadcast_to(to);
   Axes &there = direction == Direction::Put ? to : from, &here = direction == Direction::Put ? from : to;
-  if (!size && count == target.count) follow_remote_memory(there, here);
+  const bool alike =
+      (!size && count == target.count) || (there.truncate(count) && here.truncate(count) &&
+                                           (here.reshape_like(there) || there.reshape_like(here)));
+  if (alike) follow_remote_memory(there, here);
   there.merge_into(remote, target.itemsize);
+  if (alike && remote.rank > 1 && !keep_order) {
+    choose_box(there, here, remote, target.itemsize);
+    there.merge_into(remote, target.itemsize);
+  }
   here.merge_into(local, target.itemsize);
 }
 

@@ -32,14 +32,17 @@ struct View {
 
 // The `n`th byte of one side pairs with the `n`th byte of the other.
 struct Transfer {
-  // Throws if the shapes, or `size`, do not fit.
-  Transfer(Direction direction, const View& target, const View& source, const std::optional<i64>& size)
+  // Throws if the shapes, or `size`, do not fit. With `keep_order`, the bytes travel in the order of their
+  // remote addresses even where another takes fewer WQEs, so a local side that is laid out alike stays one
+  // run.
+  Transfer(Direction direction, const View& target, const View& source, const std::optional<i64>& size,
+           bool keep_order = false)
       : direction(direction) {
     const bool alike = target.ndim <= 1 && source.ndim <= target.ndim && source.count == target.count;
     if (alike && target.contiguous && source.contiguous && !size) {
       take_contiguous(target, source, target.count);
     } else {
-      plan(target, source, size);
+      plan(target, source, size, keep_order);
     }
   }
 
@@ -51,12 +54,20 @@ struct Transfer {
     remote.rank = local.rank = 0;
   }
 
+  // Whether the host copies all its bytes into WQEs, one for each run. Many runs are cheaper in a strided
+  // WQE.
+  bool inlined() const {
+    constexpr u64 kMostRuns = 16;
+    return direction == Direction::Put && bytes <= kInlineLimit &&
+           (!remote.rank || bytes <= kMostRuns * remote.run);
+  }
+
   Direction direction;
   u64 bytes;
   Strided remote, local;
 
  private:
-  void plan(const View& target, const View& source, const std::optional<i64>& size);
+  void plan(const View& target, const View& source, const std::optional<i64>& size, bool keep_order);
 
   void take_contiguous(const View& target, const View& source, u64 count) {
     remote.data = direction == Direction::Put ? target.data : source.data;

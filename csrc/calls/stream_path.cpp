@@ -85,12 +85,7 @@ class StreamPath::Slot {
   }
 
   // The slot of an interrupted call is not taken back: the GPU may yet write to it.
-  u64 take() {
-    const u64 value = load(word);
-    const std::lock_guard lock(path_.slots_mutex_);
-    path_.free_slots_.push_back(word);
-    return value;
-  }
+  u64 take() { return path_.collect(word); }
 
   u64* word;
 
@@ -262,6 +257,23 @@ bool StreamPath::finished(Call& call, u64 number, bool wait) {
   if (!wait) return log_.has_finished(number);
   call.wait(Awaited::Stream, handle_.me, [&] { return log_.has_finished(number); });
   return true;
+}
+
+// No graph can capture it, since the host has to pass the value on.
+StreamPath::Fetch StreamPath::start_fetch(Call& call, Stream stream, char* word, const AtomicCall& atomic,
+                                          int pe) {
+  const Entered entered(*this, call, stream);
+  const Slot slot(*this);
+  log_.respect_fence(stream);
+  launch_atomic(stream, word, atomic, pe, slot.word);
+  return {log_.record(stream), slot.word};
+}
+
+u64 StreamPath::collect(u64* slot) {
+  const u64 value = load(slot);
+  const std::lock_guard lock(slots_mutex_);
+  free_slots_.push_back(slot);
+  return value;
 }
 
 u64 StreamPath::fetch(Call& call, Stream stream, char* word, const AtomicCall& atomic, int pe) {

@@ -35,6 +35,14 @@ class StreamPath {
   u64 replay(Call& call, Stream stream, cuda::GraphExec graph, u64 after, std::span<const Stream> previous);
   bool finished(Call& call, u64 number, bool wait);
 
+  // Enqueues an atomic. Once call `number` has finished, `collect` gives its old value, and frees the slot.
+  struct Fetch {
+    u64 number;
+    u64* slot;
+  };
+  Fetch start_fetch(Call& call, Stream stream, char* word, const AtomicCall& atomic, int pe);
+  u64 collect(u64* slot);
+
   // These wait for the stream's earlier work, and their own.
   u64 fetch(Call& call, Stream stream, char* word, const AtomicCall& atomic, int pe);
   u64 peek(Call& call, Stream stream, const char* word, u32 width);

@@ -46,8 +46,8 @@ u64 Circle::agree(Call& call, const Signature& signature, u64 votes, const void*
     const int ahead = rank_ + hop - (rank_ + hop < size_ ? 0 : size_),
               behind = rank_ - hop + (rank_ < hop ? size_ : 0);
     const u64 news = std::min(hop, size_ - hop) * bytes;
-    path_.put_signal(call, &note->tidings, &known_, offsetof(Tidings, blocks) + news, &note->epoch, epoch_,
-                     pes_[ahead]);
+    path_.notify(call, &note->tidings, &known_, offsetof(Tidings, blocks) + news, &note->epoch, epoch_,
+                 pes_[ahead]);
     await(call, behind, [&] { return load(&note->epoch) == epoch_; });
     const Tidings& heard = note->tidings;
     known_.lowest = std::min(known_.lowest, heard.lowest);

@@ -19,6 +19,7 @@ from .regions import Region
 from .replay import find_races
 
 T = TypeVar("T")
+_MOST_FETCHING = 1 << 16  # words, for each context
 
 
 class _Thread(threading.local):
@@ -42,6 +43,7 @@ class Checker:
         self._numbers = itertools.count(1)
         self._side_doors: list[weakref.ref[Any]] = []
         self._kernel_uses = 0
+        self._fetching: dict[int, set[tuple[int, int, Region]]] = {}  # by context: PEs, arrays and words
 
     @contextlib.contextmanager
     def unobserved(self) -> Iterator[None]:
@@ -74,6 +76,15 @@ class Checker:
         stamp = self.log.stamp()
         return [(stamp, records.SEE, pe, *at, condition) for at in map(self.arrays.locate, regions) if at]
 
+    def see_at_quiet(self, context: int, sights: list[Record]) -> None:
+        """An _nbi fetch may see any write that is made before its quiet returns."""
+        with self.lock:
+            words = self._fetching.setdefault(context, set())
+            if len(words) < _MOST_FETCHING:
+                words.update(sight[2:5] for sight in sights)
+            else:
+                self.log.go_blind()
+
     def note(self, noted: list[Record], polling: bool) -> None:
         with self.lock:
             alone = self.begun == self.ended + 1  # Another thread's call could rely on the earlier sight.
@@ -89,7 +100,12 @@ class Checker:
     def quiet(self, site: str, context: int | None, call: Callable[[], T], blocking: bool = True) -> T:
         with self.lock:
             compare = self.buffers.give_back(site, context, blocking)
+            contexts = list(self._fetching) if context is None else [context]
+            words = [word for number in contexts for word in self._fetching.pop(number, ())]
         result = call()
+        if words:
+            stamp = self.log.stamp()
+            self.note([(stamp, records.SEE, *word, None) for word in words], polling=False)
         compare()
         return result
 

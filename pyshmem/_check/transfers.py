@@ -88,8 +88,10 @@ def atomic(checker: Checker, call: Call) -> Any:
         if on_gpu(fetch):
             checker.log.go_blind()  # What it will see is yet to be written.
     noted = [_issue(checker, call, stamp, pe, accesses)]
-    if old is not None or fetch is not None:
+    if old is not None:
         noted += checker.sights(pe, word, _condition("==", seen))
+    if fetch is not None:
+        checker.see_at_quiet(checker.context(call.given.get("ctx")), checker.sights(pe, word, None))
     checker.note(noted, polling=reading)
     return old
 

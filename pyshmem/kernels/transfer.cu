@@ -1,5 +1,6 @@
 // Host puts and gets on the GPU heap. Each is complete at the peer when its kernel ends, so that the
 // stream's order is the order of delivery.
+#include <pyshmem/core/boxes.h>
 #include <pyshmem/core/launches.h>
 #include <pyshmem/device.cuh>
 
@@ -43,18 +44,25 @@ __device__ char* local_data(const TransferLaunch& job) {
   return job.local.data ? job.local.data : const_cast<char*>(reinterpret_cast<const char*>(&job.value));
 }
 
-// The block posts a WQE for each run of the remote view within [begin, end), and completes them.
-// `packed` holds that range contiguously.
+// The block posts the remote view's bytes within [begin, end), and completes them. A thread takes a box at a
+// time or, where there are none, a run. `packed` holds that range contiguously.
 __device__ bool post_runs(const DeviceHandle& handle, const TransferLaunch& job, u64 begin, u64 end,
                           char* packed) {
   const QueuePair queue({handle.state, handle.rings + job.pe});
-  const u64 run = job.remote.run;
+  Ring* ring = handle.rings + job.pe;
+  const u32 rank = ring->memory.by_engine ? box_rank(job.remote) : 0;
+  const u64 step = box_bytes(job.remote, rank);
   __syncthreads();
-  for (u64 i = begin / run + threadIdx.x; i * run < end; i += blockDim.x) {
-    const u64 from = max(begin, i * run), count = min(end, (i + 1) * run) - from;
+  for (u64 i = begin / step + threadIdx.x; i * step < end; i += blockDim.x) {
+    const u64 from = max(begin, i * step), count = min(end, (i + 1) * step) - from;
     char* there = job.remote.data + job.remote.offset(from);
     char* here = packed + (from - begin);
-    if (job.direction == Direction::Put) {
+    if (rank) {
+      const ChunkTable* heap = &handle.state->chunks;
+      count_bytes(&ring->counters, job.direction, count);
+      post_boxes(ring, &handle.state->watch, job.direction, heap, job.remote, rank, from, from + count,
+                 {heap, here}, 0);
+    } else if (job.direction == Direction::Put) {
       queue.put_nbi(there, here, count);
     } else {
       queue.get_nbi(here, there, count);

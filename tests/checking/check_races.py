@@ -1,6 +1,7 @@
 """Calls from two PEs on the same bytes, and each way of ordering them."""
 
 import threading
+import time
 
 import numpy
 import pytest
@@ -140,6 +141,23 @@ def test_a_flag_needs_a_fence(a, flags, me, how, look, fixed):
         while not LOOK[look](flags):
             pass
         shmem.put(flags[1:2], 0, 1)
+        read(a, 1)
+    barrier_finds_race(unless=fixed)
+
+
+@twins
+def test_an_nbi_fetch_sees_what_is_written_before_its_quiet(a, flags, me, fixed):
+    if me == 0:
+        time.sleep(0.05)
+        shmem.put(a, 1, 1)  # A
+        if fixed:
+            shmem.fence()
+        shmem.atomic_set(flags[:1], 1, 1)
+    elif me == 1:
+        shmem.atomic_fetch_nbi(numpy.zeros(1, flags.dtype), flags[:1], 1)
+        while not flags[0]:  # A plain load orders nothing.
+            time.sleep(0.001)
+        shmem.quiet()
         read(a, 1)
     barrier_finds_race(unless=fixed)
 

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pyshmem as shmem
-from tests.spmd.helpers import all_direct, host, scaled
+from tests.spmd.helpers import all_direct, counted, host, scaled
 from tests.spmd.test_atomics import WORDS
 
 
@@ -103,3 +103,24 @@ def test_masks_and_operands_that_overlap_the_target(device, me):
     numpy.add.at(expected, start[:2], start[1:3])
     numpy.add.at(expected, start > 50, 7)
     assert a.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_scattered_floats_share_their_round_trips(device, xp, n, right, dtype):
+    """Too sparse to be added up first, with duplicates, and with all PEs on the same words."""
+    count = 10_000 if device == "cpu" else 500
+    bins = shmem.ones(1 << 17, dtype, device=device)
+    indices = numpy.random.default_rng(1).integers(0, count, count) * 13
+    before = shmem.stats()
+    shmem.atomic_add_at(bins, xp.asarray(indices), 0.5, right)
+    shmem.quiet()
+    added = counted(before)
+    shmem.barrier_all()
+    if shmem.transport(right, device=device) != "mlx5":
+        assert added["wqes"] <= count + 2
+    elif device == "cpu":
+        assert added["doorbells"] < count / 20
+    shmem.atomic_add_at(bins, xp.asarray(indices), 0.5, xp.asarray(indices % n))
+    shmem.barrier_all()
+    mine = 1 + n * (numpy.arange(bins.size) % n == shmem.my_pe())
+    assert_array_equal(host(bins), 1 + 0.5 * mine * numpy.bincount(indices, minlength=bins.size))

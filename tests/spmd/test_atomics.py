@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pyshmem as shmem
-from tests.spmd.helpers import gathered, host, load
+from tests.spmd.helpers import counted, gathered, host, load
 
 WORDS = ["int32", "uint32", "int64", "uint64", "float32", "float64"]
 MODELS = {
@@ -86,3 +86,17 @@ def test_the_owner_need_not_help(device, me, n):
                 time.sleep(pause)
         shmem.barrier_all()
         assert host(word)[0] == (0 if me else n - 1)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("add", "float32"), ("max", "int64"), ("min", "float64")])
+def test_what_a_nic_lacks_is_one_wqe_for_the_engine(device, right, direct, name, dtype):
+    word, values = shmem.zeros(1, dtype, device=device), numpy.arange(50) * (-1 if name == "min" else 1)
+    before = shmem.stats()
+    for value in values.tolist():
+        getattr(shmem, f"atomic_{name}")(word, value, right)
+    shmem.quiet()
+    wqes = counted(before)["wqes"]
+    shmem.barrier_all()
+    assert host(word)[0] == (values.sum() if name == "add" else values[-1])
+    if not direct and shmem.transport(right) != "mlx5":
+        assert 50 <= wqes <= 52

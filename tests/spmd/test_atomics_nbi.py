@@ -1,13 +1,15 @@
 """Fetching atomics that deliver the old value to an array, by the next quiet."""
 
 import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
 from numpy.testing import assert_array_equal
 
 import pyshmem as shmem
-from tests.spmd.helpers import gathered, host
+from tests.spmd.helpers import counted, gathered, host
 from tests.spmd.test_atomics import MODELS, WORDS, operands
 
 
@@ -85,3 +87,61 @@ def test_bad_calls_change_nothing(device, xp, n, right):
             call()
     shmem.barrier_all()
     assert not host(word).any() and not host(real).any() and list(host(fetch)) == [7, 7]
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint64", "float32"])
+def test_fetches_into_the_host_wait_for_nothing(device, right, direct, dtype):
+    """More than there are slots for results, or operands kept, and so more than one lot."""
+    count = 5000 if device == "cpu" else 1100
+    word, fetched = shmem.zeros(1, dtype, device=device), numpy.zeros((count, 1), dtype)
+    before = shmem.stats()
+    for fetch in fetched:
+        shmem.atomic_fetch_inc_nbi(fetch, word, right)
+    shmem.quiet()
+    wqes = counted(before)["wqes"]
+    assert_array_equal(numpy.sort(fetched, axis=None), numpy.arange(count))
+    if not direct and shmem.transport(right) != "mlx5":
+        assert count <= wqes < count + 10
+
+
+@pytest.mark.parametrize("ending", ["quiet", "destroy", "barrier_all", "free"])
+def test_whatever_completes_a_context_delivers_and_lets_go(device, right, ending):
+    word, spare, fetched = shmem.array([-5], "int32", device=device), shmem.zeros(1), numpy.zeros(1, "int32")
+    with shmem.Ctx() as ctx:
+        view = fetched[:]
+        alive = weakref.ref(view)
+        shmem.atomic_swap_nbi(view, word, 1, right, ctx)
+        del view
+        endings = {"quiet": ctx.quiet, "destroy": ctx.destroy, "barrier_all": shmem.barrier_all}
+        endings.get(ending, lambda: shmem.free(spare))()
+        assert fetched[0] == -5 and alive() is None
+
+
+def test_contexts_and_threads_share_the_slots(right):
+    word, fetched = shmem.zeros(1, "int32"), numpy.full((4, 1500, 1), -1, "int32")
+
+    def draw(mine, ctx):
+        for fetch in mine:
+            shmem.atomic_fetch_inc_nbi(fetch, word, right, ctx)
+        ctx.quiet()
+        assert (mine >= 0).all()
+
+    with shmem.Ctx() as one, shmem.Ctx() as other, ThreadPoolExecutor(4) as pool:
+        list(pool.map(draw, fetched, [one, one, other, other]))
+    assert_array_equal(numpy.sort(fetched, axis=None), numpy.arange(fetched.size))
+
+
+@pytest.mark.gpu
+def test_a_host_fetch_returns_behind_a_waiting_stream(right):
+    import cupy
+
+    word, gate = shmem.array([9], device="cuda"), shmem.zeros(1, "int64", device="cuda")
+    fetched = numpy.zeros(1, "int64")
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        shmem.wait_until(gate, "==", 1, stream=stream)
+        shmem.atomic_fetch_inc_nbi(fetched, word, right)
+        assert fetched[0] == 0
+    with cupy.cuda.Stream(non_blocking=True):
+        gate.set(numpy.ones(1, "int64"))
+    shmem.quiet(stream=stream)
+    assert fetched[0] == 9
