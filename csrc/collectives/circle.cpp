@@ -1,6 +1,7 @@
 #include "circle.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "../calls/inquiry.h"
 
@@ -21,10 +22,13 @@ Circle::Circle(Health& health, HostPath& path, std::vector<int> pes, CircleMemor
 
 template <class Condition>
 void Circle::await(Call& call, int member, Condition holds) {
-  if (!direct_) path_.assist(call);
   call.roster = this;
   try {
-    call.wait_for_store(Awaited::Collective, pes_[member], holds);
+    if (direct_) return call.wait_for_store(Awaited::Collective, pes_[member], holds);
+    // A wait assists and then yields its core before it looks, though assisting is what brings the flag.
+    Progress* const progress = std::exchange(call.progress, nullptr);
+    call.wait(Awaited::Collective, pes_[member], [&] { return path_.assist(call), holds(); });
+    call.progress = progress;
   } catch (const std::exception&) {
     // The others have counted this PE in, so it cannot come back and try again.
     health_.fail(ErrorKind::Peer, text("PE ", health_.me(), " was interrupted in ", call.name));
