@@ -147,7 +147,12 @@ void Network::received(Call& call, std::span<char> message) {
       refuse(ErrorKind::Transport, "a write from PE ", header.from, " met a ", describe(syndrome));
     return;
   }
-  Reply& reply = outbox_.emplace_back(Reply{int(header.from), std::vector<char>(sizeof header)});
+  Reply& reply = outbox_.emplace_back(Reply{int(header.from), {}});
+  if (!spare_replies_.empty()) {
+    reply.bytes = std::move(spare_replies_.back());
+    spare_replies_.pop_back();
+  }
+  reply.bytes.resize(sizeof header);
   header = {party_.secret, u32(party_.me), header.ticket, true, answer(call, own_, body, reply.bytes)};
   std::memcpy(reply.bytes.data(), &header, sizeof header);
   if (noting_landings.load(std::memory_order_relaxed)) [[unlikely]]
@@ -161,6 +166,7 @@ void Network::send_waiting() {
     std::memcpy(buffer(ticket), reply->bytes.data(), bytes);
     if (link_->start({Work::Kind::Send, ticket, reply->pe, buffer(ticket), registration_, bytes, 0, 0})) {
       free_replies_.pop_back();
+      if (spare_replies_.size() < kReceives) spare_replies_.push_back(std::move(reply->bytes));
       reply = outbox_.erase(reply);
     } else {
       ++reply;

@@ -112,6 +112,8 @@ class Network final : public Listener {
   std::vector<u32> free_tickets_, free_replies_, unposted_receives_;
   std::vector<char*> free_buffers_;
   std::deque<Reply> outbox_;
+  std::vector<std::vector<char>>
+      spare_replies_;  // A large reply in new memory costs more in page faults than in copies.
   std::vector<Event> events_;
 };
 

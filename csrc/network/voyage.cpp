@@ -10,8 +10,8 @@ namespace {
 
 // Where software serves the link anyway, transfers up to this size share a message.
 constexpr u32 kPackedBytes = 2048;
-// Runs up to this size travel packed in messages. Longer ones repay a write or a read each.
-constexpr u32 kPackedRunBytes = 8192;
+// There, so do the runs of a strided transfer up to this size. Longer ones repay a write or a read each.
+constexpr u32 kPackedRunBytes = 16 << 10;
 // A write up to this size may be a flag. A piece of it is never split off, so a word is never torn.
 constexpr u32 kFlagBytes = 16;
 // When a peer fails, its connections break before the news of why arrives.
@@ -124,7 +124,8 @@ void Voyage::begin(const Request& request) {
 bool Voyage::goes_by_message(const Request& request, const Gateway& gateway) const {
   if (request.kind == Kind::Atomic || !gateway.open) return true;
   if (goes_unanswered(request)) return true;
-  if (request.strides.run) return request.strides.run <= kPackedRunBytes;
+  if (request.strides.run)
+    return request.strides.run <= (network_.traits.in_software ? kPackedRunBytes : kPackedBytes);
   if (gateway.lagging && request.kind == Kind::Write && request.bytes <= kFlagBytes) return true;
   return network_.traits.in_software && request.bytes <= kPackedBytes;
 }

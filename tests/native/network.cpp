@@ -195,12 +195,37 @@ void strides_cross_messages() {
   }
 }
 
+// Posted writes are complete once sent, unless they share their message with something that is not.
+void posted_writes_get_no_reply() {
+  Bench bench;
+  char word[8] = {1};
+  Request posted{Kind::Write, false, 8, bench.heap.remote(1024), {word, nullptr}, {}, {}, 0}, plain = posted;
+  posted.posted = true;
+  Request alone[] = {posted, posted}, mixed[] = {plain, posted};
+  for (const std::span<Request> batch : {std::span(alone), std::span(mixed)}) {
+    const bool answered = !batch[0].posted;
+    const auto flight = bench.network->launch(0, batch);
+    EXPECT(!flight->advance(bench.call));
+    bench.network->poll(bench.call);
+    EXPECT(flight->advance(bench.call).has_value() != answered);
+    const Bytes reply = bench.exchange(bench.receive());
+    EXPECT(reply.empty() != answered && std::exchange(bench.heap.bytes[1024], 0) == 1);
+    if (answered) EXPECT(bench.exchange(reply).empty() && flight->advance(bench.call));
+  }
+
+  // With no reply to carry it, a refusal is the receiver's to report.
+  Bytes message = request(Kind::Write, bench.heap.remote(TestHeap::kBytes - 4), 8, 1);
+  std::memcpy(message.data() + offsetof(MessageHeader, ticket), &kNoReply, sizeof kNoReply);
+  EXPECT(!bench.pe.health.failed() && bench.exchange(message).empty() && bench.pe.health.failed());
+}
+
 }  // namespace
 
 int main() {
   bad_requests();
   bad_key_in_a_batch();
   bad_replies();
+  posted_writes_get_no_reply();
   strides_cross_messages();
   a_fenced_write_sends_what_a_read_brought();
   a_fence_reaches_the_back_end();
