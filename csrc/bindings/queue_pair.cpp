@@ -40,8 +40,8 @@ class QueuePair {
     const Heap* local_heap = local.on_gpu ? symmetric_heap(use.job, local, "local GPU operand") : nullptr;
     target.require_writable();
     source.require_dtype_of(target);
-    const Transfer transfer(put ? Direction::Put : Direction::Get, target.view, source.view, {},
-                            /*keep_order=*/local.on_gpu);
+    // Another order would make a contiguous local operand a scattered one, which cannot be deferred.
+    const Transfer transfer(put ? Direction::Put : Direction::Get, target.view, source.view, {});
     if (local.on_gpu && transfer.local.rank)
       refuse(ErrorKind::Value, name, " needs a local GPU operand to be contiguous");
     if (!transfer.bytes) return;

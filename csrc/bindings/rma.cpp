@@ -15,6 +15,14 @@ inline bool needs_staging(const Heap& heap, int pe, const Operand& remote, const
   return overlap(heap, pe, remote, local);
 }
 
+// Only the engine gains from taking a view's axes in another order.
+inline u64 runs_wanted(const Job& job, const Operand& remote, int pe) {
+  if (remote.view.contiguous || job.nic.has_rings()) return 0;
+  return (remote.on_gpu ? job.gpu->context.direct(pe) : job.context.path.direct(pe))
+             ? 0
+             : ample_runs(remote.on_gpu);
+}
+
 // Whether anything is to arrive at the peer.
 bool sends(const Transfer& transfer, const SignalLaunch* signal) {
   return transfer.direction == Direction::Put && (transfer.bytes || signal);
@@ -105,7 +113,8 @@ SignalLaunch check_signal(const Job& job, const char* name, const SignalArgument
   Operand source(from, target);
   source.require_dtype_of(target);
   const auto count = optional_size(size);
-  Transfer transfer(Direction::Put, target.view, source.view, count);
+  const u64 runs = runs_wanted(runtime->job, target, pe);
+  Transfer transfer(Direction::Put, target.view, source.view, count, runs);
   SignalLaunch signal;
   if (signal_arguments) signal = check_signal(runtime->job, name, *signal_arguments, target, pe);
   if (mode == Mode::Check) return;
@@ -116,7 +125,7 @@ SignalLaunch check_signal(const Job& job, const char* name, const SignalArgument
   if (transfer.bytes && !by_value && needs_staging(heap, pe, target, source)) [[unlikely]] {
     static const nb::handle copy_beside = helper("_staging", "copy_beside");
     source.replace(copy_beside(nb::handle(source.object), nb::handle(target.object)));
-    transfer = Transfer(Direction::Put, target.view, source.view, count);
+    transfer = Transfer(Direction::Put, target.view, source.view, count, runs);
   }
   const SignalLaunch* const then = signal_arguments ? &signal : nullptr;
   if (target.on_gpu) return move_on_gpu(*runtime, name, transfer, pe, source, then);
@@ -135,7 +144,7 @@ SignalLaunch check_signal(const Job& job, const char* name, const SignalArgument
   target.require_writable();
   source.require_dtype_of(target);
   const auto count = optional_size(size);
-  Transfer transfer(Direction::Get, target.view, source.view, count);
+  Transfer transfer(Direction::Get, target.view, source.view, count, runs_wanted(runtime->job, source, pe));
   if (!transfer.bytes || mode == Mode::Check) return;
 
   if (needs_staging(heap, pe, source, target)) [[unlikely]] {

@@ -12,8 +12,8 @@ namespace pyshmem::core {
 namespace {
 
 constexpr int kMaxDims = 64;  // NumPy's
-// A box with this many runs or bytes costs more to copy than to post.
-constexpr u64 kAmpleRuns = 256, kAmpleBytes = 16 << 10;
+// A box of this size costs more to copy than to post, however few its runs.
+constexpr u64 kAmpleBytes = 16 << 10;
 
 struct Axis {
   u64 extent;
@@ -103,7 +103,8 @@ void follow_remote_memory(Axes& remote, Axes& local) {
 }
 
 // A WQE covers the two fastest axes of the merged remote view. Where those are short, two others go first.
-void choose_box(Axes& remote, Axes& local, const Strided& merged, u64 itemsize) {
+// Returns whether it has moved any.
+bool choose_box(Axes& remote, Axes& local, const Strided& merged, u64 itemsize, u64 ample_runs) {
   const auto runs = [&](u32 inner, u32 outer) -> u64 {
     const u64 rows = merged.extent[inner];
     if (!is_pitch(merged.stride[inner], merged.run)) return 1;
@@ -111,13 +112,14 @@ void choose_box(Axes& remote, Axes& local, const Strided& merged, u64 itemsize) 
     return outer < merged.rank && is_pitch(merged.stride[outer], plane) ? rows * merged.extent[outer] : rows;
   };
   u64 best = runs(0, 1);
-  if (best >= kAmpleRuns || best * merged.run >= kAmpleBytes) return;
+  if (best >= ample_runs || best * merged.run >= kAmpleBytes) return false;
   u32 inner = 0, outer = 1;
   for (u32 i = 0; i < merged.rank; ++i) {
     for (u32 k = i + 1; k <= merged.rank; ++k) {
       if (runs(i, k) > best) best = runs(inner = i, outer = k);
     }
   }
+  if (inner == 0 && outer == 1) return false;
 
   // The merged axes are stretches of the others, so products of extents tell which belongs to which.
   int places[kMaxDims];
@@ -131,6 +133,7 @@ void choose_box(Axes& remote, Axes& local, const Strided& merged, u64 itemsize) 
       std::swap(local.axis[k], local.axis[k - 1]);
     }
   }
+  return true;
 }
 
 bool same_shape(const View& a, const View& b) {
@@ -161,12 +164,45 @@ struct Row {
   u64 count;
 };
 
-Row row_at(const Strided& view, u64 byte, u64 piece) {
-  char* first = view.data + view.offset(byte);
-  if (!view.rank) return {first, i64(piece), ~u64{0}};
-  if (view.run > piece) return {first, i64(piece), (view.run - byte % view.run) / piece};
-  return {first, view.stride[0], view.extent[0] - byte / view.run % view.extent[0]};
-}
+// Walks a view in pieces, a row at a time. It divides only at the start, since rows may be short.
+class Cursor {
+ public:
+  Cursor(const Strided& view, u64 byte, u64 piece) : at_(view.data + view.offset(byte)) {
+    if (!view.rank) {
+      axes_[rank_++] = {~u64{0}, i64(piece), 0};
+      return;
+    }
+    if (view.run > piece) axes_[rank_++] = {view.run / piece, i64(piece), byte % view.run / piece};
+    u64 index = byte / view.run;
+    for (u32 i = 0; i < view.rank; index /= view.extent[i++]) {
+      axes_[rank_++] = {view.extent[i], view.stride[i], index % view.extent[i]};
+    }
+  }
+
+  Row row() const { return {at_, axes_[0].stride, axes_[0].extent - axes_[0].index}; }
+
+  // By no more than the rest of the row.
+  void advance(u64 pieces) {
+    for (u32 i = 0; i < rank_; ++i, pieces = 1) {
+      auto& [extent, stride, index] = axes_[i];
+      at_ += i64(pieces) * stride;
+      if ((index += pieces) < extent) return;
+      at_ -= i64(extent) * stride;
+      index = 0;
+    }
+  }
+
+ private:
+  struct Position {
+    u64 extent;
+    i64 stride;
+    u64 index;
+  };
+
+  char* at_;
+  u32 rank_ = 0;
+  Position axes_[kMaxRank + 1];
+};
 
 // A constant `Piece` becomes plain loads and stores; 0 stands for any.
 template <u64 Piece>
@@ -190,7 +226,7 @@ std::string View::shape_text() const {
   return out + (ndim == 1 ? ",)" : ")");
 }
 
-void Transfer::plan(const View& target, const View& source, const std::optional<i64>& size, bool keep_order) {
+void Transfer::plan(const View& target, const View& source, const std::optional<i64>& size, u64 ample_runs) {
   const u64 count = count_elements(target, source, size);
   take_contiguous(target, source, count);
   if (!bytes || (target.contiguous && source.contiguous && source.count >= count)) return;
@@ -203,8 +239,8 @@ void Transfer::plan(const View& target, const View& source, const std::optional<
                                            (here.reshape_like(there) || there.reshape_like(here)));
   if (alike) follow_remote_memory(there, here);
   there.merge_into(remote, target.itemsize);
-  if (alike && remote.rank > 1 && !keep_order) {
-    choose_box(there, here, remote, target.itemsize);
+  if (alike && remote.rank > box_rank(remote) && ample_runs &&
+      choose_box(there, here, remote, target.itemsize, ample_runs)) {
     there.merge_into(remote, target.itemsize);
   }
   here.merge_into(local, target.itemsize);
@@ -226,15 +262,19 @@ void copy_strided(const Strided& to, u64 to_skip, const Strided& from, u64 from_
                     : piece == 8  ? copy_row<8>
                     : piece == 16 ? copy_row<16>
                                   : copy_row<0>;
-  for (u64 done = 0; done < bytes;) {
-    const Row target = row_at(to, to_skip + done, piece), source = row_at(from, from_skip + done, piece);
-    const u64 count = std::min({target.count, source.count, (bytes - done) / piece});
+  if (!bytes) return;
+  Cursor writer(to, to_skip, piece), reader(from, from_skip, piece);
+  for (u64 left = bytes / piece; left;) {
+    const Row target = writer.row(), source = reader.row();
+    const u64 count = std::min({target.count, source.count, left});
     if (target.step == i64(piece) && source.step == i64(piece)) {
       std::memcpy(target.first, source.first, count * piece);
     } else {
       copy(target, source, count, piece);
     }
-    done += count * piece;
+    writer.advance(count);
+    reader.advance(count);
+    left -= count;
   }
 }
 

@@ -30,19 +30,21 @@ struct View {
   Extent strided_extent() const;
 };
 
+// How many runs cost the engine more than their WQE does. With the GPU, a WQE takes microseconds.
+constexpr u64 ample_runs(bool on_gpu) { return on_gpu ? 4096 : 64; }
+
 // The `n`th byte of one side pairs with the `n`th byte of the other.
 struct Transfer {
-  // Throws if the shapes, or `size`, do not fit. With `keep_order`, the bytes travel in the order of their
-  // remote addresses even where another takes fewer WQEs, so a local side that is laid out alike stays one
-  // run.
+  // Throws if the shapes, or `size`, do not fit. The bytes travel in the order of their remote addresses,
+  // unless that leaves a WQE fewer than `ample_runs` runs and another order gives it more.
   Transfer(Direction direction, const View& target, const View& source, const std::optional<i64>& size,
-           bool keep_order = false)
+           u64 ample_runs = 0)
       : direction(direction) {
     const bool alike = target.ndim <= 1 && source.ndim <= target.ndim && source.count == target.count;
     if (alike && target.contiguous && source.contiguous && !size) {
       take_contiguous(target, source, target.count);
     } else {
-      plan(target, source, size, keep_order);
+      plan(target, source, size, ample_runs);
     }
   }
 
@@ -67,7 +69,7 @@ struct Transfer {
   Strided remote, local;
 
  private:
-  void plan(const View& target, const View& source, const std::optional<i64>& size, bool keep_order);
+  void plan(const View& target, const View& source, const std::optional<i64>& size, u64 ample_runs);
 
   void take_contiguous(const View& target, const View& source, u64 count) {
     remote.data = direction == Direction::Put ? target.data : source.data;

@@ -98,10 +98,13 @@ def test_fetches_into_the_host_wait_for_nothing(device, right, direct, dtype):
     for fetch in fetched:
         shmem.atomic_fetch_inc_nbi(fetch, word, right)
     shmem.quiet()
-    wqes = counted(before)["wqes"]
+    added = counted(before)
     assert_array_equal(numpy.sort(fetched, axis=None), numpy.arange(count))
     if not direct and shmem.transport(right) != "mlx5":
-        assert count <= wqes < count + 10
+        assert count <= added["wqes"] < count + count / 50
+    # A call that waited would take a CQE of its own.
+    if device == "cpu" and (shmem.transport(right) != "mlx5" or dtype != "float32"):
+        assert added["cqes"] < count / 10
 
 
 @pytest.mark.parametrize("ending", ["quiet", "destroy", "barrier_all", "free"])

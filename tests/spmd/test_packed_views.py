@@ -21,7 +21,7 @@ VIEWS = {
     "reversed": (lambda a: a[::-2, ::-3, 7], 1),
     "transposed": (lambda a: a[1:-1, 1:-1, 2:4].T, 1),
     "three_axes": (lambda a: a[:3, 1:-1, 1:-1:2], 3),
-    "short_fastest_axis": (lambda a: a[1:-1, 1:-1, 0:3:2], 2),
+    "short_fastest_axes": (lambda a: a[1:-1, 1:9, 0:3:2], 2),
 }
 
 
