@@ -41,7 +41,7 @@ constexpr Variant kVariants[] = {
 };
 
 struct Given {
-  PyObject *fetch, *target, *cond, *value, *pe, *ctx;
+  PyObject *target, *cond, *value, *pe, *ctx;
 };
 
 // Where an _nbi call's result goes.
@@ -73,7 +73,7 @@ void fetch_to_host(Runtime& runtime, Context& context, const char* name, const S
   ++runtime.traffic[pe].atomics;
 }
 
-nb::object apply(const char* name, const Variant& variant, const Given& given) {
+nb::object apply(const char* name, const Variant& variant, const Given& given, const Operand* fetch) {
   const Current runtime = Current::healthy();
   const auto context = choose_context(runtime->job, given.ctx);
   const int pe = peer(*context, given.pe);
@@ -82,8 +82,7 @@ nb::object apply(const char* name, const Variant& variant, const Given& given) {
   const u64 one = with_type(target.word, []<class T>(T) { return bit_cast<u64>(T{1}); });
   const AtomicCall atomic{variant.op, target.word, given.value ? target.bits(given.value) : one,
                           given.cond ? target.bits(given.cond) : 0};
-  std::unique_ptr<const Operand> fetch;
-  if (given.fetch) check_fetch(*(fetch = std::make_unique<Operand>(given.fetch, "fetch")), target);
+  if (fetch) check_fetch(*fetch, target);
 
   // A kernel can store the result itself, in which case the host need not wait for it.
   const bool by_kernel = fetch && fetch->on_gpu && target.operand.on_gpu &&
@@ -137,9 +136,11 @@ nb::object atomic_call(const Passed& passed) {
   constexpr size_t kOperands = size_t(variant.takes), kCount = 3 + kOperands + Nbi;
   const char* name = Nbi ? nbi_name<I>() : variant.name;
   const auto got = arguments<kCount>(name, passed, {kCount - 1, kCount}, kNames[kOperands] + !Nbi);
-  return apply(name, variant,
-               {Nbi ? got[0] : nullptr, got[Nbi], kOperands == 2 ? got[Nbi + 1] : nullptr,
-                kOperands ? got[kCount - 3] : nullptr, got[kCount - 2], got[kCount - 1]});
+  const Given given{got[Nbi], kOperands == 2 ? got[Nbi + 1] : nullptr, kOperands ? got[kCount - 3] : nullptr,
+                    got[kCount - 2], got[kCount - 1]};
+  if constexpr (!Nbi) return apply(name, variant, given, nullptr);
+  const Operand fetch(got[0], "fetch");
+  return apply(name, variant, given, &fetch);
 }
 
 template <size_t I>
