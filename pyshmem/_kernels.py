@@ -15,13 +15,11 @@ _SOURCES = Path(__file__).parent / "kernels"
 def kernel_options() -> tuple[str, ...]:
     """The options with which `cupy.RawKernel` finds `<pyshmem/device.cuh>`. Needs no GPU.
 
-    They carry a hash of the headers, because CuPy's cache does not notice a changed include. They also keep
-    a kernel within the registers that a block of 1,024 threads can have, unless it has `__launch_bounds__`.
+    They carry a hash of the headers, because CuPy's cache does not notice a changed include.
     """
     return (
         f"-I{_INCLUDE}",
         f"-DPYSHMEM_HEADERS=0x{headers_digest()[:16]}",
-        "--ptxas-options=--maxntid=1024",
         *(["-DPYSHMEM_CHECK"] if _settings.checking() else []),
         *(["-DPYSHMEM_TRACE"] if _settings.trace_file() else []),
     )

@@ -20,6 +20,7 @@ CORE = "pyshmem/include/pyshmem/core"
 # pytest's arguments. The tests in tests/native compile what they need; the others need the extension.
 Tests = tuple[str, ...]
 GOLDEN = ("tests/native/test_golden.py", "tests/native/test_beyond_golden.py")
+RING = ("tests/native/test_ring.py",)
 THREADS = ("tests/native/test_threads.py",)
 LOOPBACK = ("tests/test_programs.py::test_cpu[loopback]",)
 FABRIC = ("tests/test_programs.py::test_cpu[fabric]",)
@@ -38,15 +39,39 @@ FAULTS = {
     "fence-after-read": Fault("csrc/network/voyage.cpp", "&& message_reads())", "&& false)", THREADS),
     "fence-message": Fault("csrc/network/message.cpp", "request.fence && !offset", "false", THREADS),
     "fence-engine": Fault("csrc/engine/executor.cpp", "fence = wqe.fence", "fence = false", THREADS),
-    "fence-signal": Fault(f"{CORE}/verbs.h", "wqe(), flags | kFence)", "wqe(), flags)", THREADS),
-    "fence-ring": Fault(f"{CORE}/ring.h", "raise_to(&fence_asked, load(&ready) + 1);", "", THREADS),
+    "fence-signal": Fault(f"{CORE}/verbs.h", "flags | kFence, make)", "flags, make)", THREADS),
+    "fence-ring": Fault(f"{CORE}/ring.h", "raise_to(&fence_asked, load_local(&reserved) + 1);", "", THREADS),
+    "mark-early": Fault(f"{CORE}/ring.h", "(turn == start) *", "(turn <= start) *", RING),
+    "mark-kept": Fault(f"{CORE}/ring_indices.h", "keep_bits(word, ~run(index, count));", "", THREADS),
+    "mark-word": Fault(
+        f"{CORE}/ring_indices.h",
+        "if ((index += count) % kBits) return index;",
+        "if ((index += count) % kBits) return index + 1;",
+        RING,
+    ),
+    "mark-unwanted": Fault(f"{CORE}/ring.h", "if (!(flags & kDefer)) raise_to(&wanted, end);", "", RING),
+    "mark-doorbell": Fault(
+        f"{CORE}/ring.h", "memory.note(end - 1).doorbell));", "memory.note(from).doorbell));", RING
+    ),
+    "poll-ahead": Fault(f"{CORE}/ring.h", "arrived && tail.kind() == CqeKind::Success", "arrived", RING),
+    "batch-fence": Fault("csrc/backends/gpu_mover.cpp", "open.slab.fence();", "", THREADS),
+    "batch-read": Fault("csrc/backends/gpu_mover.cpp", "&& landed_ < fenced_)", "&& false)", THREADS),
+    "batch-lock": Fault(
+        "csrc/backends/gpu_mover.cpp", "if (!open.lock && !try_lock(lock)) return false;", "", THREADS
+    ),
+    "batch-word": Fault(
+        "csrc/backends/gpu_mover.cpp",
+        "will_change(request.mapped.address, request.bytes, false)",
+        "false",
+        THREADS,
+    ),
     "owner-check": Fault(
         f"{CORE}/cqe.h", "tail.owner() == owner_of(position, depth)", "(position | depth)", GOLDEN
     ),
     "owner-poller": Fault(
         f"{CORE}/ring.h",
-        "!has_arrived(tail, position, memory.cq_depth)",
-        "tail.kind() == CqeKind::Empty",
+        "has_arrived(tail, position + stride - 1, memory.cq_depth)",
+        "tail.kind() != CqeKind::Empty",
         GOLDEN,
     ),
     "owner-engine": Fault("csrc/engine/executor.cpp", "owner_of(produced_, memory_.cq_depth)", "0", THREADS),
@@ -54,15 +79,15 @@ FAULTS = {
         f"{CORE}/ring.h", "at.depth * kSegmentsPerBlock - 1", "2 * at.depth * kSegmentsPerBlock - 1", GOLDEN
     ),
     "wrap-poller": Fault(
-        f"{CORE}/ring.h", "finished + u16(tail.wqe_index() - finished)", "tail.wqe_index()", GOLDEN
+        f"{CORE}/ring.h", "u16(tail.wqe_index() - before)", "(tail.wqe_index() - u16(before))", GOLDEN
     ),
     "wrap-record": Fault(
         f"{CORE}/wqe.h", "(index + blocks_for(segments)) & 0xffff", "index + blocks_for(segments)", GOLDEN
     ),
     "wrap-room": Fault(
         f"{CORE}/ring.h",
-        "load_acquire(&done) + memory.depth;",
-        "load_acquire(&done) + memory.depth + 1;",
+        "end - memory.depth, Awaited::Room",
+        "end - memory.depth - 1, Awaited::Room",
         THREADS,
     ),
     "wrap-engine": Fault(

@@ -1,21 +1,62 @@
 #include "gpu_mover.h"
 
-#include <pyshmem/core/team.h>
-
 #include <algorithm>
+#include <bit>
 #include <utility>
 
-#include "../memory/host_access.h"
+#include "host_requests.h"
 
 namespace pyshmem::core {
 namespace {
 
-constexpr u64 kMaxPitch = 1 << 30;
-constexpr u64 kLargePiece = 4096, kLargeAlignment = 256;
-constexpr size_t kFewestScattered = 24;  // strips that repay a second stream's marker
-constexpr size_t kWordsBytes = 256;      // a cache line for each lane's marker, and one for atomics
+constexpr size_t kMarkerBytes = 64;
+// Nothing goes up until the first slab is down, so slabs start small, and grow with what is in flight.
+constexpr u64 kFirstSlabBytes = 1 << 20;
+// Two keep the copy engine busy. More would only hold back what is posted next.
+constexpr u64 kMostDownloads = 2;
+constexpr u32 kPollsPerCheck = 4096;
 
 }  // namespace
+
+class GpuMover::Batch final : public Flight {
+ public:
+  Batch(GpuMover& mover, int pe, std::span<Request> requests, Outcome outcome)
+      : pe(pe), requests(requests.first(outcome.completed)), mover_(mover), outcome_(outcome) {
+    const std::lock_guard lock(mover_.mutex_);
+    mover_.waiting_.push_back(this);
+  }
+
+  ~Batch() override {
+    if (ended_) return;
+    const std::lock_guard lock(mover_.mutex_);
+    std::erase(mover_.waiting_, this);
+    for (u64 number = mover_.uploading_; number < mover_.filled_; ++number)
+      mover_.stage(number).slab.forget(requests);
+  }
+
+  std::optional<Outcome> advance(Call& call) override {
+    call.block();  // Any call of the driver's may.
+    const std::unique_lock lock(mover_.mutex_, std::try_to_lock);
+    if (!lock) return {};
+    if (mover_.landed_ < last_slab) mover_.advance(call);
+    if ((ended_ = mover_.landed_ >= last_slab)) return outcome_;
+    return mover_.stopped_ ? std::optional(Outcome{0, Syndrome::RemoteOperation}) : std::nullopt;
+  }
+
+  bool may_be_followed() const override { return outcome_.syndrome == Syndrome::None; }
+
+  const int pe;
+  const std::span<Request> requests;
+  size_t next = 0;          // the request in hand...
+  u32 offset = 0;           // ...and how much of it has been taken
+  bool begun = false;       // Its fence has been noted.
+  u64 last_slab = ~u64{0};  // once all are taken, how many slabs must land
+
+ private:
+  GpuMover& mover_;
+  const Outcome outcome_;
+  bool ended_ = false;
+};
 
 GpuMover::GpuMover(int ordinal) {
   cuda::create_context(&context_, 0, ordinal);
@@ -24,12 +65,14 @@ GpuMover::GpuMover(int ordinal) {
   try {
     const cuda::Using current(context_);
     char* pinned;
-    cuda::allocate_pinned(&pinned, kSlabs * kSlabBytes + kWordsBytes, cuda::kHostPortableMapped);
-    for (u32 i = 0; i < kSlabs; ++i) slabs_[i].memory = pinned + i * kSlabBytes;
-    word_ = static_cast<u64*>(std::memset(pinned + kSlabs * kSlabBytes, 0, kWordsBytes));
-    down_.emplace(word_ + 8);
-    up_.emplace(word_ + 16);
-    beside_.emplace(word_ + 24);
+    cuda::allocate_pinned(&pinned, kSlabs * Slab::kBytes + 2 * kMarkerBytes, cuda::kHostPortableMapped);
+    for (u32 i = 0; i < kSlabs; ++i, pinned += Slab::kBytes) stages_.push_back({Slab(pinned)});
+    int under_mps;
+    cuda::attribute(&under_mps, cuda::kMpsEnabled, ordinal);
+    for (std::optional<CopyStream>* stream : {&down_, &up_}) {
+      stream->emplace(static_cast<u64*>(std::memset(pinned, 0, kMarkerBytes)), under_mps);
+      pinned += kMarkerBytes;
+    }
   } catch (...) {
     cuda::destroy_context.unchecked(context_);
     throw;
@@ -38,174 +81,126 @@ GpuMover::GpuMover(int ordinal) {
 
 GpuMover::~GpuMover() { cuda::destroy_context.unchecked(context_); }
 
-void GpuMover::Strips::add(Place place, char* staged, u32 bytes) {
-  if (std::exchange(joinable, true) && !entries.empty()) {
-    Entry& last = entries.back();
-    const u64 distance = place.address - last.address;
-    const bool follows =
-        last.rows == 1 ? distance >= bytes && distance <= kMaxPitch : distance == last.rows * last.pitch;
-    if (follows && last.width == bytes && last.region == place.region &&
-        staged == last.staged + u64{bytes} * last.rows) {
-      last.pitch = distance / last.rows++;
-      return;
-    }
+std::unique_ptr<Flight> GpuMover::launch(int pe, std::span<Request> requests, Outcome outcome) {
+  return std::make_unique<Batch>(*this, pe, requests, outcome);
+}
+
+bool GpuMover::poll(Call& call) {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  return lock && advance(call);
+}
+
+Link::Rest GpuMover::rest() {
+  const std::lock_guard lock(mutex_);
+  return {-1, stopped_ || (waiting_.empty() && landed_ == filled_) ? Link::kForever : 0};
+}
+
+bool GpuMover::advance(Call& call) {
+  if (waiting_.empty() && landed_ == filled_) return false;
+  if ((stopped_ |= call.health.stopped())) return false;
+  try {
+    const cuda::Using current(context_);
+    bool moved = retire();
+    moved |= fill(call);
+    moved |= upload();
+    if (!moved && ++idle_polls_ % kPollsPerCheck == 0) up_->check();
+    return moved;
+  } catch (const Error& error) {
+    stopped_ = true;
+    call.health.fail(ErrorKind::Transport,
+                     text("the engine of PE ", call.health.me(), " stopped: ", error.what()));
+    return false;
   }
-  entries.push_back({{place.address, staged, 0, bytes, 1}, place.region});
 }
 
-// Starts filling the open slab, empties the one before it meanwhile, and opens the next.
-void GpuMover::seal(Call& call, int pe) {
-  Slab& open = slab(sealed_);
-  if (!open.used) return;
-  for (const Strip& source : open.sources.entries) down_->download(source);
-  open.filled = down_->mark();
-  if (delivered_ < sealed_) deliver(call, pe);
-
-  Slab& next = slab(++sealed_);
-  up_->await(call, next.emptied, pe);
-  next.used = 0;
-  next.fenced = false;
-  next.sources.entries.clear();
-  next.targets.entries.clear();
-}
-
-bool GpuMover::Slab::holds_loose_words() const {
-  const auto words = [](const Strips::Entry& strip) {
-    return strip.region && strip.region->on_gpu && strip.word() == strip.width;
-  };
-  return !fenced && targets.entries.size() >= kFewestScattered && std::ranges::all_of(targets.entries, words);
-}
-
-// Two streams write words a third faster than one, and more gain nothing. The address chooses the stream, so
-// writes to the same bytes keep their order.
-void GpuMover::scatter(Slab& full, Call& call, int pe) {
-  up_->await(call, up_->mark(), pe);
-  for (const Strip& strip : full.targets.entries) {
-    for (u64 row = 0; row < strip.rows; ++row) {
-      char* address = strip.address + row * strip.pitch;
-      GpuLane& lane = mix(0, reinterpret_cast<u64>(address) / 8) >> 63 ? *up_ : *beside_;
-      lane.upload({address, strip.staged + row * strip.width, 0, strip.width, 1});
-    }
+bool GpuMover::retire() {
+  const u64 before = landed_;
+  for (; landed_ < uploading_; ++landed_) {
+    Stage& oldest = stage(landed_);
+    if (!up_->has_reached(oldest.uploaded)) break;
+    if (oldest.lock) unlock(std::exchange(oldest.lock, nullptr));
   }
-  full.emptied = up_->mark();
-  beside_->await(call, beside_->mark(), pe);
+  return landed_ != before;
 }
 
-void GpuMover::deliver(Call& call, int pe) {
-  Slab& full = slab(delivered_++);
-  down_->await(call, full.filled, pe);
-  if (full.holds_loose_words()) return scatter(full, call, pe);
-  for (const Strips::Entry& target : full.targets.entries) {
-    if (target.region && target.region->on_gpu) {
-      up_->upload(target);
-      continue;
-    }
+bool GpuMover::upload() {
+  if (uploading_ == filled_) return false;
+  Stage& next = stage(uploading_);
+  if (!down_->has_reached(next.downloaded)) return false;
+  next.slab.upload(*up_);
+  next.uploaded = up_->mark();
+  ++uploading_;
+  return true;
+}
+
+// Fills the next slab as far as it can, and starts its download.
+bool GpuMover::fill(Call& call) {
+  if (waiting_.empty() || filled_ - landed_ == kSlabs || filled_ - uploading_ >= kMostDownloads) return false;
+  Stage& open = stage(filled_);
+  u64 in_flight = 0;
+  for (u64 number = landed_; number < filled_; ++number) in_flight += stage(number).slab.used();
+  open.slab.reset(std::clamp<u64>(std::bit_floor(in_flight), kFirstSlabBytes, Slab::kDataBytes));
+
+  const size_t waited = waiting_.size();
+  for (; !waiting_.empty(); waiting_.pop_front()) {
+    Batch& batch = *waiting_.front();
+    while (batch.next < batch.requests.size() && take(call, batch, batch.requests[batch.next]))
+      ++batch.next, batch.offset = 0, batch.begun = false;
+    if (batch.next < batch.requests.size()) break;
+    batch.last_slab = taken();
+  }
+  if (open.slab.empty()) return waiting_.size() != waited;
+  open.slab.download(*down_);
+  open.downloaded = down_->mark();
+  ++filled_;
+  return true;
+}
+
+// Returns whether all of the request is in a slab, or done. If not, it needs another slab, or an earlier to
+// land.
+bool GpuMover::take(Call& call, Batch& batch, Request& request) {
+  using Kind = Request::Kind;
+  Stage& open = stage(filled_);
+  if (!std::exchange(batch.begun, true) && request.fence) {
+    open.slab.fence();
+    fenced_ = taken();
+  }
+  if (request.kind == Kind::Nothing) return true;
+  if (!request.mapped.on_gpu() && !request.local.on_gpu()) {
+    if (landed_ < taken()) return false;
     release_fence();
-    for (u64 row = 0; row < target.rows; ++row) {
-      copy_bytes(target.address + row * target.pitch, target.staged + row * target.width, target.width);
-    }
+    execute_on_host(request);
+    return true;
   }
-  full.emptied = up_->mark();
-}
 
-// Its waits must not turn to serving rings: that could lead back here.
-GpuMover::Batch::Batch(GpuMover& mover, Call& call, int pe)
-    : mover_(mover),
-      lock_((call.block(), mover.mutex_)),
-      current_(mover.context_),
-      call_(call.name, call.health),
-      pe_(pe) {}
-
-GpuMover::Batch::~Batch() {
-  if (held_) unlock(&call_.health.control(pe_).atomics_lock);
-}
-
-void GpuMover::Batch::add(Request& request, Place remote) {
-  if (request.kind == Request::Kind::Atomic) {
-    if (!held_ || held_->address != remote.address || held_->width != request.bytes)
-      hold(remote, request.bytes);
-    request.old = held_->value;
-    held_->value = request.update.applied_to(request.old) & (~u64{0} >> (64 - 8 * request.bytes));
-    return;
+  if (request.kind == Kind::Atomic) {
+    // No copy is atomic, so all engines take turns at a PE's words, a slab at a time.
+    u32* lock = &call.health.control(batch.pe).atomics_lock;
+    if ((open.lock && open.lock != lock) || will_change(request.mapped.address, request.bytes, false))
+      return false;
+    if (!open.lock && !try_lock(lock)) return false;
+    open.lock = lock;
+    return open.slab.add_atomic(request);
   }
-  release();
-  if (request.kind == Request::Kind::Read) {
-    if (writing_) drain();
-    copy(request.local, remote, request.bytes);
-    reading_ = true;
-  } else {
-    // Stores to the host would overtake earlier uploads.
-    if (!remote.on_gpu() && writing_) drain();
-    copy(remote, request.local, request.bytes);
-    writing_ = true;
+
+  // The stream keeps uploads behind a fence. Reads, and the processor's stores, must wait.
+  const bool reads = request.kind == Kind::Read;
+  if ((reads || !request.mapped.on_gpu()) && landed_ < fenced_) return false;
+  const char* source = reads ? request.mapped.address : request.local.address;
+  if (!batch.offset && will_change(source, reads ? request.span() : request.bytes, true)) return false;
+  while (const u32 piece = open.slab.add_transfer(request, batch.offset)) {
+    if ((batch.offset += piece) == request.bytes) return true;
   }
+  return false;
 }
 
-// The stream orders the uploads. What is left is to keep a later write out of an earlier one's strip.
-void GpuMover::Batch::fence() {
-  if (reading_) drain();
-  Slab& open = mover_.slab(mover_.sealed_);
-  open.targets.joinable = false;
-  open.fenced |= open.used > 0;
-}
-
-void GpuMover::Batch::finish() {
-  release();
-  drain();
-}
-
-void GpuMover::Batch::copy(Place to, Place from, u64 bytes) {
-  while (bytes) {
-    Slab& open = mover_.slab(mover_.sealed_);
-    const u64 start = open.used + (bytes < kLargePiece ? 0 : -open.used % kLargeAlignment);
-    // A small piece is never split, so that a word is never torn.
-    if (start + std::min(bytes, kLargePiece) > kSlabBytes) {
-      mover_.seal(call_, pe_);
-      continue;
-    }
-    const u32 piece = std::min(bytes, kSlabBytes - start);
-    char* staged = open.memory + start;
-    open.used = start + piece;
-    if (from.on_gpu()) {
-      open.sources.add(from, staged, piece);
-    } else {
-      copy_bytes(staged, from.address, piece);
-    }
-    open.targets.add(to, staged, piece);
-    from.address += piece;
-    to.address += piece;
-    bytes -= piece;
+bool GpuMover::will_change(const char* low, u64 bytes, bool by_atomics_too) const {
+  for (u64 number = landed_; number <= filled_; ++number) {
+    const Slab& slab = stages_[number % kSlabs].slab;
+    if (slab.transfers_to(low, low + bytes) || (by_atomics_too && slab.updates(low, low + bytes)))
+      return true;
   }
-}
-
-void GpuMover::Batch::drain() {
-  mover_.seal(call_, pe_);
-  if (mover_.delivered_ < mover_.sealed_) mover_.deliver(call_, pe_);
-  mover_.up_->await(call_, mover_.up_->mark(), pe_);
-  reading_ = writing_ = false;
-}
-
-// No copy is atomic, so all engines take turns at a PE's words. A run of updates to one word, as a warp
-// makes, costs one read and one write.
-void GpuMover::Batch::hold(Place word, u32 width) {
-  finish();
-  call_.wait(Awaited::Retry, pe_, [&] { return try_lock(&call_.health.control(pe_).atomics_lock); });
-  held_ = {word.address, width, 0, 0};
-  *mover_.word_ = 0;
-  mover_.down_->download({word.address, reinterpret_cast<char*>(mover_.word_), 0, width, 1});
-  mover_.down_->await(call_, mover_.down_->mark(), pe_);
-  held_->stored = held_->value = *mover_.word_;
-}
-
-void GpuMover::Batch::release() {
-  if (!held_) return;
-  if (held_->value != held_->stored) {
-    *mover_.word_ = held_->value;
-    mover_.up_->upload({held_->address, reinterpret_cast<char*>(mover_.word_), 0, held_->width, 1});
-    mover_.up_->await(call_, mover_.up_->mark(), pe_);
-  }
-  unlock(&call_.health.control(pe_).atomics_lock);
-  held_.reset();
+  return false;
 }
 
 }  // namespace pyshmem::core

@@ -2,20 +2,21 @@
 //
 // It has a CUDA context of its own, because any call in the primary one can block behind the main
 // thread's module load or cudaFree, which in turn waits for those kernels. It never copies from GPU to
-// GPU, which takes SMs: data passes through slabs of pinned memory, one filling while another empties.
+// GPU, which takes SMs. Requests pass in order through a ring of slabs: while one is being filled with
+// requests, earlier ones are coming down from the GPU, and still earlier ones going up. Nothing here waits.
 #pragma once
 
-#include <array>
+#include <deque>
 #include <mutex>
 #include <optional>
 
 #include "../cuda/device.h"
-#include "../engine/backend.h"
-#include "gpu_lane.h"
+#include "../engine/engine.h"
+#include "slab.h"
 
 namespace pyshmem::core {
 
-class GpuMover {
+class GpuMover final : public Listener {
  public:
   explicit GpuMover(int ordinal);
   GpuMover(const GpuMover&) = delete;
@@ -26,75 +27,42 @@ class GpuMover {
     cuda::flush_rdma(0, cuda::kOrderedForOwner);
   }
 
-  // Sole use of the mover, for requests to one PE.
-  class Batch {
-   public:
-    Batch(GpuMover& mover, Call& call, int pe);
-    ~Batch();
+  // `outcome` says how many of the requests have passed their checks, and why the next has not.
+  std::unique_ptr<Flight> launch(int pe, std::span<Request> requests, Outcome outcome);
 
-    void add(Request& request, Place remote);
-    void fence();
-    // Completes all that was added.
-    void finish();
-
-   private:
-    // A word of the peer's on which atomics are being applied, under its owner's lock.
-    struct HeldWord {
-      char* address;
-      u32 width;
-      u64 stored, value;
-    };
-
-    void copy(Place to, Place from, u64 bytes);
-    void drain();
-    void hold(Place word, u32 width);
-    void release();
-
-    GpuMover& mover_;
-    const std::lock_guard<std::mutex> lock_;
-    const cuda::Using current_;
-    Call call_;
-    const int pe_;
-    bool reading_ = false, writing_ = false;  // the peer's memory, since the last drain
-    std::optional<HeldWord> held_;
-  };
+  bool poll(Call& call) override;
+  Link::Rest rest() override;
 
  private:
-  static constexpr u64 kSlabBytes = 2 << 20;
-  static constexpr u32 kSlabs = 4;
+  class Batch;
 
-  // Strips in order. Pieces at a constant distance join into one, which makes a column one copy.
-  struct Strips {
-    struct Entry : Strip {
-      const Region* region;
-    };
-    std::vector<Entry> entries;
-    bool joinable = false;
+  static constexpr u32 kSlabs = CopyStream::kMostTickets;
 
-    void add(Place place, char* staged, u32 bytes);
+  struct Stage {
+    Slab slab;
+    u64 downloaded = 0, uploaded = 0;  // tickets
+    u32* lock = nullptr;               // of the PE whose words it updates
   };
 
-  struct Slab {
-    char* memory;
-    u64 used = 0;
-    Strips sources, targets;
-    bool fenced = false;          // between two targets
-    u64 filled = 0, emptied = 0;  // tickets
-
-    bool holds_loose_words() const;
-  };
-
-  Slab& slab(u64 number) { return slabs_[number % kSlabs]; }
-  void seal(Call& call, int pe);
-  void deliver(Call& call, int pe);
-  void scatter(Slab& full, Call& call, int pe);
+  bool advance(Call& call);
+  bool retire();
+  bool upload();
+  bool fill(Call& call);
+  bool take(Call& call, Batch& batch, Request& request);
+  bool will_change(const char* low, u64 bytes, bool by_atomics_too) const;
+  Stage& stage(u64 number) { return stages_[number % kSlabs]; }
+  // How many slabs must land for all that has been taken to be complete.
+  u64 taken() { return filled_ + !stage(filled_).slab.empty(); }
 
   std::mutex mutex_;
   cuda::Context context_;
-  std::optional<GpuLane> down_, up_, beside_;
-  std::array<Slab, kSlabs> slabs_;
-  u64 sealed_ = 0, delivered_ = 0;  // Slab `sealed_` is the open one.
-  u64* word_;                       // pinned
+  std::optional<CopyStream> down_, up_;
+  std::deque<Batch*> waiting_;  // to be taken, in whole or in part
+  std::vector<Stage> stages_;
+  u64 filled_ = 0, uploading_ = 0, landed_ = 0;  // counts of slabs
+  u64 fenced_ = 0;                               // those that hold requests from before the latest fence
+  u32 idle_polls_ = 0;
+  bool stopped_ = false;
 };
 
 }  // namespace pyshmem::core

@@ -86,7 +86,7 @@ T* DeviceContext::seen_by_kernels(int pe, T* in_control) const {
 void DeviceContext::open_queues(Call& call, Nic& nic) {
   for (int pe = 0; pe < handle_.pes; ++pe) {
     queues_.push_back(
-        Queue::for_kernels(nic, pe, depth_for(handle_.pes), device, {rings_, handle_.rings + pe}));
+        Queue::for_kernels(nic, pe, depth_for(handle_.pes, true), device, {rings_, handle_.rings + pe}));
   }
   for (const auto& queue : queues_) queue->await_connection(call);
 }

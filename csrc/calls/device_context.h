@@ -50,7 +50,7 @@ class DeviceContext {
     return GpuLayout::team(heap->base(), members, slot, direct_, sharing.sm_share);
   }
   void clear_team(int slot) const {
-    device->zero(heap->base() + GpuLayout::team_offset(slot), GpuLayout::team_bytes(slot));
+    device->zero(heap->base() + GpuLayout::team_offset(slot, direct_), GpuLayout::team_bytes(slot, direct_));
   }
 
   // Shows kernels, running ones too, the heap's newest chunk.

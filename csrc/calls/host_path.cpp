@@ -39,7 +39,7 @@ Queue& HostPath::open_queue(int pe) {
   for (const auto& queue : opened()) {
     if (queue->memory().pe == pe) return *queue;
   }
-  opened_[open_count_] = Queue::for_host(nic_, pe, depth_for(queues_.size()));
+  opened_[open_count_] = Queue::for_host(nic_, pe, depth_for(queues_.size(), false));
   return *opened_[open_count_++];
 }
 

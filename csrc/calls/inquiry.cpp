@@ -10,10 +10,10 @@ constexpr u64 kNsPerConnection = 10'000'000;  // Other PEs may be making as many
 // Returns where the read ends in the ring, or 0 if posting it would mean waiting.
 u64 ask(Call& call, Queue& queue, const Heap& heap, char* answer, const void* address, u32 bytes) {
   Ring& ring = *queue.ring();
-  if (!queue.connected() || load(&ring.reserved) - load(&ring.done) > ring.memory.depth / 2) return 0;
+  if (!queue.connected() || load(&ring.reserved) - ring.done.value() > ring.memory.depth / 2) return 0;
   const Located there{&heap.table(), static_cast<const char*>(address)}, here{&heap.table(), answer};
   queue.posted(call, post_transfer(&ring, &call, Direction::Get, there, here, bytes, kSignal | kFence));
-  return load(&ring.ready);
+  return load(&ring.reserved);
 }
 
 }  // namespace
@@ -32,7 +32,7 @@ std::vector<const void*> inquire(Call& call, HostPath& path, const std::vector<i
       Queue& queue = path.open_queue(pes[i]);
       char* answer = HostLayout::of(heap.base()).answers[pes[i]];
       if (!asked[i]) asked[i] = ask(call, queue, heap, answer, address, bytes);
-      if (asked[i] && queue.ring()->poll(&call, Lanes(0), asked[i]) == Ring::kReached) answers[i] = answer;
+      if (asked[i] && queue.ring()->poll(&call, asked[i]) == Ring::Polled::Reached) answers[i] = answer;
     }
     if (!std::ranges::count(answers, nullptr) || call.health.stopped() || clock_ns() - start > patience_ns)
       return answers;

@@ -91,6 +91,10 @@ std::string Nic::describe() const {
   return network_ ? network_->with_link([](Link& link) { return link.describe(); }) : "";
 }
 
+void Nic::serve_gpu(int ordinal) {
+  if (!has_rings()) std::call_once(serving_gpu_, [&] { engine_.add(loopback_.serve_gpu(ordinal)); });
+}
+
 void Nic::attend(Call& call) {
   if (!network_ || has_rings()) return;
   if (call.dozing) return engine_.take_over();
@@ -104,7 +108,8 @@ Outcome Nic::execute(Call& call, int pe, std::span<Request> requests) {
 
 std::unique_ptr<Flight> Nic::launch(int pe, std::span<Request> requests) {
   Network* carrier = carriers_[pe].load(std::memory_order_acquire);
-  return carrier ? carrier->launch(pe, requests) : nullptr;
+  if (carrier) return carrier->launch(pe, requests);
+  return unruly_ ? nullptr : loopback_.launch(pe, requests);
 }
 
 std::vector<std::shared_ptr<Queue>> Nic::queues() {

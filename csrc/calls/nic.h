@@ -53,9 +53,7 @@ class Nic final : Backend {
   bool lagging(const cuda::Device& gpu) const;
   std::string describe() const;
 
-  void serve_gpu(int ordinal) {
-    if (!has_rings()) loopback_.serve_gpu(ordinal);
-  }
+  void serve_gpu(int ordinal);
   void wake() { engine_.wake(); }
   void expect_kernel() { engine_.expect_kernel(); }
   // Lets a waiting host thread poll the network, which is quicker than hearing from the engine's.
@@ -84,6 +82,7 @@ class Nic final : Backend {
   std::vector<std::atomic<Network*>> carriers_;  // by PE; null for the loopback
   const Registration* enrolled_ = nullptr;
   Engine engine_;
+  std::once_flag serving_gpu_;
 
   std::atomic<u32> next_qpn_ = 0x100;
   std::mutex mutex_;

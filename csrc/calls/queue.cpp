@@ -31,6 +31,8 @@ Queue::Queue(Nic& nic, int pe, u32 depth, std::shared_ptr<cuda::Device> device, 
     nic_ring_ = nic.network_->open_ring(pe, depth, device_);
     fresh.memory = nic_ring_->memory;
     memory_ = nic_ring_->on_host;
+    shared_ = allocate(sizeof(u32), true);
+    fresh.memory.unrung = memory_.unrung = reinterpret_cast<u32*>(shared_.get());
     nic.expect_kernel();  // The engine makes the connection.
   } else {
     first_index_ = nic.stress.first_index;
@@ -75,11 +77,11 @@ Queue::~Queue() {
 Ring Queue::snapshot() const {
   Ring copy{};
   if (device_) {
-    device_->read(&copy, ring(), sizeof copy);
+    device_->read(&copy, ring(), offsetof(Ring, marks));
     return copy;
   }
   const Counters& live = ring_->counters;
-  copy.ready = load(&ring_->ready);
+  copy.reserved = load(&ring_->reserved);
   copy.counters = {load(&live.wqes),   load(&live.doorbells), load(&live.cqes),
                    load(&live.quiets), load(&live.bytes_put), load(&live.bytes_got)};
   const Times& times = ring_->times;
@@ -95,8 +97,15 @@ void Queue::await_connection(Call& call) const {
   call.wait(Awaited::Connection, memory_.pe, [&] { return connected(); });
 }
 
+// A read of GPU memory takes 10 us, so it is made only when the doorbell record may fall short.
+u64 Queue::wanted() {
+  const std::lock_guard lock(asking_);
+  if (std::atomic_ref(*memory_.unrung).exchange(0)) device_->read(&wanted_, &ring()->wanted, sizeof wanted_);
+  return wanted_;
+}
+
 void Queue::settle(Call& call) {
-  const u64 rung = executor_->rung();
+  const u64 rung = std::max(wanted(), executor_->rung());
   if (executor_->completed() < rung) nic_.expect_kernel();
   call.wait(Awaited::Completion, memory_.pe, [&] { return executor_->completed() >= rung; });
   // The kernel that posted may have ended without looking at its CQ.
@@ -118,7 +127,7 @@ void Queue::posted(Call& call, bool ok) {
 // Nothing marks where the oldest whole WQE starts, so this finds the earliest block from which WQEs with
 // the right numbers lead to the newest.
 std::vector<std::string> Queue::contents() const {
-  const u64 end = snapshot().ready;
+  const u64 end = snapshot().reserved;
   WqeBuffer spare;
   ParsedWqe wqe;
   for (u64 start = end - std::min<u64>(memory_.depth, end - first_index_); start < end; ++start) {

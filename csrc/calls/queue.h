@@ -9,8 +9,11 @@
 
 namespace pyshmem::core {
 
-// Of the library's own rings, one to each PE: the more there are, the shallower.
-constexpr u32 depth_for(u64 pes) { return std::clamp<u32>(std::bit_floor((64 << 10) / pes), 128, 1024); }
+// Of the library's own rings, one to each PE: the more there are, the shallower. A block that waits for room
+// holds its SM, so kernels get deeper ones.
+constexpr u32 depth_for(u64 pes, bool for_kernels) {
+  return std::clamp<u32>(std::bit_floor((64 << 10) / pes), 128, for_kernels ? 16384 : 1024);
+}
 
 class Queue : public Progress {
  public:
@@ -42,10 +45,10 @@ class Queue : public Progress {
     serve(call);
   }
 
-  // Waits for all that the engine has been rung for.
+  // Waits until the engine has done all for which finished kernels wanted a doorbell.
   void settle(Call& call);
   // Only a poster can wait for a NIC. This changes whenever one may have left it work.
-  u64 activity() const { return u64{load(memory_.record)} << 32 | load(memory_.cq_record); }
+  u64 activity() { return mix(u64{load(memory_.record)} << 32 | load(memory_.cq_record), wanted()); }
   std::atomic<u64> settled_activity = 0;
 
   // Follows a host thread's post: sets it on its way, or throws why the post failed.
@@ -59,6 +62,7 @@ class Queue : public Progress {
                                      std::shared_ptr<Ring> ring);
   Queue(Nic& nic, int pe, u32 depth, std::shared_ptr<cuda::Device> device, std::shared_ptr<Ring> ring);
   std::shared_ptr<char> allocate(u64 bytes, bool shared) const;
+  u64 wanted();
 
   Nic& nic_;
   const std::shared_ptr<cuda::Device> device_;
@@ -66,6 +70,8 @@ class Queue : public Progress {
   std::shared_ptr<char> shared_, notes_;
   RingMemory memory_;  // as the host sees it
   u64 first_index_ = 0;
+  std::mutex asking_;
+  u64 wanted_ = 0;  // The ring's, as of the last time that a kernel left WQEs unrung.
   std::optional<Tracker> tracker_;
   // One of these:
   std::shared_ptr<NicRing> nic_ring_;

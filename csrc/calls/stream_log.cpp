@@ -1,8 +1,10 @@
 #include "stream_log.h"
 
+#include <algorithm>
+
 namespace pyshmem::core {
 
-constexpr size_t kReapAt = 16;
+constexpr size_t kReapEvery = 16;
 
 StreamLog::~StreamLog() {
   device_.clean_up([&] {
@@ -28,7 +30,7 @@ void StreamLog::follow_one(cuda::Stream stream, u64 number) {
 
 u64 StreamLog::record(cuda::Stream stream) {
   const std::lock_guard lock(mutex_);
-  if (entries_.size() >= kReapAt) reap();
+  if (latest_ % kReapEvery == 0) reap();
   if (spare_.empty()) {
     cuda::Event event;
     cuda::create_event(&event, cuda::kEventNoTiming);
@@ -55,11 +57,19 @@ bool StreamLog::has_finished(u64 number) {
   return over;
 }
 
+// A query costs a fifth of a call. A stream's calls end in order, so the last of them that has ended vouches
+// for the others, and a search by halves finds it.
 void StreamLog::reap() {
-  while (!entries_.empty() && cuda::query_event.ready(entries_.front().event)) {
-    spare_.push_back(entries_.front().event);
-    entries_.pop_front();
-    ++finished_;
+  while (!entries_.empty()) {
+    const auto elsewhere = [&](const Entry& entry) { return entry.stream != entries_.front().stream; };
+    const auto ended = [](const Entry& entry) { return cuda::query_event.ready(entry.event); };
+    const auto end = std::ranges::find_if(entries_, elsewhere);
+    const auto running = ended(end[-1]) ? end : std::partition_point(entries_.begin(), end - 1, ended);
+    for (auto entry = entries_.begin(); entry != running; ++entry) spare_.push_back(entry->event);
+    const bool more = running == end;
+    finished_ += running - entries_.begin();
+    entries_.erase(entries_.begin(), running);
+    if (!more) return;
   }
 }
 

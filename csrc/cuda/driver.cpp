@@ -20,15 +20,16 @@ void load_driver() {
     void* library = dlopen("libcuda.so.1", RTLD_NOW);
     if (!library) refuse(ErrorKind::Runtime, "the CUDA driver cannot be loaded: ", dlerror());
     const auto find = [&](auto& entry) {
-      entry.unchecked = reinterpret_cast<decltype(entry.unchecked)>(dlsym(library, entry.symbol));
-      if (!entry.unchecked) {
-        refuse(ErrorKind::Runtime, "the CUDA driver lacks ", entry.symbol,
-               "; version 12.5 or later is needed");
-      }
+      return entry.unchecked = reinterpret_cast<decltype(entry.unchecked)>(dlsym(library, entry.symbol));
     };
+#define PYSHMEM_REQUIRE(name, symbol, parameters) \
+  if (!find(name))                                \
+    refuse(ErrorKind::Runtime, "the CUDA driver lacks " #symbol "; version 12.5 or later is needed");
 #define PYSHMEM_FIND(name, symbol, parameters) find(name);
-    PYSHMEM_CUDA_CALLS(PYSHMEM_FIND)
+    PYSHMEM_CUDA_CALLS(PYSHMEM_REQUIRE)
+    PYSHMEM_NEWER_CUDA_CALLS(PYSHMEM_FIND)
 #undef PYSHMEM_FIND
+#undef PYSHMEM_REQUIRE
   });
 }
 

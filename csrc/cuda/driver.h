@@ -68,6 +68,26 @@ struct Copy2D {
   size_t width, height;
 };
 
+struct Copy3D {
+  struct Side {
+    size_t x = 0, y = 0, z = 0, level = 0;
+    int memory_type = 4;  // whichever the address says
+    const void* host = nullptr;
+    const void* address;
+    void *array = nullptr, *reserved = nullptr;
+    size_t pitch, height;
+  };
+  Side from, to;
+  size_t width, height, depth;
+};
+
+// Of a batch of copies.
+struct CopyAttributes {
+  int source_order = 1;  // the stream's
+  int location_hints[4] = {};
+  unsigned flags = 1;  // to leave the SMs to kernels
+};
+
 // A kernel node's attribute.
 struct DeviceUpdatable {
   int enabled = 1;
@@ -158,6 +178,7 @@ struct SemaphoreValue {
   X(upload, cuMemcpyHtoDAsync_v2, (void*, const void*, size_t, Stream))                                \
   X(download, cuMemcpyDtoHAsync_v2, (void*, const void*, size_t, Stream))                              \
   X(copy_2d, cuMemcpy2DAsync_v2, (const Copy2D*, Stream))                                              \
+  X(copy_3d, cuMemcpy3DAsync_v2, (const Copy3D*, Stream))                                              \
   X(fill, cuMemsetD8Async, (void*, u8, size_t, Stream))                                                \
   X(create_stream, cuStreamCreate, (Stream*, unsigned))                                                \
   X(destroy_stream, cuStreamDestroy_v2, (Stream))                                                      \
@@ -191,6 +212,11 @@ struct SemaphoreValue {
     (Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream, void**,   \
      void**))
 
+// These came with CUDA 13, and are null under older drivers.
+#define PYSHMEM_NEWER_CUDA_CALLS(X)    \
+  X(copy_batch, cuMemcpyBatchAsync_v2, \
+    (char**, char**, size_t*, size_t, CopyAttributes*, size_t*, size_t, Stream))
+
 [[noreturn]] void raise(const char* symbol, Result result);
 
 // A driver function. Calling it throws on failure; `unchecked` does not.
@@ -216,6 +242,7 @@ struct Entry<Result(Parameters...)> {
 
 #define PYSHMEM_DECLARE(name, symbol, parameters) inline Entry<Result parameters> name{#symbol};
 PYSHMEM_CUDA_CALLS(PYSHMEM_DECLARE)
+PYSHMEM_NEWER_CUDA_CALLS(PYSHMEM_DECLARE)
 #undef PYSHMEM_DECLARE
 
 // Finds all of the above, once. CuPy has initialised the driver by then.

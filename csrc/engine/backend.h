@@ -47,14 +47,28 @@ struct Outcome {
   Syndrome syndrome;  // of the next request, if not all completed
 };
 
-// Requests on their way over a network. Dropping it abandons them: their local memory is touched no more.
+// Requests on their way, over a network or through a GPU's copy engines. Dropping it abandons them: their
+// local memory is touched no more.
 class Flight {
  public:
   virtual ~Flight() = default;
 
   // Never waits. Returns the outcome once there is one.
   virtual std::optional<Outcome> advance(Call& call) = 0;
+
+  // Whether later requests may be launched before it ends. The back end then keeps them in order.
+  virtual bool may_be_followed() const { return false; }
 };
+
+// The wait does not turn to serving rings, which could lead back here.
+inline Outcome await(Call& caller, Flight& flight, int pe) {
+  caller.block();
+  Call call(caller.name, caller.health);
+  for (Call::Spin spin(&call, Awaited::Completion, pe);;) {
+    if (const std::optional<Outcome> outcome = flight.advance(call)) return *outcome;
+    if (!spin.again()) return {0, Syndrome::RemoteOperation};
+  }
+}
 
 class Backend {
  public:
@@ -65,7 +79,7 @@ class Backend {
   // earlier writes; writes to the same bytes keep their order. Threads may call this at the same time.
   virtual Outcome execute(Call& call, int pe, std::span<Request> requests) = 0;
 
-  // The same, where the PE is too far to wait for. Null if the requests are for `execute`.
+  // The same, where waiting would take too long. Null if the requests are for `execute`.
   virtual std::unique_ptr<Flight> launch(int /*pe*/, std::span<Request>) { return nullptr; }
 };
 

@@ -15,7 +15,7 @@
 
 namespace pyshmem::core {
 
-// A network's end of the engine.
+// What needs the engine's thread apart from any ring: a network, or the copies to and from a GPU.
 struct Listener {
   // Returns whether anything happened.
   virtual bool poll(Call& call) = 0;

@@ -1,5 +1,6 @@
 #include "executor.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace pyshmem::core {
@@ -12,7 +13,9 @@ Executor::Executor(const RingMemory& memory, u64 first, int me, const Regions& r
       backend_(backend),
       tracker_(tracker),
       completed_(first),
-      produced_(first) {}
+      decoded_(first),
+      produced_(first),
+      promised_(first) {}
 
 u64 Executor::rung() const {
   // The record has 16 bits, so it is read against an index that held both before and after.
@@ -24,69 +27,86 @@ u64 Executor::rung() const {
 }
 
 size_t Executor::room_in_cq() const {
-  return memory_.cq_depth - ((produced_ - big_endian(load(memory_.cq_record))) & 0xffffff);
+  return memory_.cq_depth - ((promised_ - big_endian(load(memory_.cq_record))) & 0xffffff);
 }
 
 bool Executor::serve(Call& call) {
   if (rung() == completed()) return false;
   const std::unique_lock lock(busy_, std::try_to_lock);
   if (!lock || call.health.stopped()) return false;
-  const bool started = !flight_ && start(call);
-  if (!flight_) return started;
-  const std::optional<Outcome> outcome = flight_->advance(call);
-  if (!outcome) return started;
-  flight_.reset();
-  finish(*outcome);
-  return true;
+  bool worked = start(call);
+  while (in_hand_ && finish_oldest(call)) worked = true;
+  return worked;
 }
 
 bool Executor::start(Call& call) {
-  requests_.resize(kBatch);
-  pending_.resize(kBatch);
-
-  // Any WQE of a batch may ask for a CQE, and the first to fail gets one unasked.
   const u64 limit = rung();
+  if (decoded_ >= limit || in_hand_ == kMostBatches ||
+      (in_hand_ && !batches_[in_hand_ - 1]->may_be_followed()))
+    return false;
+  // Any WQE of a batch may ask for a CQE, and the first to fail gets one unasked.
   size_t room = room_in_cq();
-  Syndrome syndrome = Syndrome::None;
-  u64 bytes = 0;
-  size_t count = 0;
-  for (u64 index = completed(); index < limit && room && count < kBatch && syndrome == Syndrome::None;
-       ++count) {
-    syndrome = decode(index, limit, requests_[count], pending_[count]);
-    if (error()) syndrome = Syndrome::Flushed;
-    index += pending_[count].blocks;
-    room -= pending_[count].signaled;
-    bytes += requests_[count].bytes;
-  }
-  if (!count) return false;
+  if (!room) return false;
+  if (in_hand_ == batches_.size()) batches_.push_back(std::make_unique<Batch>());
+  Batch& batch = *batches_[in_hand_++];
 
-  unsound_ = syndrome;
-  sound_ = count - (syndrome != Syndrome::None);
+  Syndrome syndrome = Syndrome::None;
+  u64 index = decoded_, bytes = 0, signaled = 0;
+  size_t count = 0;
+  for (; index < limit && signaled < room && count < kBatch && syndrome == Syndrome::None; ++count) {
+    syndrome = decode(index, limit, batch.requests[count], batch.pending[count]);
+    if (error()) syndrome = Syndrome::Flushed;
+    index += batch.pending[count].blocks;
+    signaled += batch.pending[count].signaled;
+    bytes += batch.requests[count].bytes;
+  }
+  decoded_ = index;
+  promised_ += signaled;
+  batch.unsound = syndrome;
+  batch.sound = count - (syndrome != Syndrome::None);
   if (bytes >= Call::kLongCopyBytes) call.block();
-  const std::span batch(requests_.data(), sound_);
-  flight_ = backend_.launch(memory_.pe, batch);
-  if (!flight_) finish(backend_.execute(call, memory_.pe, batch));
+  batch.flight = backend_.launch(memory_.pe, std::span(batch.requests).first(batch.sound));
   return true;
 }
 
-void Executor::track(size_t count) {
+bool Executor::finish_oldest(Call& call) {
+  Batch& batch = *batches_.front();
+  const std::optional<Outcome> outcome =
+      batch.flight ? batch.flight->advance(call)
+                   : backend_.execute(call, memory_.pe, std::span(batch.requests).first(batch.sound));
+  if (!outcome) return false;
+  batch.flight.reset();
+  finish(batch, *outcome);
+  std::rotate(batches_.begin(), batches_.begin() + 1, batches_.begin() + in_hand_);
+  --in_hand_;
+  if (error()) {
+    // What follows the failure is decoded again, to be flushed.
+    for (; in_hand_; --in_hand_) batches_[in_hand_ - 1]->flight.reset();
+    decoded_ = completed();
+    promised_ = produced_;
+  }
+  return true;
+}
+
+void Executor::track(Batch& batch, size_t count) {
   u64 index = completed();
-  for (size_t i = 0; i < count; index += pending_[i++].blocks) {
-    Request& request = requests_[i];
+  for (size_t i = 0; i < count; index += batch.pending[i++].blocks) {
+    Request& request = batch.requests[i];
     if (request.kind == Request::Kind::Nothing) continue;  // A put that waits may post a NOP.
     tracker_->note(index, std::exchange(request.landing, {}), request.fence);
   }
   tracker_->flush();
 }
 
-void Executor::finish(Outcome outcome) {
+void Executor::finish(Batch& batch, Outcome outcome) {
   if (tracker_) [[unlikely]]
-    track(outcome.completed);
-  if (outcome.completed == sound_) outcome.syndrome = unsound_;
+    track(batch, outcome.completed);
+  if (outcome.completed == batch.sound) outcome.syndrome = batch.unsound;
   u64 index = completed();
   for (size_t i = 0; i < outcome.completed + (outcome.syndrome != Syndrome::None); ++i) {
-    complete(index, requests_[i], pending_[i], i < outcome.completed ? Syndrome::None : outcome.syndrome);
-    index += pending_[i].blocks;
+    complete(index, batch.requests[i], batch.pending[i],
+             i < outcome.completed ? Syndrome::None : outcome.syndrome);
+    index += batch.pending[i].blocks;
   }
   completed_.store(index, std::memory_order_release);
 }

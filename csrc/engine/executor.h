@@ -19,7 +19,8 @@ class Executor {
   Executor(const RingMemory& memory, u64 first, int me, const Regions& regions, Backend& backend,
            Tracker* tracker = nullptr);
 
-  // Starts or finishes a batch. False if there is nothing to do for now, or another thread is at it.
+  // Starts a batch, and finishes those that have ended. False if there is nothing to do for now, or another
+  // thread is at it.
   bool serve(Call& call);
 
   // The index that the doorbell record stands at, and that up to which all is complete.
@@ -29,14 +30,14 @@ class Executor {
   // The first error CQE's opcode << 8 | syndrome, or 0.
   u32 error() const { return error_.load(std::memory_order_acquire); }
 
-  // For a job that has stopped: ends the batch in hand, after which none touches memory.
+  // For a job that has stopped: ends the batches in hand, after which none touches memory.
   void settle() {
     const std::lock_guard lock(busy_);
-    flight_.reset();
+    for (const auto& batch : batches_) batch->flight.reset();
   }
 
  private:
-  static constexpr size_t kBatch = 254;
+  static constexpr size_t kBatch = 254, kMostBatches = 8;
 
   // What a WQE's completion needs.
   struct Pending {
@@ -46,10 +47,22 @@ class Executor {
     bool signaled;
   };
 
+  // Requests that are sound, and why the next is not.
+  struct Batch {
+    std::array<Request, kBatch> requests;
+    std::array<Pending, kBatch> pending;
+    size_t sound;
+    Syndrome unsound;
+    std::unique_ptr<Flight> flight;  // null if it is for Backend::execute
+
+    bool may_be_followed() const { return flight && unsound == Syndrome::None && flight->may_be_followed(); }
+  };
+
   size_t room_in_cq() const;
   bool start(Call& call);
-  void finish(Outcome outcome);
-  void track(size_t count);
+  bool finish_oldest(Call& call);
+  void finish(Batch& batch, Outcome outcome);
+  void track(Batch& batch, size_t count);
   Syndrome decode(u64 index, u64 limit, Request& request, Pending& pending);
   Place find_local(const ParsedWqe& wqe) const;
   void complete(u64 index, const Request& request, const Pending& pending, Syndrome syndrome);
@@ -63,15 +76,13 @@ class Executor {
   std::mutex busy_;
   std::atomic<u64> completed_;
   std::atomic<u32> error_ = 0;
-  u64 produced_;  // CQEs
-  // The batch in hand: requests that are sound, and why the next is not. Most rings of a large job stay
+  u64 decoded_;              // the index at which the next batch starts
+  u64 produced_, promised_;  // CQEs; the latter counts those that batches in hand will make too
+  // The first `in_hand_` are, the oldest first. More are made as needed: most rings of a large job stay
   // empty.
-  std::vector<Request> requests_;
-  std::vector<Pending> pending_;
-  size_t sound_;
-  Syndrome unsound_;
-  WqeBuffer spare_;  // A batch is no longer than the ring, so it wraps at most once.
-  std::unique_ptr<Flight> flight_;
+  std::vector<std::unique_ptr<Batch>> batches_;
+  size_t in_hand_ = 0;
+  WqeBuffer spare_;  // What is in hand is no longer than the ring, so it wraps at most once.
 };
 
 }  // namespace pyshmem::core

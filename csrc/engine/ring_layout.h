@@ -8,7 +8,7 @@ namespace pyshmem::core {
 
 // Of the memory that posters share with the engine.
 constexpr u64 shared_ring_bytes(u32 depth, u32 cq_depth) {
-  return u64{depth} * kBlockBytes + u64{cq_depth} * sizeof(Cqe) + 3 * 64 + (depth + 4) * sizeof(Segment);
+  return u64{depth} * kBlockBytes + u64{cq_depth} * sizeof(Cqe) + 4 * 64 + (depth + 4) * sizeof(Segment);
 }
 
 // A ring over `shared`, which is zeroed and 64-byte aligned. Both its queues start at `first`; a NIC's
@@ -25,6 +25,7 @@ inline Ring lay_out_ring(char* shared, BlockNote* notes, u32 depth, u32 cq_depth
   take(memory.record, 64);
   take(memory.cq_record, 64);
   take(memory.doorbell, 64);
+  take(memory.unrung, 64);
   take(memory.results, 0);
   memory.notes = notes;
   memory.depth = depth;
@@ -38,7 +39,7 @@ inline Ring lay_out_ring(char* shared, BlockNote* notes, u32 depth, u32 cq_depth
   for (u32 i = 0; i < cq_depth; ++i) memory.cqes[i].tail = kEmptyCqeTail;
   *memory.record = big_endian(first & 0xffff);
   *memory.cq_record = consumer_record(first);
-  ring.reserved = ring.ready = ring.signaled = ring.done = ring.consumed = first;
+  ring.reserved = ring.ready.word = ring.signaled = ring.done.word = ring.consumed = first;
   return ring;
 }
 

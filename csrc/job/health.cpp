@@ -252,8 +252,6 @@ std::string Health::describe_wait(Awaited what, int pe) const {
   switch (what) {
     case Awaited::Room:
       return text("room in the queue pair to PE ", pe);
-    case Awaited::Turn:
-      return text("an earlier post to PE ", pe);
     case Awaited::Completion:
       return text("a completion from PE ", pe);
     case Awaited::Retry:

@@ -39,6 +39,8 @@ class Regions {
     return (random | 1u << 31) / kSlots * kSlots + on_gpu * kMaxChunks + chunk;
   }
 
+  static bool on_gpu(u32 key) { return key % kSlots >= kMaxChunks; }
+
   void add(int pe, const Region& region) {
     auto& table = tables_[region.key % kSlots];
     if (!table) table = new Region[pes_]();

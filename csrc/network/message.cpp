@@ -35,21 +35,31 @@ char* write_entry(char* at, const Request& request, u64 offset, u32 bytes) {
   return at + entry_bytes(strided);
 }
 
-Syndrome answer(Call& call, Backend& backend, std::span<char> entries, std::vector<char>& reply) {
-  thread_local std::vector<Request> requests;
-  requests.clear();
+std::optional<Syndrome> Answer::start(Call& call, Backend& backend, std::span<char> entries,
+                                      std::vector<char>& reply) {
+  if (!parse(entries, reply)) return Syndrome::RemoteInvalidRequest;
+  if ((flight_ = backend.launch(call.health.me(), requests_))) return {};
+  return finish(backend.execute(call, call.health.me(), requests_));
+}
+
+std::optional<Syndrome> Answer::advance(Call& call) {
+  const std::optional<Outcome> outcome = flight_->advance(call);
+  return outcome ? std::optional(finish(*outcome)) : std::nullopt;
+}
+
+bool Answer::parse(std::span<char> entries, std::vector<char>& reply) {
+  requests_.clear();
   const u64 start = reply.size();
   u64 end = start;
   while (!entries.empty()) {
     MessageEntry entry;
-    if (entries.size() < sizeof entry) return Syndrome::RemoteInvalidRequest;
+    if (entries.size() < sizeof entry) return false;
     std::memcpy(&entry, entries.data(), sizeof entry);
     end += reply_bytes(entry.kind, entry.bytes);
     const u64 size = request_bytes(entry.kind, entry.bytes, entry.strided);
-    if (!well_formed(entry) || size > entries.size() || end > kMessageBytes)
-      return Syndrome::RemoteInvalidRequest;
+    if (!well_formed(entry) || size > entries.size() || end > kMessageBytes) return false;
     char* rest = entries.data() + entry_bytes(entry.strided);
-    Request& request = requests.emplace_back();
+    Request& request = requests_.emplace_back();
     request.kind = entry.kind;
     request.fence = entry.fence != 0;
     request.bytes = entry.bytes;
@@ -59,19 +69,22 @@ Syndrome answer(Call& call, Backend& backend, std::span<char> entries, std::vect
     if (entry.strided) std::memcpy(&request.strides, entries.data() + sizeof entry, sizeof(Strides));
     if (!request.update.valid_for(entry.bytes) ||
         (entry.strided && !request.strides.valid_for(entry.bytes))) {
-      return Syndrome::RemoteInvalidRequest;
+      return false;
     }
     entries = entries.subspan(size);
   }
 
   reply.resize(end);
   char* result = reply.data() + start;
-  for (Request& request : requests) {
+  for (Request& request : requests_) {
     if (request.kind != Kind::Write) request.local.address = result;
     result += reply_bytes(request.kind, request.bytes);
   }
-  const Outcome outcome = backend.execute(call, call.health.me(), requests);
-  for (const Request& request : requests) {
+  return true;
+}
+
+Syndrome Answer::finish(Outcome outcome) {
+  for (const Request& request : requests_) {
     if (request.kind == Kind::Atomic) std::memcpy(request.local.address, &request.old, sizeof request.old);
   }
   return outcome.syndrome;

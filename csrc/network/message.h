@@ -53,8 +53,22 @@ inline bool is_strided(const Request& request, u32 bytes) {
 // Writes the entry for such a piece, and returns where a write's data goes.
 char* write_entry(char* at, const Request& request, u64 offset, u32 bytes);
 
-// Carries out a request's entries on this PE, trusting none of their bytes. Appends the results to `reply`.
-Syndrome answer(Call& call, Backend& backend, std::span<char> entries, std::vector<char>& reply);
+// Carries out a request's entries on this PE, trusting none of their bytes.
+class Answer {
+ public:
+  // The results are appended to `reply`. Returns the outcome, unless the entries touch a GPU: then their
+  // bytes and the reply's must stay where they are until `advance` has returned it.
+  std::optional<Syndrome> start(Call& call, Backend& backend, std::span<char> entries,
+                                std::vector<char>& reply);
+  std::optional<Syndrome> advance(Call& call);
+
+ private:
+  bool parse(std::span<char> entries, std::vector<char>& reply);
+  Syndrome finish(Outcome outcome);
+
+  std::vector<Request> requests_;
+  std::unique_ptr<Flight> flight_;
+};
 
 void append_time(std::vector<char>& reply);
 

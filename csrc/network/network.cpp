@@ -78,8 +78,9 @@ bool Network::poll(Call& call) {
   if (!lock || health_.stopped()) return false;
   try {
     events_.clear();
-    const bool happened = link_->poll(events_);
+    bool happened = link_->poll(events_);
     for (const Event& event : events_) ended(call, event);
+    happened |= advance_inbound(call);
     send_waiting();
     return happened;
   } catch (const Error& error) {
@@ -92,6 +93,7 @@ Link::Rest Network::rest() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (health_.stopped()) return {-1, Link::kForever};
   if (!lock) return {-1, kRetryNs};
+  if (!on_gpu_.empty()) return {-1, 0};
   try {
     const Link::Rest rest = link_->rest();
     const bool waiting = !outbox_.empty() || !unposted_receives_.empty();
@@ -108,8 +110,9 @@ void Network::fail(const Error& error) {
 
 void Network::ended(Call& call, const Event& event) {
   if (event.ticket < kReceives) {
-    if (event.syndrome == Syndrome::None) received(call, {buffer(event.ticket), event.bytes});
-    return unposted_receives_.push_back(event.ticket);
+    if (event.syndrome != Syndrome::None || received(call, event.ticket, {buffer(event.ticket), event.bytes}))
+      unposted_receives_.push_back(event.ticket);
+    return;
   }
   // A reply that fails has lost its PE, which whoever depends on that PE will report.
   if (event.ticket < kFixed) return free_replies_.push_back(event.ticket);
@@ -124,39 +127,59 @@ void Network::ended(Call& call, const Event& event) {
   release(errand);
 }
 
-void Network::received(Call& call, std::span<char> message) {
+bool Network::received(Call& call, u32 ticket, std::span<char> message) {
   MessageHeader header;
-  if (message.size() < sizeof header) return;
+  if (message.size() < sizeof header) return true;
   std::memcpy(&header, message.data(), sizeof header);
-  if (header.secret != party_.secret || header.from >= u32(party_.pes)) return;
+  if (header.secret != party_.secret || header.from >= u32(party_.pes)) return true;
   const std::span body = message.subspan(sizeof header);
 
   if (header.is_reply) {
     Errand& errand = errands_[header.ticket % kTickets];
-    if (!errand.unanswered || errand.work.pe != int(header.from)) return;
+    if (!errand.unanswered || errand.work.pe != int(header.from)) return true;
     errand.unanswered = false;
     if (Voyage* voyage = std::exchange(errand.voyage, nullptr))
       voyage->landed(call, errand, header.syndrome, body);
-    return release(errand);
+    release(errand);
+    return true;
   }
 
   if (lagging_) own_.flush_gpu();  // The message may announce data that a NIC has written.
-  if (header.ticket == kNoReply) {
-    std::vector<char> unread;
-    if (const Syndrome syndrome = answer(call, own_, body, unread); syndrome != Syndrome::None)
-      refuse(ErrorKind::Transport, "a write from PE ", header.from, " met a ", describe(syndrome));
-    return;
-  }
-  Reply& reply = outbox_.emplace_back(Reply{int(header.from), {}});
-  if (!spare_replies_.empty()) {
-    reply.bytes = std::move(spare_replies_.back());
+  newest_.ticket = ticket;
+  newest_.header = header;
+  if (!newest_.reply.capacity() && !spare_replies_.empty()) {
+    newest_.reply = std::move(spare_replies_.back());
     spare_replies_.pop_back();
   }
-  reply.bytes.resize(sizeof header);
-  header = {party_.secret, u32(party_.me), header.ticket, true, answer(call, own_, body, reply.bytes)};
-  std::memcpy(reply.bytes.data(), &header, sizeof header);
+  newest_.reply.resize(sizeof header);
+  const std::optional<Syndrome> syndrome = newest_.answer.start(call, own_, body, newest_.reply);
+  syndrome ? answered(newest_, *syndrome) : on_gpu_.push_back(std::exchange(newest_, {}));
+  return syndrome.has_value();
+}
+
+bool Network::advance_inbound(Call& call) {
+  const size_t before = on_gpu_.size();
+  for (; !on_gpu_.empty(); on_gpu_.pop_front()) {
+    const std::optional<Syndrome> syndrome = on_gpu_.front().answer.advance(call);
+    if (!syndrome) break;
+    answered(on_gpu_.front(), *syndrome);
+    unposted_receives_.push_back(on_gpu_.front().ticket);
+  }
+  return on_gpu_.size() != before;
+}
+
+void Network::answered(Inbound& inbound, Syndrome syndrome) {
+  const MessageHeader& request = inbound.header;
+  if (request.ticket == kNoReply) {
+    if (syndrome != Syndrome::None)
+      refuse(ErrorKind::Transport, "a write from PE ", request.from, " met a ", describe(syndrome));
+    return;
+  }
+  const MessageHeader header{party_.secret, u32(party_.me), request.ticket, true, syndrome};
+  std::memcpy(inbound.reply.data(), &header, sizeof header);
   if (noting_landings.load(std::memory_order_relaxed)) [[unlikely]]
-    append_time(reply.bytes);
+    append_time(inbound.reply);
+  outbox_.push_back({int(request.from), std::exchange(inbound.reply, {})});
 }
 
 void Network::send_waiting() {

@@ -83,11 +83,22 @@ class Network final : public Listener {
     std::vector<char> bytes;
   };
 
+  // A peer's request, which holds its receive buffer until it has been carried out.
+  struct Inbound {
+    u32 ticket;
+    MessageHeader header;
+    std::vector<char> reply;
+    Answer answer;
+  };
+
   // Null while all are in use.
   Errand* take_errand(Voyage& voyage, bool buffered);
   void release(Errand& errand);
   void ended(Call& call, const Event& event);
-  void received(Call& call, std::span<char> message);
+  // Returns whether the buffer is free again.
+  bool received(Call& call, u32 ticket, std::span<char> message);
+  bool advance_inbound(Call& call);
+  void answered(Inbound& inbound, Syndrome syndrome);
   void send_waiting();
   void fail(const Error& error);
   void halt();
@@ -112,8 +123,10 @@ class Network final : public Listener {
   std::vector<u32> free_tickets_, free_replies_, unposted_receives_;
   std::vector<char*> free_buffers_;
   std::deque<Reply> outbox_;
-  std::vector<std::vector<char>>
-      spare_replies_;  // A large reply in new memory costs more in page faults than in copies.
+  // A large reply in new memory costs more in page faults than in copies.
+  std::vector<std::vector<char>> spare_replies_;
+  Inbound newest_;
+  std::deque<Inbound> on_gpu_;  // They share the GPU's copies, and end in order.
   std::vector<Event> events_;
 };
 

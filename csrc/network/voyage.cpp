@@ -14,6 +14,8 @@ constexpr u32 kPackedBytes = 2048;
 constexpr u32 kPackedRunBytes = 16 << 10;
 // A write up to this size may be a flag. A piece of it is never split off, so a word is never torn.
 constexpr u32 kFlagBytes = 16;
+// This many errands share one wait for their copies out of the GPU.
+constexpr size_t kErrandsPerTrip = 8;
 // When a peer fails, its connections break before the news of why arrives.
 constexpr u64 kNewsNs = 500'000'000;
 
@@ -69,7 +71,7 @@ std::optional<Outcome> Voyage::advance(Call& call) {
 }
 
 void Voyage::depart(Call& call) {
-  while (start_waiting() && next_ < requests_.size()) {
+  while (start_waiting(call, true) && next_ < requests_.size()) {
     Request& request = requests_[next_];
     if (idle()) ordered_ = false, low_ = ~u64{0}, high_ = 0;
     if (!std::exchange(begun_, true)) begin(request);
@@ -102,6 +104,7 @@ void Voyage::depart(Call& call) {
   }
   if (unflushed_ && next_ == requests_.size()) flush(call);
   if (message_) seal(call);
+  start_waiting(call, false);
 }
 
 // Its engine flushes on every message. Without one, a kernel there could learn of the writes through a third
@@ -216,14 +219,17 @@ u32 Voyage::transfer(Call& call, Request& request, const Gateway& gateway) {
 }
 
 void Voyage::submit(Call& call, Errand& errand) {
-  finish_staging(call);
   ++(errand.work.kind == Work::Kind::Write ? writes_ : others_);
   waiting_.push_back(&errand);
-  start_waiting();
+  start_waiting(call, true);
 }
 
-// Returns whether the link has taken them all.
-bool Voyage::start_waiting() {
+// Returns false if the link can take no more. Errands that need the GPU's data wait for others to share the
+// trip.
+bool Voyage::start_waiting(Call& call, bool more_follow) {
+  if (waiting_.empty() || (more_follow && !staging_.empty() && waiting_.size() < kErrandsPerTrip))
+    return true;
+  finish_staging(call);
   while (!waiting_.empty() && network_.link_->start(waiting_.front()->work)) {
     Errand& errand = *waiting_.front();
     errand.with_link = true;

@@ -36,7 +36,7 @@ class Voyage final : public Flight {
   bool flush(Call& call);
   void seal(Call& call);
   void submit(Call& call, Errand& errand);
-  bool start_waiting();
+  bool start_waiting(Call& call, bool more_follow);
   void stage(Kind kind, const Request& request, u32 offset, char* buffer, u32 bytes);
   void finish_staging(Call& call);
   bool idle() const { return !writes_ && !others_ && !message_; }

@@ -9,7 +9,8 @@ using namespace pyshmem::core;
 
 namespace {
 
-// In the order of Number.
+// Through a pointer, so that the algorithms are compiled once for all types. In the order of Number.
+using Folder = void (*)(const Folding&);
 __device__ const Folder kFolders[] = {
     fold<signed char>,
     fold<short>,
@@ -37,13 +38,13 @@ extern "C" __global__ void __launch_bounds__(kCollectiveThreads)
   if (job.stage == Stage::Bulk ? !open : open && blockIdx.x > 0) return;
 
   Channel channel(handle, job.team, open ? 0 : blockIdx.x, job.fingerprint);
-  const Reduction reduction(channel, job.operands, kFolders[u32(job.number)], job.op, blockIdx.x, gridDim.x);
+  const Share share(job.operands.bytes, blockIdx.x, gridDim.x);
+  const Reduction reduction(channel, job.operands, kFolders[u32(job.number)], job.op, share);
   if (job.stage == Stage::Offer) {
     bool ok;
     *channel.memo() = all_open(channel, job.operands, job.kind == Collective::Reduce, ok);
   } else if (job.stage == Stage::Bulk) {
-    reduces ? reduction.in_place(scatter)
-            : read_pieces(channel, job.kind, job.operands, job.root, blockIdx.x, gridDim.x);
+    reduces ? reduction.in_place(scatter) : read_pieces(channel, job.kind, job.operands, job.root, share);
   } else if (open || job.kind == Collective::Nothing) {
     channel.exchange(0);
   } else if (job.kind == Collective::Collect) {
@@ -51,6 +52,6 @@ extern "C" __global__ void __launch_bounds__(kCollectiveThreads)
   } else if (reduces) {
     reduction.run(scatter);
   } else {
-    move_pieces(channel, job.kind, job.operands, job.root, blockIdx.x, gridDim.x);
+    move_pieces(channel, job.kind, job.operands, job.root, share);
   }
 }

@@ -85,7 +85,7 @@ __device__ bool lead(const DeviceHandle& handle, const Step& step) {
       return true;
     case Action::Signal:
       ctx.signal(reinterpret_cast<u64*>(step.target), step.value, Signal(step.op), step.pe);
-      return !handle.rings || handle.rings[step.pe].quiet(watch);
+      return !handle.rings || complete_rings({handle.state, handle.rings + step.pe}, 1);
     case Action::Wait:
       return with_type(Word(step.word), Wait{ctx, step});
     case Action::Quiet:
@@ -108,7 +108,7 @@ __device__ bool lead(const DeviceHandle& handle, const Step& step) {
 
 extern "C" __global__ void __launch_bounds__(512)
     steps(DeviceHandle handle, const __grid_constant__ Steps run) {
-#ifdef DIRECT  // Without the queue pairs' code, it is less than half the size and needs no stack.
+#ifdef DIRECT  // Without the queue pairs' code, it is less than half the size.
   handle.rings = nullptr;
   handle.lagging = 0;
 #endif

@@ -12,9 +12,15 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 FUZZED = ["csrc/engine/parser.cpp", "csrc/engine/executor.cpp", "csrc/backends/loopback.cpp"]
+FUZZED += ["csrc/backends/host_requests.cpp"]
 FUZZED += ["csrc/network/message.cpp", "csrc/network/voyage.cpp", "csrc/network/network.cpp"]
-LINKED = ["backends/gpu_*.cpp", "cuda/*.cpp", "job/call.cpp", "job/signature.cpp", "job/health.cpp"]
-LINKED += ["network/local_link.cpp"]
+LINKED = ["cuda/*.cpp", "job/call.cpp", "job/signature.cpp", "job/health.cpp"]
+LINKED += [
+    "backends/copy_stream.cpp",
+    "backends/gpu_mover.cpp",
+    "backends/slab.cpp",
+    "network/local_link.cpp",
+]
 CLANG = ["clang++", "-std=c++20", "-fno-strict-aliasing", "-pthread", "-I.", "-Ipyshmem/include"]
 SANITIZE = ["-O1", "-g1", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
 COUNT = ["-fprofile-instr-generate", "-fcoverage-mapping"]

@@ -138,7 +138,7 @@ void answer_message(Call& call, std::span<const u8> bytes) {
   std::vector<u8> expected;
   const std::optional<bool> sound = oracle::answer(memory, bytes, expected);
   if (!sound) return memory.reset();
-  EXPECT(*sound == (answer(call, loopback, message, reply) == Syndrome::None));
+  EXPECT(*sound == (Answer().start(call, loopback, message, reply) == Syndrome::None));
   if (!*sound) expected.resize(reply.size());  // What was refused reveals nothing.
   EXPECT(std::vector<u8>(reply.begin(), reply.end()) == expected);
 }

@@ -118,12 +118,12 @@ void bad_wqe(const std::string& name) {
 
   check_cqe(ring, kFirst, Syndrome::None);
   check_cqe(ring, kFirst + 1, fault.syndrome);
-  for (u64 index = kFirst + 2; index < ring.ready; ++index) check_cqe(ring, index, Syndrome::Flushed);
+  for (u64 index = kFirst + 2; index < ring.reserved; ++index) check_cqe(ring, index, Syndrome::Flushed);
 
   each_wait(ring, word, kPatienceNs,
             [&](FreshWatch& fresh, Awaited) { return fresh.reported(Cause::Completion, cause); });
   rig.await_executor();
-  EXPECT(rig.executor->error() == cause && ring.done == kFirst + 1);
+  EXPECT(rig.executor->error() == cause && ring.done.value() == kFirst + 1);
   EXPECT(rig.heap.bytes == expected && landing == 42);
 
   EXPECT(!ring.quiet(&call) && rig.pe.control.failure.kind == ErrorKind::Transport);

@@ -246,6 +246,20 @@ SAME_FIELD(Copy2D, width, CUDA_MEMCPY2D, WidthInBytes);
 SAME_FIELD(Copy2D, height, CUDA_MEMCPY2D, Height);
 SAME_VALUE(Copy2D::Side{}.memory_type, CU_MEMORYTYPE_UNIFIED);
 
+SAME_VALUE(sizeof(Copy3D), sizeof(CUDA_MEMCPY3D));
+#define SAME_3D_SIDE(side, prefix)                                         \
+  SAME_FIELD(Copy3D, side.x, CUDA_MEMCPY3D, prefix##XInBytes);             \
+  SAME_FIELD(Copy3D, side.memory_type, CUDA_MEMCPY3D, prefix##MemoryType); \
+  SAME_FIELD(Copy3D, side.address, CUDA_MEMCPY3D, prefix##Device);         \
+  SAME_FIELD(Copy3D, side.pitch, CUDA_MEMCPY3D, prefix##Pitch);            \
+  SAME_FIELD(Copy3D, side.height, CUDA_MEMCPY3D, prefix##Height)
+SAME_3D_SIDE(from, src);
+SAME_3D_SIDE(to, dst);
+SAME_FIELD(Copy3D, width, CUDA_MEMCPY3D, WidthInBytes);
+SAME_FIELD(Copy3D, height, CUDA_MEMCPY3D, Height);
+SAME_FIELD(Copy3D, depth, CUDA_MEMCPY3D, Depth);
+SAME_VALUE(Copy3D::Side{}.memory_type, CU_MEMORYTYPE_UNIFIED);
+
 SAME_VALUE(kDeviceUpdatable, CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE);
 SAME_VALUE(sizeof(DeviceUpdatable), sizeof(CUkernelNodeAttrValue));
 SAME_FIELD(DeviceUpdatable, enabled, CUkernelNodeAttrValue, deviceUpdatableKernelNode.deviceUpdatable);
@@ -305,6 +319,15 @@ constexpr std::array<size_t, 1 + sizeof...(Parameters)> kSizes<Returned(Paramete
 #define SAME_CALL(name, symbol, parameters) \
   static_assert(kSizes<Result parameters> == kSizes<decltype(::symbol)>, #symbol);
 PYSHMEM_CUDA_CALLS(SAME_CALL)
+
+#if CUDA_VERSION >= 13000
+PYSHMEM_NEWER_CUDA_CALLS(SAME_CALL)
+SAME_VALUE(sizeof(CopyAttributes), sizeof(CUmemcpyAttributes));
+SAME_FIELD(CopyAttributes, source_order, CUmemcpyAttributes, srcAccessOrder);
+SAME_FIELD(CopyAttributes, flags, CUmemcpyAttributes, flags);
+SAME_VALUE(CopyAttributes{}.source_order, CU_MEMCPY_SRC_ACCESS_ORDER_STREAM);
+SAME_VALUE(CopyAttributes{}.flags, CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE);
+#endif
 
 }  // namespace pyshmem::core::cuda
 #endif

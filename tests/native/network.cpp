@@ -148,7 +148,7 @@ void a_fence_reaches_the_back_end() {
   batch[1].fence = true;
   EXPECT(!bench.network->launch(0, batch)->advance(bench.call));
   Bytes message = bench.receive(), reply;
-  answer(bench.call, witness, std::span(message).subspan(sizeof(MessageHeader)), reply);
+  Answer().start(bench.call, witness, std::span(message).subspan(sizeof(MessageHeader)), reply);
   EXPECT(witness.fences == std::vector{false, true, false});
 }
 

@@ -84,7 +84,7 @@ struct Rig final : Progress {
   // Waits for the engine alone, consuming no CQE.
   void await_executor() {
     Call call("a test", pe.health, this);
-    call.wait(Awaited::Completion, 0, [&] { return executor->completed() == load(&ring.ready); });
+    call.wait(Awaited::Completion, 0, [&] { return executor->completed() == ring.ready.value(); });
   }
 
   const Shape shape;

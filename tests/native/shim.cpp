@@ -62,24 +62,28 @@ void bench_connect(Bench* bench, u64 dc_key, u32 dct, u32 lid, u32 service_level
 void* bench_part(Bench* bench, u32 part) {
   Ring& ring = bench->queue.ring;
   const RingMemory& at = ring.memory;
-  void* const parts[] = {at.wqes,     at.cqes,     at.record,  at.cq_record,
-                         at.doorbell, &ring.ready, &ring.done, bench->pe.control.failure.text};
+  void* const parts[] = {at.wqes,     at.cqes,        at.record,  at.cq_record,
+                         at.doorbell, &ring.reserved, &ring.done, bench->pe.control.failure.text};
   return parts[part];
 }
 
-// Steps 1 to 3 of a post, since Ring::post would choose flags of its own.
-bool bench_write(Bench* bench, const Operation* op) {
+u64 bench_reserve(Bench* bench, u32 blocks) {
+  return bench->queue.ring.reserve(&bench->call, blocks, 0).start;
+}
+
+// The steps of a post, since Ring::post would choose flags of its own. With no `start`, it reserves too.
+bool bench_write(Bench* bench, const Operation* op, const u64* start, bool rings) {
   Ring& ring = bench->queue.ring;
   Wqe wqe = encode(*op);
   if (wqe.is_atomic()) wqe.deliver_to({op->laddr, u32(op->lkey)});
   const u32 vector = ring.memory.address && wqe.count() ? ring.memory.address->count : 0;
   const u32 blocks = blocks_for(1 + vector + wqe.count());
-  const u64 start = ring.reserve(&bench->call, Lanes(0), blocks);
-  if (start == Ring::kRefused) return false;
+  const Reservation taken = start ? Reservation{*start, 0} : ring.reserve(&bench->call, blocks, 0);
+  if (taken.traits & Reservation::kRefused) return false;
   const u8 flags = (op->signaled ? kControlSignaled : 0) | (op->fence ? kControlFence : 0);
-  const u64 doorbell = Ring::write(ring.memory, start, wqe, flags);
-  return ring.publish(&bench->call, Lanes(0),
-                      {start, start + blocks, doorbell, 1, op->signaled != 0, op->fence != 0});
+  const u64 doorbell = Ring::write(ring.memory, taken.start, wqe, flags);
+  ring.commit(taken, taken.start + blocks, doorbell, 1, rings ? 0u : kDefer);
+  return true;
 }
 
 void bench_ring(Bench* bench) { bench->queue.ring.ring(); }
@@ -91,18 +95,8 @@ void bench_seek(Bench* bench, u64 position) {
 }
 
 const char* bench_poll(Bench* bench, u64 target) {
-  switch (bench->queue.ring.poll(&bench->call, Lanes(0), target)) {
-    case Ring::kReached:
-      return "reached";
-    case Ring::kFailed:
-      return "failed";
-    case Ring::kEmpty:
-      return "empty";
-    case Ring::kAdvanced:
-      return "advanced";
-    default:
-      return "busy";
-  }
+  const Ring::Polled polled = bench->queue.ring.poll(&bench->call, target);
+  return polled == Ring::Polled::Reached ? "reached" : polled == Ring::Polled::Failed ? "failed" : "pending";
 }
 
 u64 apply_update(bool adds, u64 operand, u64 mask, u64 compare, u64 compare_mask, u64 old) {

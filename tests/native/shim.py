@@ -13,7 +13,7 @@ SOURCES = [
     "csrc/job/signature.cpp",
     "csrc/engine/parser.cpp",
 ]
-PARTS = ["wqes", "cqes", "record", "cq_record", "doorbell", "ready", "done", "failure"]
+PARTS = ["wqes", "cqes", "record", "cq_record", "doorbell", "reserved", "done", "failure"]
 OPCODES = {
     "nop": 0x00,
     "write": 0x08,
@@ -37,7 +37,8 @@ SIGNATURES = {
     "bench_close": (None, c_void_p),
     "bench_connect": (None, c_void_p, c_uint64, c_uint32, c_uint32, c_uint32, c_bool),
     "bench_part": (c_void_p, c_void_p, c_uint32),
-    "bench_write": (c_bool, c_void_p, ctypes.POINTER(Operation)),
+    "bench_reserve": (c_uint64, c_void_p, c_uint32),
+    "bench_write": (c_bool, c_void_p, ctypes.POINTER(Operation), ctypes.POINTER(c_uint64), c_bool),
     "bench_ring": (None, c_void_p),
     "bench_seek": (None, c_void_p, c_uint64),
     "bench_poll": (c_char_p, c_void_p, c_uint64),
@@ -76,8 +77,8 @@ class Bench:
         return memoryview((ctypes.c_ubyte * size).from_address(self._address(part))).cast("B")
 
     @property
-    def ready(self):
-        return c_uint64.from_address(self._address("ready")).value
+    def reserved(self):
+        return c_uint64.from_address(self._address("reserved")).value
 
     @property
     def done(self):
@@ -93,12 +94,16 @@ class Bench:
     def connect(self, dc_key, dctn, dlid, sl, compact=False):
         self._library.bench_connect(self._handle, dc_key, dctn, dlid, sl, compact)
 
-    def write(self, op, **fields):
-        """Reserves, writes and publishes one WQE. The fields may be named as in the golden file."""
+    def reserve(self, blocks):
+        return self._library.bench_reserve(self._handle, blocks)
+
+    def write(self, op, *, at=None, rings=False, **fields):
+        """Posts one WQE, perhaps `at` an earlier reservation. Fields may be named as in the golden file."""
         if "dctn" in fields:
             self.connect(*(fields.pop(name) for name in ("dc_key", "dctn", "dlid", "sl")))
         fields = {GOLDEN_NAMES.get(name, name): value for name, value in fields.items()}
-        assert self._library.bench_write(self._handle, Operation(OPCODES[op], **fields)), self.failure
+        operation, start = Operation(OPCODES[op], **fields), None if at is None else c_uint64(at)
+        assert self._library.bench_write(self._handle, operation, start, rings), self.failure
 
     def ring(self):
         self._library.bench_ring(self._handle)

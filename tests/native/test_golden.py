@@ -43,7 +43,7 @@ def test_encoder_writes_the_same_bytes(open_bench, vector, fill):
     bench = written(open_bench, vector, fill)
     assert masked(bench.slots(vector["ring_slots"]), vector["mask"]) == masked(vector["wqe"], vector["mask"])
     assert set(bench.slots(set(range(vector["sq_wqebbs"])) - set(vector["ring_slots"]))) == {fill}
-    assert bench.ready == vector["end_index"]
+    assert bench.reserved == vector["end_index"]
 
 
 @each(WQES)
@@ -59,7 +59,7 @@ def test_doorbell_sequence(open_bench):
     """libmlx5 alternates between two offsets of the register. We use one, for the same values."""
     bench = open_bench(qpn=WQES["write"]["qpn"])
     for step in GOLDEN["doorbell_sequence"]:
-        assert bench.ready == step["index"]
+        assert bench.reserved == step["index"]
         bench.write(**WRITE)
         bench.ring()
         assert (bytes(bench.record), bytes(bench.doorbell)) == (step["dbrec"], step["doorbell"])
@@ -88,7 +88,7 @@ def awaiting(open_bench, vector, lap=0):
 @each({name: vector for name, vector in CQES.items() if vector.get("wc_status") == 0})
 def test_poller_credits_the_same_slot(open_bench, vector, lap):
     bench, index = awaiting(open_bench, vector, lap)
-    assert bench.poll(bench.ready) == "reached"
+    assert bench.poll(bench.reserved) == "reached"
     assert bench.done == index + 1
     assert (bench.done - 1) % vector["sq_wqebbs"] == vector["sq_slot"]
     assert (bytes(bench.cq_record), bench.failure) == (vector["cq_dbrec"], "")
@@ -97,7 +97,7 @@ def test_poller_credits_the_same_slot(open_bench, vector, lap):
 @each({name: vector for name, vector in CQES.items() if not vector["polled"]})
 def test_poller_ignores_the_same_entries(open_bench, vector):
     bench, index = awaiting(open_bench, vector)
-    assert bench.poll(bench.ready) == "empty"
+    assert bench.poll(bench.reserved) == "pending"
     assert (bench.done, bytes(bench.cq_record), bench.failure) == (index - 2, vector["cq_dbrec"], "")
 
 
@@ -105,7 +105,7 @@ def test_poller_ignores_the_same_entries(open_bench, vector):
 def test_poller_reports_the_same_error(open_bench, vector):
     bench, index = awaiting(open_bench, vector)
     # Unlike libmlx5, we leave the entry in the queue, for every later wait to meet.
-    assert [bench.poll(bench.ready) for _ in range(2)] == ["failed", "failed"]
+    assert [bench.poll(bench.reserved) for _ in range(2)] == ["failed", "failed"]
     assert (bench.done, int.from_bytes(bench.cq_record)) == (index - 2, vector["consumer_index"])
     cause = f"{STATUS_TEXT[vector['wc_status']]} (syndrome {vector['cqe'][55]:#x})"
     assert bench.failure.endswith(f"a write to PE 0 failed: {cause}")

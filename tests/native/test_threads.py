@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from tests.native.build import attempt, compile_objects, gxx
-from tests.support import ROOT, missing, run
+from tests.support import ROOT, WHOLE, missing, run
 
 SANITIZE = ["-fsanitize=thread", "-O1", "-g1"]
-PROGRAMS = ["traffic", "faults", "network"]
+PROGRAMS = ["traffic", "faults", "network", "gpu_copies"]
 CORE = [
     "engine/*.cpp",
     "backends/*.cpp",
@@ -110,3 +110,8 @@ def test_ring_that_nobody_serves_times_out(sanitized):
 
 def test_bad_messages_change_nothing(sanitized):
     assert sanitized("network") == "passed\n"
+
+
+@pytest.mark.parametrize("driver", ["mps", "time-sliced", "no-batches"])
+def test_gpu_requests_keep_their_order_however_the_streams_interleave(sanitized, driver):
+    assert sanitized("gpu_copies", driver, 16 if WHOLE else 4) == "passed\n"

@@ -58,7 +58,7 @@ class Producer {
       puts_and_gets();
       fenced_overwrite();
       contend();
-    } while (load(&ring_.ready) < end);
+    } while (load(&ring_.reserved) < end);
     quiet();
   }
 
@@ -197,8 +197,9 @@ void check_totals(Rig& rig, const std::vector<Producer>& producers) {
 void check_ring(Rig& rig) {
   const Ring& ring = rig.ring;
   const Counters& counters = ring.counters;
-  EXPECT(ring.reserved == ring.ready && ring.ready == ring.done);
-  EXPECT(big_endian(*ring.memory.record) == (ring.ready & 0xffff));
+  EXPECT(ring.reserved == ring.ready.word && ring.reserved == ring.done.word);
+  EXPECT(big_endian(*ring.memory.record) == (ring.reserved & 0xffff));
+  for (u64 index = 0; index < kMaxDepth; ++index) EXPECT(!ring.marks.has(index));
   EXPECT(big_endian(*ring.memory.cq_record) == (ring.consumed & 0xffffff));
   const u64 next = ring.memory.cqes[ring.consumed % ring.memory.cq_depth].tail;
   EXPECT(!has_arrived({next}, ring.consumed, ring.memory.cq_depth));
@@ -229,5 +230,5 @@ int main(int count, char** arguments) {
 
   check_totals(rig, producers);
   check_ring(rig);
-  std::printf("%llu %llu\n", rig.ring.done, rig.ring.consumed);
+  std::printf("%llu %llu\n", rig.ring.done.word, rig.ring.consumed);
 }

@@ -56,6 +56,41 @@ def test_many_blocks_share_a_ring(me, left, right, depth, signaled, ring):
         scatter(qp, me, left, 10, 100, each, signaled=signaled, ring=ring)
 
 
+def test_a_grid_far_larger_than_the_gpu_posts_through_eight_blocks(me, left, right):
+    import cupy
+
+    blocks = 8 * cupy.cuda.Device().attributes["MultiProcessorCount"] * 32  # An SM holds at most 32.
+    dst, marks = (
+        shmem.zeros((blocks, 12), "int32", device="cuda"),
+        shmem.zeros(blocks + 1, "int64", device="cuda"),
+    )
+    src, tickets = (
+        shmem.array(pattern(me, (blocks, 12), "int32"), device="cuda"),
+        cupy.zeros(blocks // 16, "int64"),
+    )
+    with QueuePair(right, depth=8, device="cuda") as qp:
+        launch("crowd", blocks, 64, qp.handle, dst, src, marks, tickets)
+    shmem.barrier_all()
+    assert_array_equal(dst.get(), pattern(left, (blocks, 12)))
+    assert_array_equal(marks.get(), [*range(1, blocks + 1), blocks // 16])
+    assert_array_equal(numpy.sort(tickets.get()), range(blocks // 16))
+
+
+def test_quiet_covers_a_finished_kernel_whose_wqe_waits_behind_a_running_ones(right):
+    import cupy
+
+    word, started = shmem.zeros(1, "int64", device="cuda"), shmem.zeros(1, "int64", device="cuda")
+    with QueuePair(right, device="cuda") as qp:
+        launch("put_word", 1, 1, qp.handle, word, 1)  # It is loaded before the other kernel runs.
+        shmem.barrier_all()
+        with cupy.cuda.Stream(non_blocking=True):
+            launch("dawdle", 1, 1, qp.handle, started, 200_000_000)
+        shmem.wait_until(started, "==", 1)
+        launch("put_word", 1, 1, qp.handle, word, 2)
+        shmem.barrier_all()
+        assert word.get()[0] == 2
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_scattered_puts_to_the_same_bytes_keep_their_order(right, seed):
     import cupy

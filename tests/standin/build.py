@@ -17,8 +17,10 @@ FLAGS = ["-O1", "-g1", "-fPIC", "-fno-semantic-interposition"]
 # What it borrows from the core must not be confused with the extension's own copy.
 EXPORTS = "{ global: ibv_*; _ibv_*; mlx5dv_*; local: *; };"
 BORROWED = [
-    "csrc/backends/gpu_lane.cpp",
+    "csrc/backends/copy_stream.cpp",
     "csrc/backends/gpu_mover.cpp",
+    "csrc/backends/host_requests.cpp",
+    "csrc/backends/slab.cpp",
     "csrc/cuda/driver.cpp",
     "csrc/engine/parser.cpp",
     "csrc/job/call.cpp",

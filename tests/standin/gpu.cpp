@@ -42,9 +42,9 @@ void copy(core::Request::Kind kind, char* host, char* device, u32 bytes) {
     request.bytes = bytes;
     request.local.address = host;
     core::Call call("the stand-in NIC", bus.load()->pe.health);
-    core::GpuMover::Batch batch(bus.load()->mover, call, 0);
-    batch.add(request, {device, &region});
-    batch.finish();
+    request.mapped = {device, &region};
+    const auto flight = bus.load()->mover.launch(0, {&request, 1}, {1, core::Syndrome::None});
+    if (!await(call, *flight, 0).completed) call.health.raise();
   });
 }
 

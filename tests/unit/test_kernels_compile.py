@@ -1,6 +1,5 @@
 """Kernels compile without warnings, and misuse of the device interface does not. No GPU is needed."""
 
-import re
 import shutil
 
 import pytest
@@ -12,17 +11,8 @@ from tests.support import ROOT
 OURS = ROOT / "pyshmem/kernels"
 # These need definitions, with which the tests of their operations compile them.
 TEMPLATES = {OURS / f"{name}.cu" for name in ("attention_hopper", "conv_mma", "linear", "norm")}
-FILES = {*OURS.glob("*.cu"), *ROOT.glob("tests/spmd/kernels/*.cu"), ROOT / "benchmarks/queue_pair.cu"}
-
-RING = """
-#include <pyshmem/device.cuh>
-extern "C" __global__ void ring(pyshmem::Ctx ctx, float* dst, const float* src, long n,
-                                unsigned long long* ready) {
-  int right = (ctx.my_pe() + 1) % ctx.n_pes();
-  ctx.put_signal<pyshmem::Block>(dst, src, n, ready, 1, pyshmem::Signal::Add, right);
-  ctx.wait_until(ready, pyshmem::Cmp::Ge, 1ull);
-}
-"""
+FILES = {*OURS.glob("*.cu"), *ROOT.glob("tests/spmd/kernels/*.cu")}
+FILES |= {ROOT / f"pyshmem/_bench/{name}.cu" for name in ("posting", "traffic")}
 
 
 @pytest.mark.parametrize("file", sorted(FILES - TEMPLATES), ids=lambda file: str(file.relative_to(ROOT)))
@@ -32,16 +22,9 @@ def test_compiles(file):
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
-def test_steps_on_direct_need_no_stack(arch):
-    assert "steps\nptxas         .     0 bytes stack frame" in compile_source(
-        (OURS / "steps.cu").read_text(), "-DDIRECT", arch=arch
-    )
-
-
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_100"])
-def test_ring_example_can_run_in_a_full_block(arch):
-    (registers,) = re.findall(r"Used (\d+) registers", compile_source(RING, arch=arch))
-    assert int(registers) <= 65536 // 1024
+def test_steps_on_direct_leave_out_the_queue_pairs(arch):
+    log = compile_source((OURS / "steps.cu").read_text(), "-DDIRECT", arch=arch)
+    assert "entry function 'steps'" in log and "queue_" not in log and "complete_rings" not in log, log
 
 
 @pytest.mark.parametrize(

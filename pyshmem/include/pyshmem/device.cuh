@@ -38,10 +38,10 @@ class Ctx : core::Router {
   PYSHMEM_FN void p(T* dst, Like<T> value, int pe) const {
     PYSHMEM_AUDIT(Thread, void(), "Ctx::p", pe, core::element("target", dst));
     if (near(dst, pe)) return core::store_element(on(pe, dst), value);
+    core::stop_hoisting(dst, pe);
     if (!check(dst, pe)) return;
     if (T* there = beside(pe, dst)) return core::store_element(there, value);
-    core::aside(core::queue_store)(queue(pe), dst, core::bit_cast<ulonglong2>(value), sizeof(T),
-                                   core::kEager);
+    core::queue_store(queue(pe), dst, core::bit_cast<ulonglong2>(value), sizeof(T), core::kEager);
   }
 
   template <class T>
@@ -49,6 +49,7 @@ class Ctx : core::Router {
     PYSHMEM_AUDIT(Thread, T{}, "Ctx::g", pe, core::element("source", src));
     const bool healthy = watch()->known_ok();
     if (near(src, pe)) return zero_unless(healthy, core::load_element(on(pe, src)));
+    core::stop_hoisting(src, pe);
     if (!check(src, pe)) return T{};
     const T* there = beside(pe, src);
     return zero_unless(healthy, there ? core::load_element(there) : QueuePair(queue(pe)).g(src));
@@ -161,7 +162,7 @@ class Ctx : core::Router {
   template <class Scope = Thread>
   PYSHMEM_FN void fence() const {
     core::by_leader<Scope>([&] {
-      if (!direct()) core::aside(core::queue_fence)(queue(0), job_.pes, job_.shifts);
+      if (!direct()) core::queue_fence(queue(0), job_.pes, job_.shifts);
       if (direct() || job_.shifts) core::fence(job_.reach);
       return true;
     });
@@ -223,8 +224,7 @@ class Ctx : core::Router {
   PYSHMEM_FN bool broadcast(T* dst, const T* src, u64 count, int root) const {
     PYSHMEM_AUDIT(Scope, false, "Ctx::broadcast", root, core::any_elements("target", dst, count),
                   core::any_elements("source", src, root == job_.me ? count : 0));
-    return core::aside(core::block_move)(
-        job_, collective<Scope>(core::Collective::Broadcast, dst, src, count, root));
+    return core::block_move(handle(), collective<Scope>(core::Collective::Broadcast, dst, src, count, root));
   }
 
   // For these two, `count` is one PE's block.
@@ -232,16 +232,14 @@ class Ctx : core::Router {
   PYSHMEM_FN bool fcollect(T* dst, const T* src, u64 count) const {
     PYSHMEM_AUDIT(Scope, false, "Ctx::fcollect", job_.me, core::any_elements("target", dst, count * job_.pes),
                   core::any_elements("source", src, count));
-    return core::aside(core::block_move)(job_,
-                                         collective<Scope>(core::Collective::FCollect, dst, src, count));
+    return core::block_move(handle(), collective<Scope>(core::Collective::FCollect, dst, src, count));
   }
 
   template <class Scope = Block, class T>
   PYSHMEM_FN bool alltoall(T* dst, const T* src, u64 count) const {
     PYSHMEM_AUDIT(Scope, false, "Ctx::alltoall", job_.me, core::any_elements("target", dst, count * job_.pes),
                   core::any_elements("source", src, count * job_.pes));
-    return core::aside(core::block_move)(job_,
-                                         collective<Scope>(core::Collective::AllToAll, dst, src, count));
+    return core::block_move(handle(), collective<Scope>(core::Collective::AllToAll, dst, src, count));
   }
 
   // For the built-in integer and floating types. Every PE gets the same bits.
@@ -253,7 +251,7 @@ class Ctx : core::Router {
     core::BlockCall call = collective<Scope>(core::Collective::Reduce, dst, src, count);
     call.element |= core::Arithmetic<T>::kInteger << 16;
     call.op = op;
-    return core::aside(core::block_reduce)(job_, call, core::fold<T>);
+    return core::block_reduce<T>(handle(), call);
   }
 };
 

@@ -40,15 +40,14 @@ class QueuePair {
   PYSHMEM_FN void p(T* dst, Like<T> value, bool signaled = false, bool ring = true) const {
     PYSHMEM_AUDIT(Thread, void(), "QueuePair::p", core::element("target", dst));
     if (!core::check_aligned(queue_.state, dst)) return;
-    core::aside(core::queue_store)(queue_, dst, core::bit_cast<ulonglong2>(value), sizeof(T),
-                                   flags(signaled, ring));
+    core::queue_store(queue_, dst, core::bit_cast<ulonglong2>(value), sizeof(T), flags(signaled, ring));
   }
 
   template <class T>
   PYSHMEM_FN T g(const T* src) const {
     PYSHMEM_AUDIT(Thread, T{}, "QueuePair::g", core::element("source", src));
     if (!core::check_aligned(queue_.state, src)) return T{};
-    return core::bit_cast<T>(core::aside(core::queue_load)(queue_, src, sizeof(T)));
+    return core::bit_cast<T>(core::queue_load(queue_, src, sizeof(T)));
   }
 
   // The scope makes one update, and all its threads get the old value.
@@ -69,8 +68,7 @@ class QueuePair {
   // Posts and rings a signalled read of nothing: a round trip to the peer that moves no data.
   template <class Scope = Thread>
   PYSHMEM_FN void zero_byte_read() const {
-    core::by_leader<Scope>(
-        [&] { return core::aside(core::queue_load)(queue_, queue_.state->chunks.base, 0), true; });
+    core::by_leader<Scope>([&] { return core::queue_load(queue_, queue_.state->chunks.base, 0), true; });
   }
 
   template <class Scope = Thread>
@@ -88,7 +86,7 @@ class QueuePair {
   template <class Scope = Thread>
   PYSHMEM_FN bool quiet() const {
     return core::by_leader<Scope>(
-        [&] { return core::aside(core::queue_quiet)(queue_, 1, &queue_.ring->counters.quiets); });
+        [&] { return core::queue_quiet(queue_, 1, &queue_.ring->counters.quiets); });
   }
 
  private:
@@ -109,14 +107,14 @@ class QueuePair {
     core::by_leader<Scope>([&] {
       return count && core::check_symmetric(queue_.state, remote, count) &&
              core::check_symmetric(queue_.state, local, count) &&
-             core::aside(core::queue_transfer)(queue_, direction, remote, local, count * sizeof(T), flags);
+             core::queue_transfer(queue_, direction, remote, local, count * sizeof(T), flags);
     });
   }
 
   template <class T>
   PYSHMEM_FN u64 update(T* target, Atomic op, T value, T compare, u32 flags) const {
     if (!core::check_aligned(queue_.state, target)) return 0;
-    return core::aside(core::queue_atomic)(queue_, target, core::atomic_call(op, value, compare), flags);
+    return core::queue_atomic(queue_, target, core::atomic_call(op, value, compare), flags);
   }
 
   core::QueueHandle queue_;

@@ -53,3 +53,24 @@ extern "C" __global__ void updates(QueuePair qp, long* words, long* olds) {
   qp.atomic<Warp>(words + 4, Atomic::Add, 1);
   qp.quiet();
 }
+
+// Each block puts one row and a word, and some wait for a fetch or a quiet, while most have yet to start.
+extern "C" __global__ void crowd(QueuePair qp, int* dst, const int* src, long* marks, long* tickets) {
+  qp.put_nbi<Block>(dst + 12 * blockIdx.x, src + 12 * blockIdx.x, 12);
+  if (threadIdx.x == 32) qp.p(marks + blockIdx.x, blockIdx.x + 1);
+  if (blockIdx.x % 16 == 0)
+    tickets[blockIdx.x / 16] = qp.atomic_fetch<Block>(marks + gridDim.x, Atomic::Add, 1);
+  if (blockIdx.x % 16 == 8) qp.quiet<Block>();
+}
+
+// Takes a place in the ring, and fills it only after a while.
+extern "C" __global__ void dawdle(core::QueueHandle queue, long* started, long nanoseconds) {
+  core::Ring& ring = *queue.ring;
+  const core::Reservation taken = ring.reserve(&queue.state->watch, 1, core::kDefer);
+  core::store(reinterpret_cast<core::u64*>(started), core::u64{1});
+  for (const core::u64 start = core::clock_ns(); core::clock_ns() - start < nanoseconds;) core::give_way();
+  const core::u64 doorbell = core::Ring::write(ring.memory, taken.start, core::Wqe::nop(), 0);
+  ring.commit(taken, taken.start + 1, doorbell, 1, core::kDefer);
+}
+
+extern "C" __global__ void put_word(QueuePair qp, long* word, long value) { qp.p(word, value); }

@@ -42,17 +42,23 @@ PYSHMEM_FN Channel channel_for(const DeviceHandle& job, const BlockCall& call) {
   return {job, job.state->world, 0, u32(what)};
 }
 
-PYSHMEM_COLD bool block_move(DeviceHandle job, BlockCall call) {
+PYSHMEM_COLD bool block_move(const DeviceHandle& job, const BlockCall& call) {
+  keep_on_stack(job, call);
   if (u32(call.root) >= u32(job.pes)) return job.state->watch.report(Cause::BadPe, call.root, 0), false;
   const Operands operands = operands_of(job, call);
   Channel channel = channel_for(job, call);
-  return move_pieces(channel, call.kind, operands, call.root, 0, 1);
+  return move_pieces(channel, call.kind, operands, call.root, {call.bytes, 0, 1});
 }
 
-PYSHMEM_COLD bool block_reduce(DeviceHandle job, BlockCall call, Folder folder) {
+template <class T>
+PYSHMEM_COLD bool block_reduce(const DeviceHandle& job, const BlockCall& call) {
+  keep_on_stack(job, call);
+  const auto folder = [](const Folding& folding) { fold_lightly<T>(folding); };
   const Operands operands = operands_of(job, call);
   Channel channel = channel_for(job, call);
-  return Reduction(channel, operands, folder, call.op, 0, 1).run(false);
+  const Share share(call.bytes, 0, 1);
+  keep_on_stack(channel, operands, share);
+  return Reduction(channel, operands, folder, call.op, share).run(false);
 }
 
 }  // namespace pyshmem::core

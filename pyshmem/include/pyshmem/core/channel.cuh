@@ -25,6 +25,7 @@ struct Spread {
 
 // The block copies between any two addresses in global memory.
 PYSHMEM_COLD void block_copy(char* to, const char* from, u64 bytes) {
+  may_change_stack();
   if (to == from) return;
   const u64 bits = reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from) | bytes;
   if (bits % 4) return copy<1>(to, from, bytes, Block::rank(), Block::size());
@@ -67,20 +68,11 @@ class Channel {
 
   // Ends a round, in which `bytes` of each outgoing slot were filled. False if the job has failed, as it
   // does when a member is in another call.
-  PYSHMEM_COLD bool exchange(u64 bytes, u64 first = 0, u64 second = 0) {
-    bool ok = watch()->known_ok();  // If not, a letter might pair this call with a peer's earlier one.
-    const u64 flag = u64{epoch_ + 1} << 32 | fingerprint_;
-    __syncthreads();
-    for (int member = Block::rank(); ok && member < members.size; member += Block::size()) {
-      send(member, bytes, {first, second, flag});
-    }
-    ++epoch_;
-    if (Block::rank() == 0) store(reinterpret_cast<u32*>(memory_), epoch_);
-    for (int member = Block::rank(); ok && member < members.size; member += Block::size())
-      ok = receive(member, flag);
-    ok = __syncthreads_and(ok);
-    if (!ok || !job_.lagging) return ok;
-    return by_leader<Block>([&] { return aside(queue_consistency)(job_.state); });
+  PYSHMEM_FN bool exchange(u64 bytes, u64 first = 0, u64 second = 0) {
+    keep_on_stack(*this, bytes, first, second);
+    if (send(first, second) && !direct()) post(bytes, first, second);
+    if (!receive()) return false;
+    return !job_.lagging || by_leader<Block>([&] { return queue_consistency(job_.state); });
   }
 
  private:
@@ -98,26 +90,56 @@ class Channel {
     return memory_ + channel_header_bytes(members.size) + (epoch % 2 * members.size + member) * slot_bytes;
   }
 
-  PYSHMEM_FN void send(int member, u64 bytes, const Letter& mine) const {
-    Letter* box = letter(members.rank, 1);
-    if (Letter* there = on(member, box)) {
-      store(&there->first, mine.first);
-      store(&there->second, mine.second);
+  PYSHMEM_FN u64 flag() const { return u64{epoch_ + 1} << 32 | fingerprint_; }
+
+  // Sends the letter to the members that stores reach. After a failure, it might pair this call with a peer's
+  // earlier one, so none is sent.
+  PYSHMEM_COLD bool send(u64 first, u64 second) {
+    healthy_ = watch()->known_ok();
+    __syncthreads();
+    PYSHMEM_NO_UNROLL
+    for (int member = Block::rank(); healthy_ && member < members.size; member += Block::size()) {
+      Letter* there = on(member, letter(members.rank, 1));
+      if (!there) continue;
+      store(&there->first, first);
+      store(&there->second, second);
       fence(job_.reach);
-      return store(&there->flag, mine.flag);
+      store(&there->flag, flag());
     }
-    const QueueHandle queue{job_.state, job_.rings + members.pe(member)};
-    if (bytes)
-      aside(queue_transfer)(queue, Direction::Put, slot(epoch_ + 1, members.rank), outgoing(member), bytes,
-                            kDefer);
-    aside(queue_store)(queue, box, {mine.first, mine.second}, 2 * sizeof(u64), kDefer);
-    aside(queue_signal)(queue, &box->flag, mine.flag, Signal::Set, 0);
+    return healthy_;
+  }
+
+  // Sends the round to the others.
+  PYSHMEM_FN void post(const u64& bytes, const u64& first, const u64& second) const {
+    int member = thread_;
+    keep_on_stack(member);
+    const auto queue = [&] { return QueueHandle{job_.state, job_.rings + members.pe(member)}; };
+    PYSHMEM_NO_UNROLL
+    for (; member < members.size; member += threads_) {
+      if (on(member, memory_)) continue;
+      if (bytes)
+        queue_copy(queue(), Direction::Put, slot(epoch_ + 1, members.rank), outgoing(member), bytes, kDefer);
+      queue_store(queue(), letter(members.rank, 1), {first, second}, 2 * sizeof(u64), kDefer);
+      queue_signal(queue(), &letter(members.rank, 1)->flag, flag(), Signal::Set, 0);
+    }
+  }
+
+  PYSHMEM_COLD bool receive() {
+    const u64 mine = flag();
+    ++epoch_;
+    if (Block::rank() == 0) store(reinterpret_cast<u32*>(memory_), epoch_);
+    bool ok = healthy_;
+    PYSHMEM_NO_UNROLL
+    for (int member = Block::rank(); ok && member < members.size; member += Block::size())
+      ok = receive(member, mine);
+    return __syncthreads_and(ok);
   }
 
   PYSHMEM_FN bool receive(int member, u64 mine) const {
     Watch::Spin spin(watch(), Awaited::Collective, members.pe(member), u32(mine));
+    const u64* flag = &letter(member)->flag;
     u64 theirs;
-    while (((theirs = load_acquire(&letter(member)->flag)) ^ mine) >> 32) {
+    while (((theirs = load_acquire(flag)) ^ mine) >> 32) {
       if (spin.again()) continue;
       store(&watch()->trouble->absent[member % Trouble::kMarks], members.pe(member) + 1u);
       return false;
@@ -126,10 +148,12 @@ class Channel {
     return theirs == mine;
   }
 
+  const int thread_ = Block::rank(), threads_ = Block::size();
   const DeviceHandle job_;
   char* const memory_;
   const u32 fingerprint_;
-  u32 epoch_;  // of the last round. It lives in GPU memory, so a replayed graph still counts.
+  u32 epoch_;            // of the last round. It lives in GPU memory, so a replayed graph still counts.
+  bool healthy_ = true;  // as this round began
 };
 
 // The part of `bytes` that falls to one of `parts`, on 16-byte bounds.
@@ -137,10 +161,13 @@ struct Share {
   u64 begin, bytes;
 
   PYSHMEM_FN Share(u64 total, u32 part, u32 parts) {
-    const u64 each = ((total + parts - 1) / parts + 15) / 16 * 16;
+    const u64 each = length(total, parts);
     begin = smaller(total, part * each);
     bytes = smaller(each, total - begin);
   }
+
+  // Of a whole share.
+  PYSHMEM_FN static u64 length(u64 total, u32 parts) { return ((total + parts - 1) / parts + 15) / 16 * 16; }
 
   // Of those, how many the round that starts `done` into the share takes.
   PYSHMEM_FN u64 in_round(u64 done, u64 most) const { return done < bytes ? smaller(most, bytes - done) : 0; }
@@ -157,6 +184,7 @@ PYSHMEM_FN bool all_open(Channel& channel, const Operands& operands, bool target
   ok = channel.exchange(0, offer(operands.source, operands.source_open),
                         target_too ? offer(operands.target, operands.target_open) : 0);
   bool open = ok;
+  PYSHMEM_NO_UNROLL
   for (int member = 0; open && member < channel.members.size; ++member) {
     open = channel.letters()[member].first != kClosed && channel.letters()[member].second != kClosed;
   }

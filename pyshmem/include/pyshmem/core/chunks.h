@@ -40,9 +40,10 @@ struct ChunkTable {
   }
 
   PYSHMEM_FN Stretch remote(const void* address, int pe) const {
+    const PeerKeys& peer = global(peers)[pe];
     const u64 offset = offset_of(address);
     const u32 chunk = chunk_of(offset);
-    return {{peers[pe].base + offset, peers[pe].keys[chunk]}, ends[chunk] - offset};
+    return {{peer.base + offset, peer.keys[chunk]}, ends[chunk] - offset};
   }
 
   PYSHMEM_FN Stretch local(const void* address) const {
@@ -59,6 +60,7 @@ struct ChunkTable {
   // An offset past the end gets the last chunk, whose key the NIC then refuses.
   PYSHMEM_FN u32 chunk_of(u64 offset) const {
     u32 low = 0, high = u32(load(&count)) - 1;
+    PYSHMEM_NO_UNROLL
     while (low < high) {
       const u32 middle = (low + high) / 2;
       if (offset < ends[middle]) {

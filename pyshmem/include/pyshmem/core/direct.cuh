@@ -45,22 +45,21 @@ PYSHMEM_FN void store_element(T* p, T value) {
 // Few blocks fill the bus only with several loads in flight for each thread.
 template <class U, int InFlight>
 PYSHMEM_FN void copy_units(char* dst, const char* src, u64 bytes, u32 rank, u32 threads) {
-  U* to = reinterpret_cast<U*>(dst);
-  const U* from = reinterpret_cast<const U*>(src);
-  const u64 count = bytes / sizeof(U);
-  u64 i = rank;
-  if constexpr (InFlight > 1) {
-#pragma unroll 1
-    for (; i + (InFlight - 1) * threads < count; i += InFlight * threads) {
-      U held[InFlight];
-      PYSHMEM_UNROLL
-      for (int k = 0; k < InFlight; ++k) held[k] = __ldcg(from + i + k * threads);
-      PYSHMEM_UNROLL
-      for (int k = 0; k < InFlight; ++k) __stcg(to + i + k * threads, held[k]);
+  U* to = reinterpret_cast<U*>(dst) + rank;
+  const U* from = reinterpret_cast<const U*>(src) + rank;
+  PYSHMEM_NO_UNROLL
+  for (i64 left = i64(bytes / sizeof(U)) - rank; left > 0; left -= InFlight * threads) {
+    const u32 now = u32(smaller<i64>(left, InFlight * threads));
+    U held[InFlight] = {};
+    PYSHMEM_UNROLL
+    for (int k = 0; k < InFlight; ++k, from += threads) {
+      if (!k || k * threads < now) held[k] = __ldcg(from);
+    }
+    PYSHMEM_UNROLL
+    for (int k = 0; k < InFlight; ++k, to += threads) {
+      if (!k || k * threads < now) __stcg(to, held[k]);
     }
   }
-#pragma unroll 1
-  for (; i < count; i += threads) __stcg(to + i, __ldcg(from + i));
 }
 
 // `threads` threads copy together. The addresses and `bytes` are multiples of Align, and no piece of
@@ -68,12 +67,22 @@ PYSHMEM_FN void copy_units(char* dst, const char* src, u64 bytes, u32 rank, u32 
 template <u64 Align>
 PYSHMEM_FN void copy(char* dst, const char* src, u64 bytes, u32 rank, u32 threads) {
   using Narrow = Unit<smaller(Align, u64{16})>;
-  const u64 to = reinterpret_cast<u64>(dst), from = reinterpret_cast<u64>(src);
-  if ((to ^ from) % 16) return copy_units<Narrow, 4>(dst, src, bytes, rank, threads);
-  const u64 head = smaller(bytes, -to % 16), tail = head + (bytes - head) / 16 * 16;
-  copy_units<Narrow, 1>(dst, src, head, rank, threads);
-  copy_units<Narrow, 1>(dst + tail, src + tail, bytes - tail, rank, threads);
-  copy_units<uint4, 4>(dst + head, src + head, tail - head, rank, threads);
+  // A short copy's time goes with its instructions.
+  if (bytes <= threads * sizeof(Narrow)) {
+    if (rank * u32(sizeof(Narrow)) < u32(bytes))
+      __stcg(reinterpret_cast<Narrow*>(dst) + rank, __ldcg(reinterpret_cast<const Narrow*>(src) + rank));
+    return;
+  }
+  stop_hoisting(dst, src, rank);
+  const u32 to = u32(reinterpret_cast<u64>(dst)), from = u32(reinterpret_cast<u64>(src));
+  if ((to | from | u32(bytes)) % 16) {
+    if ((to ^ from) % 16) return copy_units<Narrow, 4>(dst, src, bytes, rank, threads);
+    const u32 head = u32(smaller<u64>(bytes, -to % 16)), tail = u32(bytes - head) % 16;
+    copy_units<Narrow, 1>(dst, src, head, rank, threads);
+    dst += head, src += head, bytes -= head + tail;
+    copy_units<Narrow, 1>(dst + bytes, src + bytes, tail, rank, threads);
+  }
+  copy_units<uint4, 4>(dst, src, bytes, rank, threads);
 }
 
 // The same, where the alignment is known only as it runs.

@@ -30,11 +30,11 @@ PYSHMEM_FN u64 fold_packs(const Folding& job, u64 begin) {
   constexpr int kPerPack = sizeof(Pack) / sizeof(T), kCount = Depth * kPerPack;
   const u64 apart = Block::size() * sizeof(Pack), step = Depth == 1 ? sizeof(Pack) : Depth * apart;
   const u64 end = job.bytes - begin < step ? begin : begin + (job.bytes - begin) / step * step;
-#pragma unroll 1
+  PYSHMEM_NO_UNROLL
   for (u64 at = begin + Block::rank() * sizeof(Pack); at < end; at += Depth * apart) {
-    typename Arithmetic<T>::Wide sums[kCount];
+    typename Arithmetic<T>::Wide sums[kCount] = {};
     T values[kCount];
-#pragma unroll 1
+    PYSHMEM_NO_UNROLL
     for (int input = 0; input < job.inputs; ++input) {
       const char* from = job.in[input] + at;
       PYSHMEM_UNROLL
@@ -57,7 +57,7 @@ PYSHMEM_FN u64 fold_packs(const Folding& job, u64 begin) {
     }
     PYSHMEM_UNROLL
     for (int i = 0; i < kCount; ++i) values[i] = Arithmetic<T>::narrow(sums[i]);
-#pragma unroll 1
+    PYSHMEM_NO_UNROLL
     for (int output = 0; output < job.outputs; ++output) {
       char* to = job.out[output] + at;
       PYSHMEM_UNROLL
@@ -80,25 +80,29 @@ PYSHMEM_COLD void fold(const Folding& job) {
   fold_packs<T, Unit<sizeof(T)>, 1>(job, done);
 }
 
-// The algorithms call `fold` through this, so that they are compiled once for all types.
-using Folder = void (*)(const Folding&);
+// The same for a user's kernel, whose registers it spares.
+template <class T>
+PYSHMEM_COLD void fold_lightly(const Folding& job) {
+  may_change_stack();
+  const u64 done = job.aligned ? fold_packs<T, Unit<smaller<u64>(4 * sizeof(T), 16)>, 1>(job, 0) : 0;
+  fold_packs<T, Unit<sizeof(T)>, 1>(job, done);
+}
 
+// `Folder` is anything that can be called as `fold` is.
+template <class Folder>
 class Reduction {
  public:
-  PYSHMEM_FN Reduction(Channel& channel, const Operands& operands, Folder folder, Reduce op, u32 part,
-                       u32 parts)
-      : channel_(channel),
-        operands_(operands),
-        folder_(folder),
-        op_(op),
-        share_(operands.bytes, part, parts) {}
+  PYSHMEM_FN Reduction(Channel& channel, const Operands& operands, Folder folder, Reduce op,
+                       const Share& share)
+      : channel_(channel), operands_(operands), folder_(folder), op_(op), share_(share) {}
 
   // Reduces to every PE or, with `scatter`, piece r of the sources to rank r.
-  PYSHMEM_COLD bool run(bool scatter) const {
+  PYSHMEM_FN bool run(bool scatter) const {
     bool ok = true;
     if (!scatter && operands_.bytes <= 2 * sizeof(u64)) {
       ok = in_letters();
-    } else if (share_.bytes <= channel_.slot_bytes) {
+    } else if (channel_.direct() ? share_.bytes <= channel_.slot_bytes
+                                 : share_.bytes * larger(size() - 2, 0) <= kSparedBytes) {
       ok = in_rounds(scatter);
     } else if (channel_.direct() && (!scatter || operands_.bytes % 16 == 0) &&
                all_open(channel_, operands_, !scatter, ok)) {
@@ -112,7 +116,7 @@ class Reduction {
   }
 
   // Each PE folds its slice straight from all the sources, into all the targets, once `all_open` has said so.
-  PYSHMEM_COLD void in_place(bool scatter) const {
+  PYSHMEM_FN void in_place(bool scatter) const {
     const Spread sources = channel_.offered(channel_.letters()->first) + share_.begin;
     if (scatter) {
       fold_here(sources + rank() * operands_.bytes, operands_.target + share_.begin, share_.bytes);
@@ -124,6 +128,9 @@ class Reduction {
   }
 
  private:
+  // Through queue pairs, a second phase must spare about this much traffic to repay its round trip.
+  static constexpr u64 kSparedBytes = 512 << 10;
+
   PYSHMEM_FN int rank() const { return channel_.members.rank; }
   PYSHMEM_FN int size() const { return channel_.members.size; }
 
@@ -143,15 +150,18 @@ class Reduction {
 
   // Every PE gets all that it needs of every source, and folds that itself.
   PYSHMEM_FN bool in_rounds(bool scatter) const {
-    u64 done = 0;
+    u64 done = 0, bytes = 0;
+    int to = 0;
+    keep_on_stack(done, bytes, to);
     do {
-      const u64 bytes = share_.in_round(done, channel_.slot_bytes), at = share_.begin + done;
-      for (int to = 0; to < size(); ++to) {
-        block_copy(channel_.outgoing(to), operands_.source + (scatter ? to * operands_.bytes : 0) + at,
-                   bytes);
+      bytes = share_.in_round(done, channel_.slot_bytes);
+      PYSHMEM_NO_UNROLL
+      for (to = 0; to < size(); ++to) {
+        const u64 skip = scatter ? to * operands_.bytes : 0;
+        block_copy(channel_.outgoing(to), operands_.source + skip + share_.begin + done, bytes);
       }
       if (!channel_.exchange(bytes)) return false;
-      fold_here(channel_.incoming(), operands_.target + at, bytes);
+      fold_here(channel_.incoming(), operands_.target + share_.begin + done, bytes);
       done += bytes;
     } while (done < share_.bytes);
     return true;
@@ -159,24 +169,28 @@ class Reduction {
 
   // A reduce-scatter, then an all-gather, of as much at a time as the slots hold.
   PYSHMEM_FN bool in_two_phases() const {
-    for (u64 done = 0; done < share_.bytes; done += size() * channel_.slot_bytes) {
-      const u64 bytes = share_.in_round(done, size() * channel_.slot_bytes), at = share_.begin + done;
-      const Share mine(bytes, rank(), size());
-      for (int to = 0; to < size(); ++to) {
-        const Share theirs(bytes, to, size());
-        block_copy(channel_.outgoing(to), operands_.source + at + theirs.begin, theirs.bytes);
-      }
-      if (!channel_.exchange(Share(bytes, 0, size()).bytes)) return false;
+    u64 done = 0, each = 0;  // The latter is the length of a slice.
+    int member = 0;
+    keep_on_stack(done, each, member);
+    const auto at = [&](int whose) { return share_.begin + done + whose * each; };
+    const auto slice = [&](int whose) { return share_.in_round(done + whose * each, each); };
+    PYSHMEM_NO_UNROLL
+    for (; done < share_.bytes; done += size() * each) {
+      each = Share::length(share_.in_round(done, size() * channel_.slot_bytes), size());
+      PYSHMEM_NO_UNROLL
+      for (member = 0; member < size(); ++member)
+        block_copy(channel_.outgoing(member), operands_.source + at(member), slice(member));
+      if (!channel_.exchange(slice(0))) return false;
 
-      char* result = channel_.outgoing(rank());
-      fold_here(channel_.incoming(), result, mine.bytes);
+      fold_here(channel_.incoming(), channel_.outgoing(rank()), slice(rank()));
       __syncthreads();
-      for (int to = 0; to < size(); ++to) block_copy(channel_.outgoing(to), result, mine.bytes);
-      if (!channel_.exchange(mine.bytes)) return false;
-      for (int from = 0; from < size(); ++from) {
-        const Share theirs(bytes, from, size());
-        block_copy(operands_.target + at + theirs.begin, channel_.incoming()[from], theirs.bytes);
-      }
+      PYSHMEM_NO_UNROLL
+      for (member = 0; member < size(); ++member)
+        block_copy(channel_.outgoing(member), channel_.outgoing(rank()), slice(rank()));
+      if (!channel_.exchange(slice(rank()))) return false;
+      PYSHMEM_NO_UNROLL
+      for (member = 0; member < size(); ++member)
+        block_copy(operands_.target + at(member), channel_.incoming()[member], slice(member));
     }
     return true;
   }
@@ -185,7 +199,7 @@ class Reduction {
   const Operands& operands_;
   const Folder folder_;
   const Reduce op_;
-  const Share share_;
+  const Share& share_;
 };
 
 }  // namespace pyshmem::core

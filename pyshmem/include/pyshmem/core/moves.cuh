@@ -1,4 +1,4 @@
-// The collectives that move data unchanged. Block `part` of `parts` moves its share of every piece.
+// The collectives that move data unchanged. Each block moves its share of every piece.
 #pragma once
 
 #include "channel.cuh"
@@ -6,47 +6,51 @@
 namespace pyshmem::core {
 
 // Reads each piece where it is, once `all_open` has said that it can.
-PYSHMEM_COLD void read_pieces(const Channel& channel, Collective kind, const Operands& operands, int root,
-                              u32 part, u32 parts) {
-  const int rank = channel.members.rank, size = channel.members.size;
-  const Share share(operands.bytes, part, parts);
-  const u64 skip = kind == Collective::AllToAll ? rank * operands.bytes : 0;
-  const Spread sources = channel.offered(channel.letters()->first) + (skip + share.begin);
-  char* target = operands.target + share.begin;
-  if (kind == Collective::Broadcast) return block_copy(target, sources[root], share.bytes);
-  for (int i = 0; i < size; ++i) {
-    const int from = (rank + i) % size;  // Not all from the same PE at once.
-    block_copy(target + from * operands.bytes, sources[from], share.bytes);
+PYSHMEM_FN void read_pieces(const Channel& channel, Collective kind, const Operands& operands, int root,
+                            const Share& share) {
+  int i = 0;
+  keep_on_stack(i, kind, root);
+  PYSHMEM_NO_UNROLL
+  for (; i < (kind == Collective::Broadcast ? 1 : channel.members.size); ++i) {
+    const int rank = channel.members.rank;
+    // Not all read from the same PE at once.
+    const int from = kind == Collective::Broadcast ? root : (rank + i) % channel.members.size;
+    const u64 skip = kind == Collective::AllToAll ? rank * operands.bytes : 0;
+    const u64 place = kind == Collective::Broadcast ? 0 : from * operands.bytes;
+    block_copy(operands.target + place + share.begin,
+               channel.offered(channel.letters()->first)[from] + skip + share.begin, share.bytes);
   }
 }
 
 // Broadcast, fcollect and alltoall. No target is written before the first exchange has found all agreed.
-PYSHMEM_COLD bool move_pieces(Channel& channel, Collective kind, const Operands& operands, int root, u32 part,
-                              u32 parts) {
-  const int rank = channel.members.rank, size = channel.members.size;
-  const bool broadcast = kind == Collective::Broadcast, sends = !broadcast || rank == root;
-  const int first = broadcast ? root : 0, last = broadcast ? root : size - 1;
-  const Share share(operands.bytes, part, parts);
-  const u64 source_step = kind == Collective::AllToAll ? operands.bytes : 0;
-  const u64 target_step = broadcast ? 0 : operands.bytes;
-  const char* source = operands.source + share.begin;
-  char* target = operands.target + share.begin;
+PYSHMEM_FN bool move_pieces(Channel& channel, Collective kind, const Operands& operands, int root,
+                            Share share) {
+  u64 done = 0, bytes = 0;
+  int member = 0;
+  keep_on_stack(channel, kind, operands, root, share, done, bytes, member);
+  const auto broadcast = [&] { return kind == Collective::Broadcast; };
+  const auto sends = [&] { return !broadcast() || channel.members.rank == root; };
 
   bool ok = true;
   if (share.bytes > channel.slot_bytes && channel.direct() && all_open(channel, operands, false, ok)) {
-    read_pieces(channel, kind, operands, root, part, parts);
+    read_pieces(channel, kind, operands, root, share);
     return channel.exchange(0);
   }
+  if (!ok) return false;
 
-  u64 done = 0;
   do {
-    const u64 bytes = share.in_round(done, channel.slot_bytes);
-    for (int to = 0; ok && sends && to < size; ++to) {
-      block_copy(channel.outgoing(to), source + to * source_step + done, bytes);
+    bytes = share.in_round(done, channel.slot_bytes);
+    PYSHMEM_NO_UNROLL
+    for (member = 0; sends() && member < channel.members.size; ++member) {
+      const u64 skip = kind == Collective::AllToAll ? member * operands.bytes : 0;
+      block_copy(channel.outgoing(member), operands.source + skip + share.begin + done, bytes);
     }
-    if (!ok || !channel.exchange(sends ? bytes : 0)) return false;
-    for (int from = first; from <= last; ++from) {
-      block_copy(target + from * target_step + done, channel.incoming()[from], bytes);
+    if (!channel.exchange(sends() ? bytes : 0)) return false;
+    PYSHMEM_NO_UNROLL
+    for (member = broadcast() ? root : 0; member < (broadcast() ? root + 1 : channel.members.size);
+         ++member) {
+      const u64 place = broadcast() ? 0 : member * operands.bytes;
+      block_copy(operands.target + place + share.begin + done, channel.incoming()[member], bytes);
     }
     done += bytes;
   } while (done < share.bytes);

@@ -11,6 +11,7 @@
 // One copy for each kernel, out of line: paths that wait for a ring must not bloat those that do not.
 #define PYSHMEM_COLD __device__ __noinline__ inline
 #define PYSHMEM_UNROLL _Pragma("unroll")
+#define PYSHMEM_NO_UNROLL _Pragma("unroll 1")  // Unrolling would cost the user's kernel registers.
 #else
 #include <sched.h>
 #include <time.h>
@@ -18,6 +19,7 @@
 #define PYSHMEM_FLAT [[gnu::flatten]] inline  // with all that it calls inlined, as in a kernel
 #define PYSHMEM_COLD inline
 #define PYSHMEM_UNROLL
+#define PYSHMEM_NO_UNROLL
 #endif
 
 namespace pyshmem::core {
@@ -35,6 +37,11 @@ PYSHMEM_FN constexpr T smaller(T a, T b) {
   return a < b ? a : b;
 }
 
+template <class T>
+PYSHMEM_FN constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
 // Who must be able to observe the stores before a fence. A NIC's register may be write-combining memory.
 enum class Reach : u32 { Gpu, System, Nic };
 
@@ -42,26 +49,34 @@ enum class Reach : u32 { Gpu, System, Nic };
 
 constexpr bool kInKernel = true;
 
-#define PYSHMEM_ACCESSORS(T, type, reg)                                                        \
-  PYSHMEM_FN T load(const T* p) {                                                              \
-    T v;                                                                                       \
-    asm volatile("ld.relaxed.sys.global." type " %0, [%1];" : "=" reg(v) : "l"(p) : "memory"); \
-    return v;                                                                                  \
-  }                                                                                            \
-  PYSHMEM_FN T load_acquire(const T* p) {                                                      \
-    T v;                                                                                       \
-    asm volatile("ld.acquire.sys.global." type " %0, [%1];" : "=" reg(v) : "l"(p) : "memory"); \
-    return v;                                                                                  \
-  }                                                                                            \
-  PYSHMEM_FN void store(T* p, T v) {                                                           \
-    asm volatile("st.relaxed.sys.global." type " [%0], %1;" : : "l"(p), reg(v) : "memory");    \
-  }                                                                                            \
-  PYSHMEM_FN void store_release(T* p, T v) {                                                   \
-    asm volatile("st.release.gpu.global." type " [%0], %1;" : : "l"(p), reg(v) : "memory");    \
+// The `local` forms are for words that only this GPU's kernels share.
+#define PYSHMEM_LOAD(name, how, T, type, reg)                                              \
+  PYSHMEM_FN T name(const T* p) {                                                          \
+    T v;                                                                                   \
+    asm volatile("ld." how ".global." type " %0, [%1];" : "=" reg(v) : "l"(p) : "memory"); \
+    return v;                                                                              \
   }
+#define PYSHMEM_STORE(name, how, T, type, reg) \
+  PYSHMEM_FN void name(T* p, T v) { asm volatile(how "." type " [%0], %1;" : : "l"(p), reg(v) : "memory"); }
+#define PYSHMEM_ACCESSORS(...)                                     \
+  PYSHMEM_LOAD(load, "relaxed.sys", __VA_ARGS__)                   \
+  PYSHMEM_LOAD(load_acquire, "acquire.sys", __VA_ARGS__)           \
+  PYSHMEM_LOAD(load_local, "relaxed.gpu", __VA_ARGS__)             \
+  PYSHMEM_LOAD(acquire_local, "acquire.gpu", __VA_ARGS__)          \
+  PYSHMEM_STORE(store, "st.relaxed.sys.global", __VA_ARGS__)       \
+  PYSHMEM_STORE(store_local, "st.relaxed.gpu.global", __VA_ARGS__) \
+  PYSHMEM_STORE(store_release, "st.release.gpu.global", __VA_ARGS__)
 PYSHMEM_ACCESSORS(u32, "u32", "r")
 PYSHMEM_ACCESSORS(u64, "u64", "l")
+// Atomics that return nothing, and so hold no thread up. CUDA's own would wait to learn what kind of memory
+// it is.
+PYSHMEM_STORE(tally, "red.relaxed.gpu.global.add", u64, "u64", "l")
+PYSHMEM_STORE(raise_to, "red.relaxed.gpu.global.max", u64, "u64", "l")
+PYSHMEM_STORE(set_bits, "red.release.gpu.global.or", u64, "b64", "l")
+PYSHMEM_STORE(keep_bits, "red.relaxed.gpu.global.and", u64, "b64", "l")
 #undef PYSHMEM_ACCESSORS
+#undef PYSHMEM_STORE
+#undef PYSHMEM_LOAD
 
 // A load that may be served from this SM's cache: current as of its last acquire, and nearly free.
 PYSHMEM_FN u32 load_cached(const u32* p) {
@@ -73,21 +88,42 @@ PYSHMEM_FN u32 load_cached(const u32* p) {
 // Spares an access the test for shared and local memory.
 template <class T>
 PYSHMEM_FN T* global(T* p) {
-  return static_cast<T*>(__cvta_global_to_generic(__cvta_generic_to_global(p)));
+  u64 address;  // The compiler would cancel its own conversion against the one back.
+  asm("cvta.to.global.u64 %0, %1;" : "=l"(address) : "l"(p));
+  return static_cast<T*>(__cvta_global_to_generic(address));
 }
 
-PYSHMEM_FN u64 fetch_add(u64* p, u64 v) { return atomicAdd(global(p), v); }
-PYSHMEM_FN void tally(u64* p, u64 v) { atomicAdd(global(p), v); }
-PYSHMEM_FN void raise_to(u64* p, u64 v) { atomicMax(global(p), v); }
+// Moves variables to the stack. A kernel needs a register for all that is live at once along a chain of
+// calls, the user's variables included, so the header keeps in memory what must outlast a wait.
+template <class... T>
+PYSHMEM_FN void keep_on_stack(T&... variables) {
+  ([](const void* address) { asm volatile("" : : "l"(address) : "memory"); }(&variables), ...);
+}
 
-PYSHMEM_FN u32 fetch_add_acquire(u32* p, u32 v) {
-  asm volatile("atom.acquire.gpu.global.add.u32 %0, [%1], %0;" : "+r"(v) : "l"(p) : "memory");
+// Has the caller load those variables again afterwards, in place of holding them.
+PYSHMEM_FN void may_change_stack() { asm volatile("" : : : "memory"); }
+
+// Begins a slow path. The compiler would compute what follows from these variables before the user's loop,
+// and keep it in registers throughout.
+template <class T, class... More>
+PYSHMEM_FN void stop_hoisting(T& variable, More&... more) {
+  if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(variable));
+  if constexpr (sizeof(T) == 4) asm volatile("" : "+r"(variable));
+  if constexpr (sizeof...(More) > 0) stop_hoisting(more...);
+}
+
+PYSHMEM_FN u64 fetch_add(u64* p, u64 v) {
+  asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %0;" : "+l"(v) : "l"(p) : "memory");
   return v;
 }
 
-PYSHMEM_FN u32 fetch_add_acq_rel(u32* p, u32 v) {
-  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %0;" : "+r"(v) : "l"(p) : "memory");
-  return v;
+// It acquires.
+PYSHMEM_FN bool compare_swap(u64* p, u64 expected, u64 value) {
+  asm volatile("atom.acquire.gpu.global.cas.b64 %0, [%1], %2, %0;"
+               : "+l"(value)
+               : "l"(p), "l"(expected)
+               : "memory");
+  return value == expected;
 }
 
 PYSHMEM_FN bool try_lock(u32* p) {
@@ -96,9 +132,6 @@ PYSHMEM_FN bool try_lock(u32* p) {
   return was == 0;
 }
 
-// Raises a count from 0 to 1, or leaves it. It acquires only by way of a later fence.
-PYSHMEM_FN bool claim(u32* p) { return !atomicCAS(global(p), 0, 1); }
-
 PYSHMEM_FN void fence(Reach reach) {
   if (reach == Reach::Gpu) {
     __threadfence();
@@ -106,6 +139,18 @@ PYSHMEM_FN void fence(Reach reach) {
     __threadfence_system();
   }
 }
+
+// A fence that only keeps later stores behind earlier accesses.
+PYSHMEM_FN void store_fence(Reach reach) {
+  if (reach == Reach::Gpu) {
+    asm volatile("fence.acq_rel.gpu;" : : : "memory");
+  } else {
+    asm volatile("fence.acq_rel.sys;" : : : "memory");
+  }
+}
+
+// Of two threads that each store, call this and load, at least one sees the other's store.
+PYSHMEM_FN void store_load_fence() { asm volatile("fence.sc.gpu;" : : : "memory"); }
 
 PYSHMEM_FN u64 clock_ns() {
   u64 now;
@@ -116,6 +161,8 @@ PYSHMEM_FN u64 clock_ns() {
 // Gives way to other work during a wait that has proved long.
 PYSHMEM_FN void give_way(u32 ns = 200) { __nanosleep(ns); }
 
+PYSHMEM_FN u32 trailing_ones(u64 v) { return __clzll(__brevll(~v)); }
+
 PYSHMEM_FN u32 big_endian(u32 v) { return __byte_perm(v, 0, 0x0123); }
 
 template <class To, class From>
@@ -125,13 +172,19 @@ PYSHMEM_FN To bit_cast(const From& from) {
   return to;
 }
 
-// Copies up to Most bytes into words. Every index is a constant, so the words stay in registers.
+// Copies up to Most bytes into words, and zeroes the rest. It loads the aligned words that hold them, since
+// bytes would each take a register. Every index is a constant, so the words stay in registers.
 template <u32 Most>
 PYSHMEM_FN void pack_bytes(u32* words, const void* data, u32 bytes) {
+  const u32 skip = reinterpret_cast<u64>(data) % 4;
+  const u32* from = reinterpret_cast<const u32*>(static_cast<const char*>(data) - skip);
+  u32 low = bytes ? from[0] : 0;
   PYSHMEM_UNROLL
-  for (u32 i = 0; i < Most; ++i) {
-    if (i % 4 == 0) words[i / 4] = 0;
-    if (i < bytes) words[i / 4] |= u32{static_cast<const u8*>(data)[i]} << 8 * (i % 4);
+  for (u32 i = 0; i < Most / 4; ++i) {
+    const u32 high = 4 * (i + 1) < skip + bytes ? from[i + 1] : 0;
+    const u32 kept = __funnelshift_lc(~0u, 0, 8 * (larger(bytes, 4 * i) - 4 * i));
+    words[i] = __funnelshift_r(low, high, 8 * skip) & kept;
+    low = high;
   }
 }
 
@@ -144,8 +197,10 @@ PYSHMEM_FN u32 lane_id() {
 // The lanes of a warp that have arrived together with the same errand.
 class Lanes {
  public:
-  PYSHMEM_FN explicit Lanes(u64 errand, u32 most = 32) : mask_(__match_any_sync(__activemask(), errand)) {
-    if (size() > most) mask_ = __match_any_sync(mask_, rank() / most);
+  PYSHMEM_FN explicit Lanes(u64 errand) : mask_(__match_any_sync(__activemask(), errand)) {}
+  // In groups that need no more than `room` in all, if a lane needs `each`.
+  PYSHMEM_FN Lanes(u64 errand, u32 room, u32 each) : Lanes(errand) {
+    if (size() * each > room) mask_ = __match_any_sync(mask_, (rank() << (32 - __clz(each - 1))) & -room);
   }
   PYSHMEM_FN u32 size() const { return __popc(mask_); }
   PYSHMEM_FN u32 rank() const { return __popc(mask_ & ((1u << lane_id()) - 1)); }
@@ -178,6 +233,14 @@ template <class T>
 T load_acquire(const T* p) {
   return load(p);
 }
+template <class T>
+T load_local(const T* p) {
+  return load(p);
+}
+template <class T>
+T acquire_local(const T* p) {
+  return load(p);
+}
 inline u32 load_cached(const u32* p) { return load(p); }
 
 template <class T>
@@ -185,9 +248,21 @@ void store(T* p, T v) {
   __atomic_store_n(p, v, __ATOMIC_RELEASE);
 }
 template <class T>
+void store_local(T* p, T v) {
+  store(p, v);
+}
+template <class T>
 void store_release(T* p, T v) {
   store(p, v);
 }
+
+template <class T>
+T* global(T* p) {
+  return p;
+}
+
+template <class... T>
+void keep_on_stack(T&...) {}
 
 inline u64 fetch_add(u64* p, u64 v) { return __atomic_fetch_add(p, v, __ATOMIC_RELAXED); }
 inline void tally(u64* p, u64 v) { fetch_add(p, v); }
@@ -196,10 +271,13 @@ inline void raise_to(u64* p, u64 v) {
   while (seen < v && !__atomic_compare_exchange_n(p, &seen, v, true, __ATOMIC_RELEASE, __ATOMIC_ACQUIRE)) {
   }
 }
-inline u32 fetch_add_acq_rel(u32* p, u32 v) { return __atomic_fetch_add(p, v, __ATOMIC_SEQ_CST); }
-inline u32 fetch_add_acquire(u32* p, u32 v) { return fetch_add_acq_rel(p, v); }
+inline void set_bits(u64* p, u64 bits) { __atomic_fetch_or(p, bits, __ATOMIC_RELEASE); }
+inline void keep_bits(u64* p, u64 bits) { __atomic_fetch_and(p, bits, __ATOMIC_RELAXED); }
+inline bool compare_swap(u64* p, u64 expected, u64 value) {
+  return load(p) == expected && __sync_bool_compare_and_swap(p, expected, value);
+}
 inline bool try_lock(u32* p) { return !load(p) && !__atomic_exchange_n(p, 1, __ATOMIC_ACQUIRE); }
-inline bool claim(u32* p) { return __sync_bool_compare_and_swap(p, 0, 1); }
+inline void store_load_fence() { __sync_synchronize(); }
 inline void fence(Reach reach) {
   if (likely(reach != Reach::Nic)) return;
 #if defined(__x86_64__)
@@ -210,6 +288,7 @@ inline void fence(Reach reach) {
   __sync_synchronize();
 #endif
 }
+inline void store_fence(Reach reach) { fence(reach); }
 
 inline u64 clock_ns() {
   timespec now;
@@ -218,6 +297,8 @@ inline u64 clock_ns() {
 }
 
 inline void give_way(u32 = 0) { sched_yield(); }
+
+inline u32 trailing_ones(u64 v) { return ~v ? __builtin_ctzll(~v) : 64; }
 
 inline u32 big_endian(u32 v) { return __builtin_bswap32(v); }
 
@@ -235,7 +316,7 @@ void pack_bytes(u32* words, const void* data, u32 bytes) {
 
 // A host thread is a warp of one.
 struct Lanes {
-  explicit Lanes(u64, u32 = 1) {}
+  explicit Lanes(u64, u32 = 1, u32 = 1) {}
   u32 size() const { return 1; }
   u32 rank() const { return 0; }
   bool last() const { return true; }

@@ -1,18 +1,13 @@
-// The queue-pair path in a kernel: a few functions, free of the caller's types, that are called `aside`.
+// The queue-pair path in a kernel: a few functions that are free of the caller's types.
+//
+// A kernel needs the registers of the hungriest that it calls, on top of its own, so each is kept small. None
+// is called through a pointer, which would make ptxas serialise the kernel's wgmma instructions.
 #pragma once
 
 #include "device_state.h"
 #include "verbs.h"
 
 namespace pyshmem::core {
-
-// Through a pointer, a callee saves the registers that it uses. Called directly, it would push the
-// caller's variables out to memory for their whole lives, on the direct path too.
-template <class Function>
-PYSHMEM_FN Function* aside(Function* function) {
-  asm("" : "+l"(function));
-  return function;
-}
 
 PYSHMEM_FN Keyed remote_of(QueueHandle queue, const void* address) {
   return queue.state->chunks.remote(address, queue.ring->memory.pe).start;
@@ -21,7 +16,9 @@ PYSHMEM_FN Keyed remote_of(QueueHandle queue, const void* address) {
 PYSHMEM_COLD void queue_store(QueueHandle queue, void* dst, ulonglong2 value, u32 bytes, u32 flags) {
   __builtin_assume(bytes <= sizeof value);
   count_bytes(&queue.ring->counters, Direction::Put, bytes);
-  queue.ring->post(&queue.state->watch, Wqe::write_inline(remote_of(queue, dst), &value, bytes), flags);
+  const Keyed remote = remote_of(queue, dst);
+  queue.ring->post(&queue.state->watch, Wqe::inline_count(bytes), flags,
+                   [&] { return Wqe::write_inline(remote, &value, bytes); });
 }
 
 // With no bytes, a round trip and no more.
@@ -44,32 +41,49 @@ PYSHMEM_COLD bool queue_consistency(DeviceState* state) {
   return post_consistency(state->flusher, &state->watch, &state->chunks);
 }
 
-PYSHMEM_COLD bool queue_transfer(QueueHandle queue, Direction direction, const void* remote,
-                                 const void* local, u64 bytes, u32 flags) {
+PYSHMEM_COLD bool queue_copy(QueueHandle queue, Direction direction, const char* remote, const char* local,
+                             u64 bytes, u32 flags) {
   const ChunkTable* heap = &queue.state->chunks;
   count_bytes(&queue.ring->counters, direction, bytes);
-  const bool ok =
-      post_transfer(queue.ring, &queue.state->watch, direction, {heap, static_cast<const char*>(remote)},
-                    {heap, static_cast<const char*>(local)}, bytes, flags);
+  return post_transfer(queue.ring, &queue.state->watch, direction, {heap, remote}, {heap, local}, bytes,
+                       flags);
+}
+
+// The functions from here on make those calls one after another, never one from within another.
+
+PYSHMEM_FN bool queue_transfer(QueueHandle queue, Direction direction, const void* remote, const void* local,
+                               u64 bytes, u32 flags) {
+  const char *there = static_cast<const char*>(remote), *here = static_cast<const char*>(local);
+  const bool ok = queue_copy(queue, direction, there, here, bytes, flags);
   return ok && direction == Direction::Get && flags & kAwait && queue.state->flusher
              ? queue_consistency(queue.state)
              : ok;
 }
 
 // Completes `count` adjacent rings.
-PYSHMEM_COLD bool queue_quiet(QueueHandle first, int count, u64* counter) {
-  tally(counter, 1);
+PYSHMEM_COLD bool complete_rings(QueueHandle first, int count) {
   bool ok = first.state->watch.known_ok();
+  keep_on_stack(first, count, ok);
+  PYSHMEM_NO_UNROLL
+  for (; count; --count, ++first.ring) ok &= first.ring->quiet(&first.state->watch);
+  return ok;
+}
+
+PYSHMEM_FN bool queue_quiet(QueueHandle first, int count, u64* counter) {
+  tally(counter, 1);
   const bool lagging = first.state->flusher;  // read now, since the wait empties the cache
-  for (int i = 0; i < count; ++i) ok = first.ring[i].quiet(&first.state->watch) && ok;
-  return ok && lagging ? queue_consistency(first.state) : ok;
+  return complete_rings(first, count) && (!lagging || queue_consistency(first.state));
 }
 
 // A later store would overtake what is still in the ring to a PE that stores reach.
-PYSHMEM_COLD void queue_fence(QueueHandle first, int count, const i64* shifts) {
+PYSHMEM_FN void queue_fence(QueueHandle first, int count, const i64* shifts) {
+  PYSHMEM_NO_UNROLL
   for (int pe = 0; pe < count; ++pe) {
-    shifts&& shifts[pe] != kUnmapped ? void(first.ring[pe].quiet(&first.state->watch))
-                                     : first.ring[pe].order();
+    if (shifts && shifts[pe] != kUnmapped) {
+      complete_rings({first.state, first.ring + pe}, 1);
+    } else {
+      first.ring[pe].order();
+    }
   }
 }
 

@@ -1,25 +1,24 @@
 // The send queue and completion queue of one mlx5 queue pair, shared by any number of threads.
 //
-// A post is four steps: reserve, write, publish in order, ring. Indices count 64-byte blocks and never
-// wrap; only the wire format is 16-bit. Both `ready` and `done` trail `reserved`.
+// A poster reserves blocks, writes its WQE, marks the blocks and goes on. Whoever finds marks at `ready`, and
+// gets its lock, rings the doorbell for all that is marked. So no poster waits for another; it waits only for
+// the NIC, to make room or to complete. Indices count 64-byte blocks and never wrap; only the wire format is
+// 16-bit. They keep the order done <= ready <= reserved.
 //
-// Lanes of a warp that post together reserve, publish and ring once. They also wait together, while the
-// last acts for all: a lane that spun alone would be left behind, and post alone from then on.
+// Lanes of a warp that post together each write their own WQE, and the last does the rest for all.
 #pragma once
 
 #include "cqe.h"
+#include "ring_indices.h"
 #include "stopwatch.h"
 #include "watch.h"
 #include "wqe.h"
 
 namespace pyshmem::core {
 
-constexpr u32 kMinDepth = 8;      // A reservation is at most a quarter of the ring, and a WQE two blocks.
-constexpr u32 kMaxDepth = 32768;  // Half the range of the 16-bit index.
-
 enum PostFlags : u32 {
   kSignal = 1,      // ask for a CQE
-  kDefer = 2,       // do not ring
+  kDefer = 2,       // do not ask for a doorbell
   kFence = 4,       // start only after all earlier WQEs have finished
   kAwait = 8,       // return only on completion
   kFetch = 16,      // likewise, with the result of an atomic or a small read
@@ -28,10 +27,11 @@ enum PostFlags : u32 {
   kDelivers = 128,  // an atomic that already says where its old value is to go
 };
 
-// What the ring remembers of the WQE that starts at a block.
+// What the ring remembers of a block.
 struct BlockNote {
-  u32 blocks;  // its length, which a CQE does not give
-  u32 held;    // a lock on the block's result slot
+  u64 doorbell;  // of the reservation that ends with it
+  u32 blocks;    // the length of the WQE that starts at it, which a CQE does not give
+  u32 held;      // a lock on its result slot
 };
 
 struct RingMemory {
@@ -42,11 +42,14 @@ struct RingMemory {
   u64* doorbell;                 // the register
   Segment* results;              // a slot for each block, and one more for results that nobody reads
   BlockNote* notes;              // one for each block
+  u32* unrung;                   // of a kernels' ring, in host memory; see `note_unrung`
   const AddressVector* address;  // null on an RC queue pair
   u32 depth, cq_depth, qpn, result_key;
   int pe;
   Reach reach;    // System for the engine, unless all that it reads is in GPU memory
   u32 by_engine;  // The engine reads the ring, and knows some opcodes that no NIC does.
+
+  PYSHMEM_FN BlockNote& note(u64 index) const { return global(notes)[u32(index) & (depth - 1)]; }
 };
 
 struct Counters {
@@ -59,14 +62,15 @@ struct Receipt {
   u64 low, high;  // the bytes fetched
 };
 
-// A reservation whose WQEs are in the ring.
-struct Written {
-  u64 start, end;
-  u64 doorbell;  // of the last WQE
-  u32 wqes;
-  bool signals;       // the last WQE asks for a CQE
-  bool fenced;        // the first has the fence bit
-  bool next = false;  // all earlier reservations are known to be ready
+struct Reservation {
+  enum Traits : u32 {
+    kRefused = 1,  // The job has failed.
+    kFenced = 2,   // The first WQE needs the fence bit.
+    kSignals = 4,  // The last WQE must ask for a CQE.
+    kNext = 8,     // The doorbell covers all earlier WQEs.
+  };
+
+  u64 start : 60, traits : 4;
 };
 
 #ifdef __CUDACC__
@@ -82,231 +86,282 @@ struct Witness {
 };
 #endif
 
+// Words that different threads contend for have cache lines of their own.
 struct alignas(256) Ring {
   RingMemory memory;
 
   alignas(128) u64 reserved;
-  u64 fence_asked;  // 1 + `ready` at the latest fence()
 
-  // Written by whoever's turn it is to publish.
-  alignas(128) u64 ready;
-  u64 signaled;     // where the last WQE that asked for a CQE ends
-  u64 fence_given;  // 1 + where the last fenced WQE starts
-  u64 latest;       // the doorbell value of the last WQE
+  alignas(128) u64 signaled;  // where the last WQE that asked for a CQE ends
+  u64 fence_asked;            // 1 + `reserved` at the latest `order`
+  u64 fence_given;            // 1 + where the last fenced WQE starts
 
-  alignas(128) u32 ringers;
-  u64 rung;  // the doorbell value last written
+  alignas(128) LockedIndex ready;  // what the doorbell record says
+  u64 wanted;                      // how far somebody wants it to go
 
-  alignas(128) u64 done;
+  alignas(128) LockedIndex done;
   u64 consumed;  // CQEs
-  u32 poller;
 
   alignas(128) Counters counters;
   Times times;
   Witness* witness;  // of a host's ring, or null
 
+  alignas(128) Marks marks;
+
   template <class Watch>
-  PYSHMEM_COLD Receipt post(Watch* watch, Wqe wqe, u32 flags) {
-    const RingMemory at = memory;
-    const u32 blocks = blocks_for(segments_of(at, wqe));
-    const Lanes lanes(reinterpret_cast<u64>(this) | blocks | u64{flags} << 56, at.depth / 4 / blocks);
+  PYSHMEM_FN Receipt post(Watch* watch, const Wqe& wqe, u32 flags) {
+    return post(watch, wqe.count(), flags, [&] { return wqe; });
+  }
+
+  // `make` returns a WQE of that `Wqe::count`. It runs once there is room, so that the WQE holds no registers
+  // during the wait.
+  template <class Watch, class Make>
+  PYSHMEM_FN Receipt post(Watch* watch, u32 body, u32 flags, Make make) {
+    const u32 blocks = blocks_for(segments_of(memory, body));
+    const Lanes lanes(reinterpret_cast<u64>(this) | blocks | u64{flags} << 56, memory.depth / 4, blocks);
     const u32 count = flags & kOnce ? 1 : lanes.size();
 
-    const u64 asked = load(&fence_asked), given = load(&fence_given);
-    const u64 last_signaled = load(&signaled), finished = load(&done), turn = load(&ready);
-    const u64 start = reserve(watch, lanes, count * blocks), end = start + count * blocks;
-    if (start == kRefused) return {};
-    const u64 index = flags & kOnce ? start : start + lanes.rank() * blocks;
-    const bool fenced = !lanes.all(!(flags & kFence) && asked <= given);
-    const bool next = lanes.all(turn == start);  // The fence below makes an acquire of that load.
-    // A CQE twice a lap keeps room coming, however few the callers ask for.
-    const bool signals = flags & (kSignal | kAwait | kFetch) || (start ^ end) >= at.depth / 2 ||
-                         (flags & kEager && last_signaled <= finished);
+    keep_on_stack(watch, flags, lanes, blocks, count);
+    lanes.sync();
+    const auto taken = bit_cast<Reservation>(
+        lanes.from_last(lanes.last() ? bit_cast<u64>(reserve(watch, count * blocks, flags)) : 0));
+    if (taken.traits & Reservation::kRefused) return {};
 
-    const u32 slot = flags & kFetch ? index & (at.depth - 1) : at.depth;
-    if (flags & kFetch && !hold(watch, lanes, &at.notes[slot].held)) return {};
+    const u64 index = taken.start + (flags & kOnce ? 0 : lanes.rank() * blocks);
+    const u32 slot = flags & kFetch ? u32(index) & (memory.depth - 1) : memory.depth;
+    keep_on_stack(taken, index, slot);
+    if (flags & kFetch && !lanes.all(hold(watch, slot))) return {};
+    Wqe wqe = make();
     if (flags & kFetch || (wqe.is_atomic() && !(flags & kDelivers)))
-      wqe.deliver_to({reinterpret_cast<u64>(at.results + slot), at.result_key});
-    const u8 control = (flags & kSignal || (signals && lanes.last()) ? kControlSignaled : 0) |
-                       (fenced && index == start ? kControlFence : 0);
-    u64 doorbell;
-    bool ringer;
-    {
-      const Stopwatch stopwatch(&times.building, lanes);
-      doorbell = !(flags & kOnce) || lanes.last() ? write(at, index, wqe, control) : 0;
-      ringer = next && !(flags & kDefer) && lanes.last() && claim(&ringers);
-      fence(at.reach);  // Each producer fences for itself, because another may ring for it.
+      wqe.deliver_to({reinterpret_cast<u64>(memory.results + slot), memory.result_key});
+    const bool signals = flags & kSignal || (taken.traits & Reservation::kSignals && lanes.last());
+    const bool fenced = taken.traits & Reservation::kFenced && index == taken.start;
+    u64 doorbell = 0;
+    if (!(flags & kOnce) || lanes.last()) {
+      const Stopwatch stopwatch(&times.building, lanes.last());
+      doorbell = write(memory, index, wqe, (signals ? kControlSignaled : 0) | (fenced ? kControlFence : 0));
     }
 #ifndef __CUDACC__
     if (!likely(!witness)) witness->written(index);
 #endif
 
-    // With nobody ahead and nobody else ringing, the record need not wait for the steps that follow. The
-    // engine goes by the record alone, and so starts 1.5 us sooner on a kernel's WQE.
     lanes.sync();
-    if (ringer) store(at.record, doorbell_record(doorbell));
+    const bool ok = lanes.by_last([&] {
+      commit(taken, index + blocks, doorbell, count, flags);
+      return !(flags & (kAwait | kFetch)) || await(watch, index + blocks, Awaited::Completion);
+    });
+    if (!ok || !(flags & kFetch)) return {ok, 0, 0};
 
-    if (!publish(watch, lanes, {start, end, doorbell, count, signals, fenced, next})) return {};
-    if (!(flags & kDefer)) ring(lanes, ringer);
-    if (flags & (kAwait | kFetch) && !await(watch, lanes, end, Awaited::Completion)) return {};
-    if (!(flags & kFetch)) return {true, 0, 0};
-
-    const u64* result = reinterpret_cast<const u64*>(at.results + slot);
+    const u64* result = reinterpret_cast<const u64*>(memory.results + slot);
     const Receipt receipt{true, load(result), load(result + 1)};
-    unlock(&at.notes[slot].held);
+    unlock(&memory.note(slot).held);
     return receipt;
   }
 
-  // Step 1. Takes `blocks` of the ring, at most a quarter, and waits until the NIC has let go of them.
+  // Takes `blocks` of the ring, at most a quarter, and waits until the NIC has let go of them.
   // That is room in the CQ too, when it is as deep: blocks come free only as their CQEs are consumed.
   template <class Watch>
-  PYSHMEM_FN u64 reserve(Watch* watch, Lanes lanes, u32 blocks) {
-    const u64 taken = lanes.last() ? fetch_add(&reserved, blocks) : 0;
-    const u64 limit = load_acquire(&done) + memory.depth;
-    const u64 start = lanes.from_last(taken);
-    if (lanes.all(start + blocks <= limit)) return start;
-    return await(watch, lanes, start + blocks - memory.depth, Awaited::Room) ? start : kRefused;
+  PYSHMEM_FN Reservation reserve(Watch* watch, u32 blocks, u32 flags) {
+    // All of these make one trip to memory.
+    const u64 asked = load_local(&fence_asked), given = load_local(&fence_given);
+    const u64 covered = load_local(&signaled), turn = load_local(&ready.word);
+    const u64 finished = done.value(), start = fetch_add(&reserved, blocks), end = start + blocks;
+
+    // Only a fenced WQE between the latest `order` and this one serves for it.
+    const bool fenced = flags & kFence || (asked && (given < asked || given > start));
+    // A CQE twice a lap keeps room coming, however few the callers ask for.
+    const bool signals = flags & (kSignal | kAwait | kFetch) || (start ^ end) >= memory.depth / 2 ||
+                         (flags & kEager && covered <= finished);
+    if (fenced) raise_to(&fence_given, start + 1);
+    if (signals) raise_to(&signaled, end);
+    const u32 traits = fenced * Reservation::kFenced | signals * Reservation::kSignals |
+                       (turn == start) * Reservation::kNext;
+    if (likely(end <= finished + memory.depth)) return {start, traits};
+
+    raise_to(&wanted, start);
+    const Reservation pending{start, traits};
+    keep_on_stack(pending);
+    return await(watch, end - memory.depth, Awaited::Room) ? pending : Reservation{0, Reservation::kRefused};
   }
 
-  // Step 2. Returns the WQE's doorbell value. A WQE that passes the ring's end goes on at its start.
+  // Returns the WQE's doorbell value. A WQE that passes the ring's end goes on at its start.
   PYSHMEM_FN static u64 write(const RingMemory& at, u64 index, const Wqe& wqe, u8 flags) {
-    const u32 mask = at.depth * kSegmentsPerBlock - 1, segments = segments_of(at, wqe);
-    const Segment control = wqe.control(index, at.qpn, segments, flags);
-    u32 position = u32(index) * kSegmentsPerBlock;
-    at.wqes[position++ & mask] = control;
-    for (u32 i = 0; i < segments - 1 - wqe.count(); ++i) at.wqes[position++ & mask] = at.address->segments[i];
+    Segment* const wqes = global(at.wqes);
+    const u32 mask = at.depth * kSegmentsPerBlock - 1, segments = segments_of(at, wqe.count());
+    const u32 first = u32(index) * kSegmentsPerBlock, body = first + segments - wqe.count();
     PYSHMEM_UNROLL
-    for (u32 i = 0; i < kMaxBodySegments && i < wqe.count(); ++i) at.wqes[position++ & mask] = wqe.body(i);
-    if (flags & kControlSignaled) store(&at.notes[index & (at.depth - 1)].blocks, blocks_for(segments));
+    for (u32 i = 0; i < kMaxBodySegments && i < wqe.count(); ++i) wqes[(body + i) & mask] = wqe.body(i);
+    PYSHMEM_NO_UNROLL
+    for (u32 i = first + 1; i != body; ++i) wqes[i & mask] = global(at.address)->segments[i - first - 1];
+    const Segment control = wqe.control(index, at.qpn, segments, flags);
+    wqes[first & mask] = control;
+    if (flags & kControlSignaled) store_local(&at.note(index).blocks, blocks_for(segments));
     return doorbell_value(control);
   }
 
-  // Step 3. The NIC reads all that precedes the doorbell record, so reservations become ready in order.
-  template <class Watch>
-  PYSHMEM_FN bool publish(Watch* watch, Lanes lanes, const Written& written) {
-    typename Watch::Spin spin(watch, Awaited::Turn, memory.pe);
-    u64 turn = written.next ? written.start : load_acquire(&ready);
-    while (turn != written.start && spin.again(written.start - turn)) turn = load_acquire(&ready);
-    if (!lanes.all(turn == written.start)) return false;
-    if (lanes.last()) {
-      store(&latest, written.doorbell);
-      if (written.signals) store(&signaled, written.end);
-      if (written.fenced) store(&fence_given, written.start + 1);
-      store_release(&ready, written.end);
-      tally(&counters.wqes, written.wqes);
-      Stopwatch::vouch(&times, written.wqes);
+  // Hands over a reservation whose WQEs are written. `doorbell` is the last one's.
+  PYSHMEM_FN void commit(Reservation taken, u64 end, u64 doorbell, u32 wqes, u32 flags) {
+    if (taken.traits & Reservation::kNext && !(flags & kDefer)) {
+      // A lone poster's short cut: nobody takes the lock while the block at `ready` has no mark.
+      ring_to(end, doorbell);
+    } else {
+      store_local(&memory.note(end - 1).doorbell, doorbell);
+      if (!(flags & kDefer)) raise_to(&wanted, end);
+      marks.set(taken.start, end);
     }
-    return true;
+    tally(&counters.wqes, wqes);
+    Stopwatch::vouch(&times, wqes);
+    store_load_fence();
+    publish();
+    if (!(flags & kDefer) && !(taken.traits & Reservation::kNext)) note_unrung(end);
   }
 
-  // Step 4. Nobody waits here: the first to arrive rings for all who arrive meanwhile.
-  PYSHMEM_FN void ring(Lanes lanes, bool claimed = false) {
-    if (lanes.by_last([&] { return claimed ? 0 : fetch_add_acquire(&ringers, 1); })) return;
-    const Stopwatch stopwatch(&times.ringing, lanes);
-    for (u32 served = 1; served;) {
-      served = lanes.by_last([&] {
-        const u64 doorbell = load(&latest);
-        if (doorbell != load(&rung)) {
-          store(memory.record, doorbell_record(doorbell));
-          fence(memory.reach);  // The NIC may read the record as soon as it sees the register.
-          store(memory.doorbell, doorbell);
-          if (!kInKernel) fence(memory.reach);  // or it would linger in a write-combining buffer
-          store(&rung, doorbell);
-          tally(&counters.doorbells, 1);
-        }
-        return fetch_add_acq_rel(&ringers, -served) - served;
-      });
-    }
+  // Asks for a doorbell for all that has been posted.
+  PYSHMEM_FN void ring() {
+    const u64 end = load_local(&reserved);
+    raise_to(&wanted, end);
+    store_load_fence();
+    publish();
+    note_unrung(end);
   }
 
-  PYSHMEM_FN void ring() { ring(Lanes(reinterpret_cast<u64>(this))); }
+  // Whatever this thread posts next starts after all that has been posted has finished.
+  PYSHMEM_FN void order() { raise_to(&fence_asked, load_local(&reserved) + 1); }
 
-  // Whatever this thread posts next starts after all that is ready now has finished.
-  PYSHMEM_FN void order() { raise_to(&fence_asked, load(&ready) + 1); }
-
-  // Waits for all that is ready now, whether or not it was rung or asked for a CQE.
+  // Waits for all that has been posted, whether or not it was rung or asked for a CQE.
   template <class Watch>
   PYSHMEM_FN bool quiet(Watch* watch) {
     const Lanes lanes(reinterpret_cast<u64>(this));
     lanes.sync();
-    // One trip to memory. If `covered` is older than `published`, the worst is a needless NOP.
-    const u64 published = load(&ready), covered = load(&signaled), finished = load_acquire(&done);
-    const u64 target = lanes.from_last(published);
-    if (lanes.all(finished >= target)) return true;
-    if (lanes.all(covered >= target)) return await(watch, lanes, target, Awaited::Completion);
-    return post(watch, Wqe::nop(), kAwait | kOnce).ok;
+    enum : u32 { kFailed, kComplete, kUncovered };
+    const u32 found = lanes.by_last([&]() -> u32 {
+      // If `covered` is older than `target`, the worst is a needless NOP.
+      const u64 target = load_local(&reserved), covered = load_local(&signaled);
+      if (done.acquire() >= target) return kComplete;
+      if (covered < target) return kUncovered;
+      raise_to(&wanted, covered);
+      return await(watch, target, Awaited::Completion) ? kComplete : kFailed;
+    });
+    return found == kUncovered ? post(watch, Wqe::nop(), kAwait | kOnce).ok : found == kComplete;
   }
 
-  enum Polled : u32 { kReached, kFailed, kBusy, kEmpty, kAdvanced };
+  enum class Polled : u32 { Reached, Failed, Pending };
 
-  // Consumes CQEs until `done` reaches `target`, unless another thread is doing so.
+  // Consumes the CQEs that have come, until `done` reaches `target`, unless another thread is doing so.
   template <class Watch>
-  PYSHMEM_FLAT u32 poll(Watch* watch, Lanes lanes, u64 target) {
-    if (!lanes.by_last([&] { return u32{try_lock(&poller)}; })) return kBusy;
-    u64 position = load(&consumed), finished = load(&done);
-    u32 polled = lanes.all(finished < target) ? kAdvanced : kReached;
-    for (u32 misses = 0; polled >= kEmpty && misses < kLooksPerPoll; misses += polled == kEmpty) {
-      polled = lanes.by_last([&] { return consume(watch, position, finished, target); });
-    }
-    if (lanes.last()) unlock(&poller);
-    return polled;
-  }
+  PYSHMEM_FLAT Polled poll(Watch* watch, u64 target) {
+    const u64 before = done.acquire();
+    if (before >= target) return Polled::Reached;
+    if (!done.try_lock(before)) return Polled::Pending;
 
-  static constexpr u64 kRefused = ~u64{0};
+    // A CQE vouches for all before it, and a look may cross the bus. So each that succeeds looks twice as
+    // far.
+    const u32 missing = u32(smaller(target - before, u64{kMaxDepth} + 1));
+    u32 position = u32(load_local(&consumed)), retired = 0;  // The latter counts blocks.
+    bool failed = false;
+    PYSHMEM_NO_UNROLL
+    for (u32 stride = 1, misses = 0; retired < missing && misses < (retired ? 1 : kLooksPerPoll);) {
+      const CqeTail tail{load_acquire(&cqe_at(position + stride - 1).tail)};
+      const bool arrived = has_arrived(tail, position + stride - 1, memory.cq_depth);
+      if (arrived && tail.kind() == CqeKind::Success) {
+        retired = u16(tail.wqe_index() - before) + load_local(&memory.note(tail.wqe_index()).blocks);
+        position += stride;
+        tally(&consumed, stride);
+        tally(&counters.cqes, stride);
+        stride = smaller(2 * stride, memory.cq_depth);
+      } else if (stride > 1) {
+        stride = 1;
+      } else if ((failed = arrived)) {
+        // It stays in the queue, so that every later wait meets the first cause.
+        watch->report(Cause::Completion, memory.pe, tail.opcode() << 8 | u8(cqe_at(position).syndrome));
+        break;
+      } else {
+        ++misses;
+      }
+    }
+#ifndef __CUDACC__
+    if (!likely(!witness) && retired) witness->completed(before, before + retired);
+#endif
+    if (retired) store(memory.cq_record, consumer_record(position));
+    done.unlock_at(before + retired);
+    return failed ? Polled::Failed : retired < missing ? Polled::Pending : Polled::Reached;
+  }
 
  private:
   // In a kernel, taking the lock again costs as much as a look. A host thread has better things to do.
   static constexpr u32 kLooksPerPoll = kInKernel ? 16 : 1;
 
-  PYSHMEM_FN static u32 segments_of(const RingMemory& at, const Wqe& wqe) {
-    return 1 + (at.address && wqe.count() ? at.address->count : 0) + wqe.count();
+  PYSHMEM_FN static u32 segments_of(const RingMemory& at, u32 body) {
+    return 1 + (at.address && body ? global(at.address)->count : 0) + body;
   }
 
-  template <class Watch>
-  PYSHMEM_FN u32 consume(Watch* watch, u64& position, u64& finished, u64 target) {
-    const Cqe* cqe = memory.cqes + (position & (memory.cq_depth - 1));
-    const CqeTail tail{load_acquire(&cqe->tail)};
-    if (!has_arrived(tail, position, memory.cq_depth)) return kEmpty;
-    if (tail.kind() != CqeKind::Success) {
-      // Left in the queue, so that every later wait meets the first cause.
-      watch->report(Cause::Completion, memory.pe, tail.opcode() << 8 | static_cast<u8>(cqe->syndrome));
-      return kFailed;
+  PYSHMEM_FN const Cqe& cqe_at(u32 position) const {
+    return global(memory.cqes)[position & (memory.cq_depth - 1)];
+  }
+
+  // The first fence also covers the WQEs of other threads, whose marks this one has acquired.
+  PYSHMEM_FN void ring_to(u64 end, u64 doorbell) {
+    const Stopwatch stopwatch(&times.ringing);
+    u32* const record = memory.record;
+    u64* const bell = memory.doorbell;
+    const Reach reach = memory.reach;
+    store_fence(reach);
+    store(record, doorbell_record(doorbell));
+    store_fence(reach);  // The NIC may read the record as soon as it sees the register.
+    store(bell, doorbell);
+    if (!kInKernel) store_fence(reach);  // or it would linger in a write-combining buffer
+    ready.unlock_at(end);
+    tally(&counters.doorbells, 1);
+  }
+
+  // Rings for the marks at `ready`, if somebody wants that. A thread that finds the lock taken can leave,
+  // because the holder looks again after unlocking.
+  PYSHMEM_FN void publish() {
+    PYSHMEM_NO_UNROLL
+    for (;;) {
+      const u64 goal = load_local(&wanted), from = acquire_local(&ready.word);
+      if (goal <= from || !marks.has(from) || !ready.try_lock(from)) return;
+      const u64 end = marks.take(from);
+      ring_to(end, load_local(&memory.note(end - 1).doorbell));
+      store_load_fence();
+      // A poster that has yet to set its marks will come here too. Leaving the rest to it keeps one thread
+      // from serving the others for ever.
+      const u64 newest = load_local(&reserved);
+      if (newest - end > memory.depth || !marks.has(newest - 1)) return;
     }
-    const u64 index = finished + u16(tail.wqe_index() - finished);
-    finished = index + load(&memory.notes[index & (memory.depth - 1)].blocks);
-#ifndef __CUDACC__
-    if (!likely(!witness)) witness->completed(load(&done), finished);
-#endif
-    store(memory.cq_record, consumer_record(++position));
-    store(&consumed, position);
-    tally(&counters.cqes, 1);
-    store_release(&done, finished);
-    return finished < target ? kAdvanced : kReached;
   }
 
+  // A kernel may end before another has rung for it. The host's quiet then cannot go by the doorbell record.
+  PYSHMEM_FN void note_unrung(u64 end) {
+    if (kInKernel && ready.value() < end) store(memory.unrung, 1u);
+  }
+
+  // Waiters sleep between looks, and acquire only at the end: an acquire empties the cache of their whole SM.
   template <class Watch>
-  PYSHMEM_COLD bool await(Watch* watch, Lanes lanes, u64 target, Awaited what) {
+  PYSHMEM_FN bool await(Watch* watch, u64 target, Awaited what) {
     typename Watch::Spin spin(watch, what, memory.pe);
-    for (Stopwatch stopwatch(&times.polling, lanes);;) {
-      const u64 last = load(&latest), last_rung = load(&rung);
-      const u32 ringing = load(&ringers), polling = load(&poller);
-      const u64 finished = lanes.from_last(load_acquire(&done));
-      if (finished >= target) return true;
-      // On every turn: what is awaited may have been published since, by a thread that deferred.
-      if (lanes.from_last(u32{last != last_rung && !ringing})) ring(lanes);
-      const u32 polled = lanes.from_last(polling) ? kBusy : poll(watch, lanes, target);
-      if (polled < kBusy) return lanes.from_last(polled) == kReached;
-      stopwatch.wait_on();
-      if (!lanes.all(spin.again(polled == kBusy ? target - finished : 0))) return false;
+    keep_on_stack(spin, watch, target);
+    PYSHMEM_NO_UNROLL
+    for (Stopwatch stopwatch(&times.polling);; stopwatch.wait_on()) {
+      const u64 seen = load_local(&done.word), finished = seen & ~LockedIndex::kLocked;
+      if (finished >= target) return done.acquire(), true;
+      const bool polls = seen == finished;
+      if (polls) {
+        publish();
+        if (const Polled polled = poll(watch, target); polled != Polled::Pending)
+          return polled == Polled::Reached;
+      }
+      if (!spin.again(polls ? 0 : target - finished)) return false;
     }
   }
 
   // The WQE that had this block a lap ago is complete, but its poster may not have read the result yet.
   template <class Watch>
-  PYSHMEM_FN bool hold(Watch* watch, Lanes lanes, u32* slot) {
+  PYSHMEM_FN bool hold(Watch* watch, u32 slot) {
     typename Watch::Spin spin(watch, Awaited::Buffer, memory.pe);
-    for (bool held = try_lock(slot); !lanes.all(held); held = held || try_lock(slot)) {
-      if (!lanes.all(spin.again())) return false;
+    keep_on_stack(spin);
+    while (!try_lock(&memory.note(slot).held)) {
+      if (!spin.again()) return false;
     }
     return true;
   }

@@ -24,6 +24,8 @@ class Router {
 
   static constexpr u16 kBarrierFingerprint = 0xba77;
 
+  // A copy, since a reference to `job_` would move it from the kernel's arguments to its stack.
+  PYSHMEM_FN DeviceHandle handle() const { return job_; }
   PYSHMEM_FN bool direct() const { return !job_.rings; }
   PYSHMEM_FN bool valid(int pe) const { return u32(pe) < u32(job_.pes); }
   PYSHMEM_FN Watch* watch() const { return &job_.state->watch; }
@@ -48,7 +50,7 @@ class Router {
   // Follows the sight of a flag, and makes the data that it announces visible.
   PYSHMEM_FN bool catch_up() const {
     PYSHMEM_NOTE_USE(job_.state);
-    return likely(!job_.lagging) || aside(queue_consistency)(job_.state);
+    return likely(!job_.lagging) || queue_consistency(job_.state);
   }
 
   template <class T>
@@ -68,16 +70,18 @@ class Router {
     return in_window(element) & (reinterpret_cast<u64>(element) % sizeof(T) == 0);
   }
 
+  // Whether both arrays lie in the heap as it was when the handle was made. That takes no load.
   template <class T>
-  PYSHMEM_FN bool symmetric(const T* array, u64 count) const {
-    const u64 offset = reinterpret_cast<u64>(array) - reinterpret_cast<u64>(job_.heap);
-    const bool known = (offset <= job_.mapped) & (count <= (job_.mapped - offset) / sizeof(T));
-    return likely(known) || !count || check_symmetric(job_.state, array, count);
+  PYSHMEM_FN bool known_symmetric(const T* one, const T* other, u64 count) const {
+    const u64 heap = reinterpret_cast<u64>(job_.heap);
+    const u64 offset = larger(reinterpret_cast<u64>(one) - heap, reinterpret_cast<u64>(other) - heap);
+    return (offset <= job_.mapped) & (count <= (job_.mapped - offset) / sizeof(T));
   }
 
   template <class T>
   PYSHMEM_FN bool check(const T* element, int pe) const {
     if (likely(valid(pe) & sound(element))) return true;
+    stop_hoisting(element, pe);
     report_element(job_.state, element, sizeof(T), pe, job_.pes);
     return false;
   }
@@ -98,20 +102,27 @@ class Router {
   template <class Scope, class T>
   PYSHMEM_FN bool transfer(Direction direction, const T* remote, const T* local, u64 count, int pe,
                            u32 flags) const {
-    const bool checked = check(job_.heap, pe) && symmetric(remote, count) && symmetric(local, count);
-    const u64 bytes = checked ? count * sizeof(T) : 0;
+    const bool known = valid(pe) & known_symmetric(remote, local, count);
+    const T* mapped = on(pe, remote);
     Scope::sync();
-    const T* mapped = likely(direct()) ? on(pe, remote) : checked ? beside(pe, remote) : nullptr;
-    if (likely(direct()) || mapped) {
-      char* there = const_cast<char*>(reinterpret_cast<const char*>(global(mapped)));
-      char* here = const_cast<char*>(reinterpret_cast<const char*>(local));
-      const bool put = direction == Direction::Put;
-      copy<alignof(T)>(put ? there : here, put ? here : there, bytes, Scope::rank(), Scope::size());
-    } else if (bytes && Scope::rank() == 0) {
-      aside(queue_transfer)(queue(pe), direction, remote, local, bytes, flags);
+    if (!likely(known & direct())) {
+      stop_hoisting(remote, local, pe);
+      const bool checked =
+          known || (check(job_.heap, pe) && (!count || (check_symmetric(job_.state, remote, count) &&
+                                                        check_symmetric(job_.state, local, count))));
+      if (!checked || (!direct() && !(mapped = beside(pe, remote)))) {
+        if (checked && count && Scope::rank() == 0)
+          queue_transfer(queue(pe), direction, remote, local, count * sizeof(T), flags);
+        Scope::sync();
+        return checked;
+      }
     }
+    char* there = const_cast<char*>(reinterpret_cast<const char*>(global(mapped)));
+    char* here = const_cast<char*>(reinterpret_cast<const char*>(local));
+    const bool put = direction == Direction::Put;
+    copy<alignof(T)>(put ? there : here, put ? here : there, count * sizeof(T), Scope::rank(), Scope::size());
     Scope::sync();
-    return checked;
+    return true;
   }
 
   template <class Scope, class T, class S>
@@ -119,15 +130,18 @@ class Router {
                                   bool blocking) const {
     // The signal's doorbell and completion serve the data too.
     if (!check(signal, pe) || !transfer<Scope>(Direction::Put, dst, src, count, pe, kDefer)) return;
-    if (Scope::rank() == 0 && direct()) {
-      fence(job_.reach);
-      store_signal(signal, value, op, pe);
-    } else if (Scope::rank() == 0 && op == Signal::Set && beside(pe, signal)) {
-      fence(job_.reach);
-      store(reinterpret_cast<u64*>(beside(pe, signal)), value);
-    } else if (Scope::rank() == 0) {
-      const bool await = blocking && count * sizeof(T) > kInlineLimit;
-      aside(queue_signal)(queue(pe), signal, value, op, await ? kAwait : kEager);
+    if (Scope::rank() == 0) {
+      stop_hoisting(signal, pe);
+      if (likely(direct())) {
+        fence(job_.reach);
+        store_signal(signal, value, op, pe);
+      } else if (op == Signal::Set && beside(pe, signal)) {
+        fence(job_.reach);
+        store(reinterpret_cast<u64*>(beside(pe, signal)), value);
+      } else {
+        const bool await = blocking && count * sizeof(T) > kInlineLimit;
+        queue_signal(queue(pe), signal, value, op, await ? kAwait : kEager);
+      }
     }
     Scope::sync();
   }
@@ -145,23 +159,25 @@ class Router {
     const AtomicCall call = atomic_call(Op, value, compare);
     const bool healthy = !Fetching || watch()->known_ok();
     if (near(target, pe)) return zero_unless(healthy, bit_cast<T>(direct_atomic(on(pe, target), call)));
+    stop_hoisting(target, pe);
     if (!check(target, pe)) return T{};
-    const u64 old = aside(queue_atomic)(queue(pe), target, call, Fetching ? kFetch : kEager);
+    const u64 old = queue_atomic(queue(pe), target, call, Fetching ? kFetch : kEager);
     return zero_unless(healthy, bit_cast<T>(old));
   }
 
   template <class S>
   PYSHMEM_FN void send_signal(S* signal, u64 value, Signal op, int pe) const {
     if (near(signal, pe)) return store_signal(signal, value, op, pe);
+    stop_hoisting(signal, pe);
     if (!check(signal, pe)) return;
     if (op == Signal::Set && beside(pe, signal))
       return store(reinterpret_cast<u64*>(beside(pe, signal)), value);
-    aside(queue_signal)(queue(pe), signal, value, op, 0);
+    queue_signal(queue(pe), signal, value, op, 0);
   }
 
   PYSHMEM_FN bool complete() const {
     const bool healthy =
-        likely(direct()) ? watch()->known_ok() : aside(queue_quiet)(queue(0), job_.pes, &job_.state->quiets);
+        likely(direct()) ? watch()->known_ok() : queue_quiet(queue(0), job_.pes, &job_.state->quiets);
     if (direct() || job_.shifts) fence(job_.reach);
     return healthy;
   }

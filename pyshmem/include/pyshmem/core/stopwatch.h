@@ -24,7 +24,7 @@ struct Times {
 // Adds the length of its scope to a gauge, or in one turn of 64, an estimate for all of them.
 class Stopwatch {
  public:
-  Stopwatch(Gauge* gauge, Lanes) : gauge_(gauge) {
+  explicit Stopwatch(Gauge* gauge, bool /*counts*/ = true) : gauge_(gauge) {
     const u64 turn = load(&gauge->turns);
     store(&gauge->turns, turn + 1);
     // A hash, since every 64th turn could fall in step with the program's loop.
@@ -62,11 +62,11 @@ class Stopwatch {
 
 #elif defined(PYSHMEM_TRACE)
 
-// Lanes that act together count once.
+// Of lanes that act together, one `counts`.
 class Stopwatch {
  public:
-  PYSHMEM_FN Stopwatch(Gauge* gauge, Lanes lanes)
-      : gauge_(lanes.last() ? gauge : nullptr), start_(clock_ns()) {}
+  PYSHMEM_FN explicit Stopwatch(Gauge* gauge, bool counts = true)
+      : gauge_(counts ? gauge : nullptr), start_(clock_ns()) {}
   PYSHMEM_FN ~Stopwatch() {
     if (gauge_) tally(&gauge_->ns, clock_ns() - start_);
   }
@@ -81,7 +81,7 @@ class Stopwatch {
 #else
 
 struct Stopwatch {
-  PYSHMEM_FN Stopwatch(Gauge*, Lanes) {}
+  PYSHMEM_FN explicit Stopwatch(Gauge*, bool = true) {}
   PYSHMEM_FN void wait_on() {}
   PYSHMEM_FN static void vouch(Times*, u32) {}
 };

@@ -16,6 +16,13 @@ constexpr u32 kInlineLimit = kInKernel ? 28 : 92;
 struct Located {
   const ChunkTable* heap;
   const char* address;
+
+  // How many bytes from here on have the same key.
+  PYSHMEM_FN u64 reach() const { return heap ? heap->local(address).bytes : ~u64{0}; }
+  PYSHMEM_FN Keyed on(int pe) const { return heap->remote(address, pe).start; }
+  PYSHMEM_FN Keyed here() const {
+    return heap ? heap->local(address).start : Keyed{reinterpret_cast<u64>(address), kProcessKey};
+  }
 };
 
 PYSHMEM_FN void count_bytes(Counters* counters, Direction direction, u64 bytes) {
@@ -29,25 +36,24 @@ PYSHMEM_FN bool post_transfer(Ring* ring, Watch* watch, Direction direction, Loc
                               u64 bytes, u32 flags) {
   const bool readable = !local.heap || local.heap->on_gpu == kInKernel;
   const bool inlined = direction == Direction::Put && bytes <= kInlineLimit && readable;
-  if (inlined) flags &= ~kAwait;
+  if (inlined) flags &= ~kAwait, local.heap = nullptr;
   // The thread that waits may be the one to copy, which takes too long for a sample to stand for it.
   constexpr u64 kLongTransfer = 32 << 10;
   if (!kInKernel && bytes >= kLongTransfer) ring->times.polling.restart();
-  while (bytes) {
-    const Stretch there = remote.heap->remote(remote.address, ring->memory.pe);
-    const Stretch here = local.heap && !inlined
-                             ? local.heap->local(local.address)
-                             : Stretch{{reinterpret_cast<u64>(local.address), kProcessKey}, bytes};
-    const u32 piece = smaller(smaller(bytes, u64{kMaxMessage}), smaller(there.bytes, here.bytes));
-    const auto wqe = [&] {
-      if (inlined) return Wqe::write_inline(there.start, local.address, piece);
-      return direction == Direction::Put ? Wqe::write(there.start, here.start, piece)
-                                         : Wqe::read(there.start, here.start, piece);
-    };
-    if (!ring->post(watch, wqe(), piece == bytes ? flags : kDefer | (flags & kFence)).ok) return false;
-    remote.address += piece;
-    local.address += piece;
-    bytes -= piece;
+
+  u32 piece = 0;
+  keep_on_stack(direction, remote, local, bytes, flags, inlined, piece);
+  const auto make = [&] {
+    const Keyed there = remote.on(ring->memory.pe);
+    if (inlined) return Wqe::write_inline(there, global(local.address), piece);
+    return Wqe::pointed(direction == Direction::Put ? Opcode::Write : Opcode::Read, there, local.here(),
+                        piece);
+  };
+  PYSHMEM_NO_UNROLL
+  for (; bytes; remote.address += piece, local.address += piece, bytes -= piece) {
+    piece = smaller(smaller(bytes, u64{kMaxMessage}), smaller(remote.reach(), local.reach()));
+    const u32 body = inlined ? Wqe::inline_count(piece) : Wqe::kPointedCount;
+    if (!ring->post(watch, body, piece == bytes ? flags : kDefer | (flags & kFence), make).ok) return false;
   }
   return true;
 }
@@ -81,15 +87,23 @@ PYSHMEM_FN u64 old_value(const AtomicCall& call, u64 delivered) {
   return call.is_emulated() ? u32(delivered) : big_endian(u32(delivered));
 }
 
+template <class Watch>
+PYSHMEM_FN Receipt post_one_atomic(Ring* ring, Watch* watch, Keyed remote, AtomicCall call, u32 flags) {
+  const u32 body = atomic_wqe({}, call).count();
+  const Receipt receipt = ring->post(watch, body, flags, [&] { return atomic_wqe(remote, call); });
+  return {receipt.ok, old_value(call, receipt.low), 0};
+}
+
 // An atomic that a NIC lacks, as a loop around its compare-and-swap. It waits whatever the flags say.
 template <class Watch>
-PYSHMEM_COLD Receipt post_swap_loop(Ring* ring, Watch* watch, Keyed remote, AtomicCall call, u32 flags) {
+PYSHMEM_FN Receipt post_swap_loop(Ring* ring, Watch* watch, Keyed remote, AtomicCall call, u32 flags) {
   AtomicCall step{Atomic::Fetch, call.word, 0, 0};
   typename Watch::Spin spin(watch, Awaited::Retry, ring->memory.pe);
+  keep_on_stack(watch, remote, call, flags, step, spin);
   do {
-    const Receipt receipt = ring->post(watch, atomic_wqe(remote, step), flags | kFetch);
+    const Receipt receipt = post_one_atomic(ring, watch, remote, step, flags | kFetch);
     if (!receipt.ok) break;
-    const u64 old = old_value(step, receipt.low), wanted = call.applied_to(old);
+    const u64 old = receipt.low, wanted = call.applied_to(old);
     if (wanted == old || (step.op == Atomic::CompareSwap && old == step.compare)) return {true, old, 0};
     step = {Atomic::CompareSwap, call.word, wanted, old};
   } while (spin.again());
@@ -99,9 +113,8 @@ PYSHMEM_COLD Receipt post_swap_loop(Ring* ring, Watch* watch, Keyed remote, Atom
 // With kFetch, the old value comes back in `low`.
 template <class Watch>
 PYSHMEM_FN Receipt post_atomic(Ring* ring, Watch* watch, Keyed remote, AtomicCall call, u32 flags) {
-  if (call.is_emulated() && !ring->memory.by_engine) return post_swap_loop(ring, watch, remote, call, flags);
-  const Receipt receipt = ring->post(watch, atomic_wqe(remote, call), flags);
-  return {receipt.ok, old_value(call, receipt.low), 0};
+  return call.is_emulated() && !ring->memory.by_engine ? post_swap_loop(ring, watch, remote, call, flags)
+                                                       : post_one_atomic(ring, watch, remote, call, flags);
 }
 
 // Before Hopper, a running kernel is sure to see what a NIC has written to its GPU only once that NIC has
@@ -114,11 +127,11 @@ PYSHMEM_FN bool post_consistency(Ring* ring, Watch* watch, const ChunkTable* hea
 // Fenced, so that the signal is seen only after the data before it. A plain write sets it in one block.
 template <class Watch>
 PYSHMEM_FN bool post_signal(Ring* ring, Watch* watch, Keyed remote, Signal op, u64 value, u32 flags) {
-  const auto wqe = [&] {
+  const auto make = [&] {
     return op == Signal::Set ? Wqe::write_inline(remote, &value, sizeof value)
                              : Wqe::fetch_add(remote, value);
   };
-  return ring->post(watch, wqe(), flags | kFence).ok;
+  return ring->post(watch, make().count(), flags | kFence, make).ok;
 }
 
 }  // namespace pyshmem::core

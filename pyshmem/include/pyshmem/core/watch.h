@@ -9,7 +9,6 @@ namespace pyshmem::core {
 // What a spin is waiting for, so that a timeout can say.
 enum class Awaited : u32 {
   Room,
-  Turn,
   Completion,
   Retry,
   Buffer,
@@ -58,6 +57,8 @@ struct Watch {
   const u32* abort;  // in host memory
   Trouble* trouble;  // in host memory
   u64 timeout_ns;    // 0: no limit
+  // When a waiter last read `abort`, and wrote `trouble->stalled`.
+  u64 asked_at = 0, told_at = 0;
 
   PYSHMEM_FN bool known_ok() const { return !load_cached(&failed); }
 
@@ -68,7 +69,7 @@ struct Watch {
     return false;
   }
 
-  PYSHMEM_COLD void report(Cause cause, int pe, u64 detail) {
+  PYSHMEM_FN void report(Cause cause, int pe, u64 detail) {
     if (try_lock(&reporter)) {
       trouble->pe = pe;
       trouble->detail = detail;
@@ -84,23 +85,35 @@ struct Watch {
     PYSHMEM_FN Spin(Watch* watch, Awaited what, int pe, u32 fingerprint = 0)
         : watch_(watch), what_(what), pe_(pe), fingerprint_(fingerprint) {}
 
-    // `backlog` is how many blocks of the ring go first. Those far back keep off the word that all watch.
+    // `backlog` is how many blocks of a ring go first, while another thread polls it. Thousands may be
+    // waiting so, and they sleep to keep off the word that all watch. Those that await room are spread out by
+    // their backlogs; those that await a completion may all have the same, and back off with time.
     PYSHMEM_FN bool again(u64 backlog = 0) {
-      if (backlog > kNearBlocks) give_way(smaller(backlog * kNsPerBlock, kLongestNapNs));
+      const u64 patience = what_ == Awaited::Completion ? u64{turns_} * turns_ : 0;
+      if (backlog) give_way(smaller((backlog + patience) * kNsPerBlock, kLongestNapNs));
       if (!kInKernel) give_way();
       if (likely(++turns_ % kTurnsPerCheck != 0)) return true;
       const u64 now = clock_ns();
       if (!start_) start_ = now;
-      if (needs_peer() && now - start_ > kStalledNs) store(&watch_->trouble->stalled, 1u);
+      if (needs_peer() && now - start_ > kStalledNs && is_due(&watch_->told_at, now))
+        store(&watch_->trouble->stalled, 1u);
       if (watch_->timeout_ns && now - start_ > watch_->timeout_ns) {
         watch_->report(Cause::Timeout, pe_, u64{fingerprint_} << 32 | static_cast<u32>(what_));
       }
-      return watch_->ok();
+      return is_due(&watch_->asked_at, now) ? watch_->ok() : !load_local(&watch_->failed);
     }
 
    private:
-    static constexpr u32 kTurnsPerCheck = 256;  // A check reads host memory: five turns' worth of time.
-    static constexpr u64 kNearBlocks = 128, kNsPerBlock = 8, kLongestNapNs = 100'000;
+    static constexpr u32 kTurnsPerCheck = 256;
+    static constexpr u64 kNsPerBlock = 16, kLongestNapNs = 50'000, kHostIntervalNs = 100'000;
+
+    // The GPU serves accesses to one word of host memory one at a time, at about a microsecond each. A
+    // thousand waiters that each made their own would spend their time in that queue, so one makes it for
+    // all.
+    PYSHMEM_FN static bool is_due(u64* last, u64 now) {
+      const u64 then = load_local(last);
+      return larger(now, then) - smaller(now, then) > kHostIntervalNs && compare_swap(last, then, now);
+    }
 
     PYSHMEM_FN bool needs_peer() const {
       return what_ == Awaited::Value || what_ == Awaited::Barrier || what_ == Awaited::Collective;

@@ -104,7 +104,18 @@ class Wqe {
     wqe.set(0, address_segment(remote));
     wqe.words_[4] = big_endian(kInlineFlag | bytes);
     pack_bytes<kMaxInline>(wqe.words_ + 5, data, bytes);
-    if (bytes) wqe.count_ += (4 + bytes + 15) / 16;
+    wqe.count_ = inline_count(bytes);
+    return wqe;
+  }
+
+  PYSHMEM_FN static constexpr u32 inline_count(u32 bytes) { return bytes ? 1 + (4 + bytes + 15) / 16 : 1; }
+
+  // A write or a read of at least one byte.
+  static constexpr u32 kPointedCount = 2;
+  PYSHMEM_FN static Wqe pointed(Opcode opcode, Keyed remote, Keyed local, u32 bytes) {
+    Wqe wqe(opcode);
+    wqe.set(0, address_segment(remote));
+    wqe.set(1, data_segment(local, bytes));
     return wqe;
   }
 
@@ -198,7 +209,11 @@ class Wqe {
   }
 
  private:
-  PYSHMEM_FN explicit Wqe(Opcode opcode, u8 opmod = 0) : opcode_(opcode), opmod_(opmod) {}
+  PYSHMEM_FN explicit Wqe(Opcode opcode, u8 opmod = 0) : opcode_(opcode), opmod_(opmod) {
+    // A word that some path leaves unset would hold a register from the kernel's very start.
+    PYSHMEM_UNROLL
+    for (u32 i = 0; kInKernel && i < 4 * kMaxBodySegments; ++i) words_[i] = 0;
+  }
 
   PYSHMEM_FN void set(u32 i, Segment value) {
     PYSHMEM_UNROLL
@@ -207,9 +222,8 @@ class Wqe {
   }
 
   PYSHMEM_FN static Wqe transfer(Opcode opcode, Keyed remote, Keyed local, u32 bytes) {
-    Wqe wqe(opcode);
-    wqe.set(0, address_segment(remote));
-    if (bytes) wqe.set(1, data_segment(local, bytes));  // A NIC reads a length of 0 as 2 GiB.
+    Wqe wqe = pointed(opcode, remote, local, bytes);
+    if (!bytes) wqe.count_ = 1;  // A NIC reads a length of 0 as 2 GiB.
     return wqe;
   }
 

@@ -1,0 +1,191 @@
+// Seeded traffic through the executor and the GPU's mover, on a simulated driver, against a model that takes
+// the requests one by one. Arguments: the kind of driver, and the number of rounds.
+#include <pyshmem/core/ring.h>
+
+#include <numeric>
+#include <string>
+
+#include "csrc/backends/loopback.h"
+#include "csrc/engine/executor.h"
+#include "lone_pe.h"
+#include "simulated_gpu.h"
+
+using namespace pyshmem;
+using namespace pyshmem::core;
+namespace gpu = simulated_gpu;
+
+namespace {
+
+constexpr u64 kGpuBytes = 6 << 20, kHostBytes = 64 << 10;
+constexpr u32 kDepth = 1024, kGpuKey = 0x80000000 + kMaxChunks, kHostKey = 0x80000000;
+
+using gpu::dice;
+
+// The GPU's heap, and then the host's.
+std::vector<char> memory(kGpuBytes + kHostBytes);
+Regions regions(1);
+LonePe pe(20'000'000'000);
+
+Keyed keyed(u64 offset) {
+  return {reinterpret_cast<u64>(&memory[offset]), offset < kGpuBytes ? kGpuKey : kHostKey};
+}
+u64 word_at(u64 offset) { return bit_cast<u64>(*reinterpret_cast<char (*)[8]>(&memory[offset])); }
+
+// A PE's engine. It runs on the test's thread, whenever a post or a quiet waits.
+struct Sender final : Progress {
+  Sender() { loopback.serve_gpu(0); }
+
+  void assist(Call& call) override {
+    for (Sender* sender : all) sender->executor.serve(call);
+    for (u64 steps = dice() % 400; steps; --steps) gpu::step(), watch();
+  }
+
+  void post(const Wqe& wqe, u32 flags) { EXPECT(queue.ring.post(&call, wqe, flags).ok); }
+  void quiet() { EXPECT(queue.ring.quiet(&call)); }
+
+  static inline std::vector<Sender*> all;
+  static inline std::function<void()> watch = [] {};
+
+  Loopback loopback{regions};
+  OwnedRing queue{kDepth, kDepth, 0x100, 65000};
+  Executor executor{queue.ring.memory, 65000, 0, regions, loopback};
+  Call call{"a test", pe.health, this};
+};
+
+// Transfers of all shapes, and atomics, crowded into a `window` of each heap so that they overlap.
+void overlapping(Sender& sender, u64 window) {
+  constexpr u32 kCount = 600;
+  std::vector<char> model = memory;
+  std::vector<u64> olds(kCount), expected(kCount);
+  const auto place = [&](u64 span, u64 alignment) {
+    const bool on_host = span <= kHostBytes / 2 && dice() % 12 == 0;
+    const u64 room = std::min(window, (on_host ? kHostBytes : kGpuBytes) - span);
+    return (on_host ? kGpuBytes : 0) + dice() % room / alignment * alignment;
+  };
+  const u64 fence_odds = 1 + dice() % 200;
+  for (u32 i = 0; i < kCount; ++i) {
+    const u32 flags =
+        (dice() % 8 ? kDefer : 0u) | (dice() % fence_odds ? 0u : kFence) | (dice() % 16 ? 0u : kSignal);
+    if (dice() % 4 == 0) {
+      const u32 width = dice() % 2 ? 4 : 8;
+      const u64 at = place(width, width), addend = dice() >> dice() % 64;
+      Wqe wqe =
+          Wqe::typed_atomic(keyed(at), {Atomic::Add, width == 4 ? Word::Uint32 : Word::Uint64, addend, 0});
+      wqe.deliver_to({reinterpret_cast<u64>(&olds[i]), kProcessKey});
+      std::memcpy(&expected[i], &model[at], width);
+      const u64 sum = expected[i] + addend;
+      std::memcpy(&model[at], &sum, width);
+      sender.post(wqe, flags | kDelivers);
+      continue;
+    }
+    constexpr u32 kSizes[] = {1, 2, 3, 4, 8, 8, 8, 16, 24, 100, 512, 5000, 40'000};
+    const u32 run = dice() % 400 ? kSizes[dice() % std::size(kSizes)] : 2'500'000;
+    Strides strides{};
+    u32 bytes = run;
+    if (run < 1000 && dice() % 4 == 0) {
+      const u32 rows = 1 + dice() % 9, pitch = run * (1 + dice() % 3);
+      strides = {run, rows, pitch, pitch * u32(rows + dice() % 2) + (dice() % 2 ? 0 : run)};
+      bytes *= 1 + dice() % 40;
+    }
+    const u64 span = strides.span(bytes), alignment = dice() % 4 ? 8 : 1;
+    const u64 remote = place(span, alignment), local = place(bytes, alignment);
+    if (local < remote + span && remote < local + bytes) continue;
+    const bool writes = dice() % 3;
+    for (u64 k = 0; k < bytes; k += run) {
+      char *there = &model[remote + strides.offset(k)], *here = &model[local + k];
+      std::memcpy(writes ? there : here, writes ? here : there, run);
+    }
+    sender.post(strides.run
+                    ? Wqe::strided(writes, keyed(remote), strides, keyed(local), bytes)
+                    : Wqe::pointed(writes ? Opcode::Write : Opcode::Read, keyed(remote), keyed(local), bytes),
+                flags);
+  }
+  sender.quiet();
+  EXPECT(memory == model && olds == expected);
+}
+
+// Groups of scattered puts, each followed by a fenced flag or signal. None may be seen before its group.
+void announced(Sender& sender, u64 round) {
+  constexpr u64 kPuts = 800, kSlot = 256, kSource = kPuts * kSlot, kCounter = kSource + kSlot;
+  const u64 group = 1 + dice() % 100, bytes = dice() % 2 ? 8 : kSlot,
+            flag = dice() % 4 ? kCounter : kGpuBytes;
+  std::vector<u64> slots(kPuts);
+  std::iota(slots.begin(), slots.end(), 0);
+  std::ranges::shuffle(slots, dice);
+  std::memset(memory.data(), 0, kCounter + 8);
+  std::memset(&memory[flag], 0, 8);
+  std::memset(&memory[kSource], 1 + round % 255, kSlot);
+
+  u64 verified = 0;
+  Sender::watch = [&] {
+    for (; verified < word_at(flag) * group; ++verified)
+      EXPECT(std::memcmp(&memory[slots[verified] * kSlot], &memory[kSource], bytes) == 0);
+  };
+  for (u64 i = 1; i <= kPuts; ++i) {
+    sender.post(Wqe::write(keyed(slots[i - 1] * kSlot), keyed(kSource), bytes), kDefer);
+    const u64 groups = i / group;
+    if (i % group) continue;
+    sender.post(dice() % 2 ? Wqe::fetch_add(keyed(flag), 1) : Wqe::write_inline(keyed(flag), &groups, 8),
+                kFence);
+  }
+  sender.quiet();
+  EXPECT(verified == kPuts / group * group);
+  Sender::watch = [] {};
+}
+
+// Two engines add to the same words, and take a few calls of the driver for hundreds of them.
+void contended(Sender& one, Sender& other) {
+  constexpr u64 kAdds = 3000, kWords = 500;
+  std::memset(memory.data(), 0, kWords * 64);
+  std::vector<u64> counts(kWords);
+  const u64 calls = gpu::calls;
+  for (u64 i = 0; i < kAdds; ++i) {
+    const u64 word = dice() % kWords;
+    ++counts[word];
+    (i % 2 ? one : other).post(Wqe::fetch_add(keyed(word * 64), 1), 0);
+  }
+  one.quiet(), other.quiet();
+  for (u64 word = 0; word < kWords; ++word) EXPECT(word_at(word * 64) == counts[word]);
+  EXPECT(!cuda::copy_batch.unchecked || gpu::calls - calls < kAdds / 10);
+}
+
+// What follows a refused request moves nothing, although earlier batches are still on their way.
+void refused(Sender& sender) {
+  const std::vector<char> before = memory;
+  const u64 zero = 0;
+  for (u64 i = 0; i < 900; ++i) {
+    const Keyed target = i == 400 ? Keyed{keyed(0).address, kGpuKey + Regions::kSlots} : keyed(64 * i);
+    sender.post(Wqe::write_inline(target, &zero, 8), 0);
+  }
+  EXPECT(!sender.queue.ring.quiet(&sender.call));
+  EXPECT(word_at(64 * 399) == 0 &&
+         std::equal(before.begin() + 64 * 400, before.end(), memory.begin() + 64 * 400));
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  EXPECT(count == 3);
+  const std::string driver = arguments[1];
+  gpu::install(driver == "mps", driver != "no-batches");
+  regions.add(0, {keyed(0).address, kGpuBytes, &memory[0], true, kGpuKey});
+  regions.add(0, {keyed(kGpuBytes).address, kHostBytes, &memory[kGpuBytes], false, kHostKey});
+  Sender one, other;
+  Sender::all = {&one, &other};
+  const auto scramble = [] {
+    std::ranges::generate(std::span(reinterpret_cast<u64*>(memory.data()), memory.size() / 8),
+                          std::ref(dice));
+  };
+
+  for (u64 round = 0; round < std::stoull(arguments[2]); ++round) {
+    scramble();
+    overlapping(one, u64{256} << round % 4 * 5);
+    announced(one, round);
+    announced(one, round + 1);
+    contended(one, other);
+  }
+  scramble();
+  refused(one);
+  EXPECT(gpu::most_busy_streams > 1 && (gpu::batches > 0) == (driver != "no-batches"));
+  std::puts("passed");
+}
