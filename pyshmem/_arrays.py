@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike
 from . import _gpu, _job
 from ._heap import GRANULE, Block
 from ._observers import observed
-from ._operands import Array, as_array, on_gpu, require_array
+from ._operands import Array, as_array, exports_memory, on_gpu, require_array
 from ._staging import copy_beside
 from ._teams import Team
 
@@ -140,7 +140,7 @@ def _initial(call: str, obj: Any, dtype: DTypeLike | None) -> Array:
     value = None
     with _job.refusing(call):
         try:
-            value = as_array(obj) if hasattr(obj, "__dlpack__") else numpy.asarray(obj, dtype)
+            value = as_array(obj) if exports_memory(obj) else numpy.asarray(obj, dtype)
             value = value if dtype is None else value.astype(dtype, copy=False)
         except OverflowError as error:
             raise ValueError(str(error)) from None

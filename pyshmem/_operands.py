@@ -22,11 +22,16 @@ def address_of(array: Array) -> int:
     return int(array.data.ptr if on_gpu(array) else array.ctypes.data)
 
 
+def exports_memory(obj: Any) -> bool:
+    """Whether it is an array of any library's. From NumPy 2.6 on, scalars have DLPack's methods too."""
+    return hasattr(obj, "__dlpack__") and not isinstance(obj, numpy.generic)
+
+
 def _existing_array(obj: Any) -> Array | None:
     """The memory of `obj` as a NumPy or CuPy array, with no copy."""
     if isinstance(obj, numpy.ndarray):
         return obj
-    if not hasattr(obj, "__dlpack__"):
+    if not exports_memory(obj):
         return None
     torch = sys.modules.get("torch")
     if torch and isinstance(obj, torch.Tensor):

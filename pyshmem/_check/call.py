@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .._operands import Array, as_array
+from .._operands import Array, as_array, exports_memory
 from .._teams import TEAM_WORLD
 
 
@@ -26,7 +26,7 @@ class Call:
     def array(self, parameter: str) -> Array | None:
         """None for a scalar or a list, of which the call has made a copy."""
         given = self.given.get(parameter)
-        return as_array(given) if hasattr(given, "__dlpack__") else None
+        return as_array(given) if exports_memory(given) else None
 
     def size(self) -> int | None:
         size = self.given.get("size")

@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import _add_at, _core, _gather, _waits
 from .._contexts import Ctx
-from .._operands import as_array, on_gpu, require_array
+from .._operands import as_array, exports_memory, on_gpu, require_array
 from .._teams import TEAM_WORLD, Team
 from . import records, transfers
 from .call import Call
@@ -74,7 +74,7 @@ def _operation(checker: Checker, call: Call) -> Any:
     teams = (operand.team for _, operand in operands if hasattr(operand, "bounds"))
     result = _meet(checker, call, next(teams, call.keywords.get("team")))
     for name, operand in operands if checker.buffers else ():
-        if hasattr(local := getattr(operand, "local", operand), "__dlpack__"):
+        if exports_memory(local := getattr(operand, "local", operand)):
             checker.touch(call.site, regions_of(as_array(local)), writing=name == "out")
     return result
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 
 from .. import _gpu, _job
-from .._operands import Array, address_of, as_source, on_gpu, require_array
+from .._operands import Array, address_of, as_source, exports_memory, on_gpu, require_array
 from .._staging import HOST, dense_copy, place_of
 from .._values import as_values
 from .slots import Slot, is_sharded, part_of, substitute
@@ -17,7 +17,7 @@ _BYTES = (bytes, bytearray, memoryview)
 
 def is_array(obj: Any) -> bool:
     """Whether it stands for memory, rather than for values."""
-    return isinstance(obj, Slot) or is_sharded(obj) or hasattr(obj, "__dlpack__")
+    return isinstance(obj, Slot) or is_sharded(obj) or exports_memory(obj)
 
 
 def check_alive(array: Array, role: str) -> None:
