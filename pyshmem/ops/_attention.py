@@ -87,9 +87,12 @@ def attention(
             key_ranges = KeyRanges(key_ranges)
         causal, scale, return_lse = bool(causal), _resolve_scale(scale, q.shape[2]), bool(return_lse)
         apart = _exchange.apart(call.device)
-        may_pool = not apart and call.team is TEAM_WORLD and _gpu.current().direct
+        queued = call.device == "cuda" and not _gpu.current().direct
+        may_pool = not apart and not queued and call.team is TEAM_WORLD
         layouts = [x._layout._replace(channels_last=False) for x in (q, k, v)]
-        plan = plan_attention(*layouts, q.dtype.itemsize, key_ranges, causal, apart, call.me, may_pool)
+        plan = plan_attention(
+            *layouts, q.dtype.itemsize, key_ranges, causal, apart, call.me, may_pool, queued
+        )
         layout = layouts[0]._replace(shape=(*q.shape[:2], v.shape[2]))
         y = sharded_output(out, layout, q, q=q, k=k, v=v)
         lse = empty(q.local.shape[:2], accumulator(q.dtype), call.device)
@@ -123,10 +126,9 @@ def _attend(
     scale: float,
     tf32: bool,
 ) -> None:
-    exchanges = [(stage.exchange, (k, v)) for stage in plan.stages if stage.exchange]
-    arrivals = _exchange.pipeline(call.team, exchanges) if exchanges else [[k, v]]
+    arrivals = plan.exchanges.arrivals(call.team, k, v) if plan.exchanges else [[k, v]]
     for arrived, stage in zip(arrivals, plan.stages, strict=True):
-        heads, key_heads = slice(*stage.heads), slice(*(head // plan.grouping.size for head in stage.heads))
+        heads, key_heads = slice(*stage), slice(*(head // plan.grouping.size for head in stage))
         keys, values = (k[:, key_heads], v[:, key_heads]) if plan.own_keys else arrived
         arguments = (y[:, heads], lse[:, heads], q[:, heads], keys, values, plan.mask, plan.grouping, scale)
         if not y.size:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy
 
-from pyshmem.ops._exchange import Exchange
+from pyshmem.ops._exchange import Exchange, Series
 from pyshmem.ops._fetch import Fetch, fetch_rows
 from pyshmem.ops._key_ranges import KeyRanges
 from pyshmem.ops._layout import Interval, Layout
@@ -20,6 +20,8 @@ _MAX_KEYS = 2**31 - 1024  # positions are 32-bit, and a tile may reach past the 
 # Keys travel in stages of heads, so that all but the first stage's overlap with arithmetic.
 LEAST_STAGED_BYTES = 4 << 20
 _STAGE_ENDS = (1 / 8, 1 / 2, 1)
+# Through queue pairs the keys may take as long as the arithmetic, so the last stage must be short too.
+_MOST_EVEN_STAGES = 8
 # Queries move to other PEs only if that spares the busiest a tenth of its work, and this many
 # multiplications.
 LEAST_SPARED = 1 << 26
@@ -40,11 +42,6 @@ class Grouping(NamedTuple):
     skipped: int
 
 
-class Stage(NamedTuple):
-    heads: Interval  # of the queries that this PE works on
-    exchange: Exchange | None  # for k and v; None if no PE needs another's
-
-
 class Balance(NamedTuple):
     """Lends queries to the PEs that have less to do, and brings the results back."""
 
@@ -56,7 +53,8 @@ class Balance(NamedTuple):
 class AttentionPlan(NamedTuple):
     mask: Mask
     grouping: Grouping
-    stages: tuple[Stage, ...]
+    stages: tuple[Interval, ...]  # The heads of each, among the queries that this PE works on.
+    exchanges: Series | None  # of each stage's k and v; None if no PE needs another's
     own_keys: bool  # This PE's part has all that it needs, so it fetches nothing.
     balance: Balance | None
     pooled: bool = False  # All PEs read one copy of the keys, and there are no exchanges.
@@ -92,8 +90,12 @@ def plan_attention(
     apart: bool,
     me: int,
     may_pool: bool = False,
+    queued: bool = False,
 ) -> AttentionPlan:
-    """Balancing and overlapping gain nothing unless the PEs' processors are ``apart``."""
+    """Balancing gains nothing unless the PEs' processors are ``apart``.
+
+    Nor does overlapping, unless a GPU's keys are ``queued``, and so travel without its SMs.
+    """
     spans = _visible(q.shape[TOKENS], k.shape[TOKENS], ranges, causal)
     if q.axis == HEADS:
         return _plan_by_heads(q, k, v, itemsize, spans, me)
@@ -107,26 +109,31 @@ def plan_attention(
         [] if has else [(a, b) for a, b in union.tolist()] for has, union in zip(own, unions, strict=True)
     ]
     most_keys = max(sum(b - a for a, b in rows) for rows in needs)
-    large = most_keys * heads * (k.shape[2] + v.shape[2]) * itemsize >= LEAST_STAGED_BYTES
+    most_bytes = most_keys * heads * (k.shape[2] + v.shape[2]) * itemsize
+    large = most_keys > 0 and most_bytes >= LEAST_STAGED_BYTES
     # A PE's share of the pool is half of all keys and values, so some PE must need as many.
-    if may_pool and large and most_keys and 2 * most_keys >= k.shape[TOKENS]:
-        return AttentionPlan(
-            Mask(mine.astype(numpy.int32)),
-            Grouping(group, 0),
-            (Stage((0, heads * group), None),),
-            False,
-            None,
-            True,
-        )
+    if may_pool and large and 2 * most_keys >= k.shape[TOKENS]:
+        mask = Mask(mine.astype(numpy.int32))
+        return AttentionPlan(mask, Grouping(group, 0), ((0, heads * group),), None, False, None, True)
 
     mine = numpy.maximum(mine - k.bounds[me], 0) if own[me] else _compacted(mine, unions[me])
-    ends = _STAGE_ENDS if apart and large and most_keys else (1,)
-    stages = []
-    for first, last in pairwise(sorted({0, *(math.ceil(heads * end) for end in ends)})):
-        fetches = (fetch_rows(a, itemsize, needs, within={HEADS: (first, last)}) for a in (k, v))
-        stages.append(Stage((first * group, last * group), None if all(own) else Exchange(*fetches)))
-    balance = None if bounds == q.bounds else _plan_balance(q, v, itemsize, bounds)
-    return AttentionPlan(Mask(mine.astype(numpy.int32)), Grouping(group, 0), tuple(stages), own[me], balance)
+    if large and queued:
+        count = min(most_bytes // max(LEAST_STAGED_BYTES, 1), _MOST_EVEN_STAGES)
+        ends = {-(-heads * stage // count) for stage in range(1, count + 1)}
+    else:
+        ends = {math.ceil(heads * end) for end in _STAGE_ENDS} if large and apart else {heads}
+    cuts = list(pairwise(sorted({0, *ends})))
+    exchanges = [
+        Exchange(*(fetch_rows(a, itemsize, needs, within={HEADS: cut}) for a in (k, v))) for cut in cuts
+    ]
+    return AttentionPlan(
+        Mask(mine.astype(numpy.int32)),
+        Grouping(group, 0),
+        tuple((first * group, last * group) for first, last in cuts),
+        None if all(own) else Series(exchanges),
+        own[me],
+        None if bounds == q.bounds else _plan_balance(q, v, itemsize, bounds),
+    )
 
 
 def _plan_by_heads(q: Layout, k: Layout, v: Layout, itemsize: int, spans: Array, me: int) -> AttentionPlan:
@@ -152,8 +159,8 @@ def _plan_by_heads(q: Layout, k: Layout, v: Layout, itemsize: int, spans: Array,
         )
     )
     first, last = q.parts[me]
-    stages = (Stage((0, last - first), exchange),)
-    return AttentionPlan(Mask(spans.astype(numpy.int32)), Grouping(group, first % group), stages, False, None)
+    mask, grouping = Mask(spans.astype(numpy.int32)), Grouping(group, first % group)
+    return AttentionPlan(mask, grouping, ((0, last - first),), Series([exchange]), False, None)
 
 
 def _balanced_bounds(q: Layout, v: Layout, spans: Array) -> tuple[int, ...]:

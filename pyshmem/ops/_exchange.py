@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 
 from pyshmem import _gpu
 from pyshmem._teams import Team
-from pyshmem.ops._exchange_plan import MOST_FETCHES, plan_exchange
+from pyshmem.ops._exchange_plan import MOST_FETCHES, Stage, plan_exchange
 from pyshmem.ops._fetch import Fetch
+from pyshmem.ops._layout import Shape
 from pyshmem.ops._local import Array, device_of, empty
 from pyshmem.ops._workspace import Finish, Workspace
 from pyshmem.ops._workspace_cpu import HostWorkspace
 
 
 class Arrival(NamedTuple):
-    """An exchange that is under way. The team can make no other before `wait`."""
+    """An exchange that is under way. Outside a `Series`, the team can make no other before `wait`."""
 
     finish: Finish
     results: list[Array]
@@ -35,36 +36,64 @@ class Exchange:
     def __init__(self, *fetches: Fetch) -> None:
         assert 0 < len(fetches) <= MOST_FETCHES
         self.fetches = fetches
-        self._prepared: dict[Any, tuple[list[tuple[int, ...] | None], Any]] = {}
+        self._plans = _Plans([self])
 
     def run(self, team: Team, *parts: Array, into: Sequence[Array] | None = None) -> list[Array]:
-        return self._begin(team, parts, into, overlap=False).wait()
+        return self._plans.begin(0, team, parts, into, overlap=False).wait()
 
     def start(self, team: Team, *parts: Array) -> Arrival:
-        return self._begin(team, parts, None, overlap=True)
+        return self._plans.begin(0, team, parts, None, overlap=True)
 
-    def _begin(
-        self, team: Team, parts: Sequence[Array], into: Sequence[Array] | None, overlap: bool
+
+class Series:
+    """Exchanges that read the same parts, and whose results the caller uses one after another."""
+
+    def __init__(self, exchanges: Sequence[Exchange]) -> None:
+        self.stages, self._plans = exchanges, _Plans(exchanges)
+
+    def arrivals(self, team: Team, *parts: Array) -> Iterator[list[Array]]:
+        """Yields each stage's results. The caller must take them all.
+
+        On a GPU all start at once, and each sends ahead for the next. So the route stays busy however the
+        arithmetic goes, at the price of memory for all the results.
+        """
+        if device_of(parts[0]) == "cpu":
+            return pipeline(team, ((exchange, parts) for exchange in self.stages))
+        started = [self._plans.begin(i, team, parts, None, overlap=True) for i in range(len(self.stages))]
+        return (arrival.wait() for arrival in started)
+
+
+class _Plans:
+    """The programs of some stages, and their results' shapes, for each workspace that has run them."""
+
+    def __init__(self, exchanges: Sequence[Exchange]) -> None:
+        self._stages = [exchange.fetches for exchange in exchanges]
+        self._loaded: dict[Any, list[tuple[list[Shape | None], Any]]] = {}
+
+    def begin(
+        self, stage: int, team: Team, parts: Sequence[Array], into: Sequence[Array] | None, overlap: bool
     ) -> Arrival:
         device = device_of(parts[0])
         space = workspace(team, device)
         key = (device, space.me, space.geometry, into is None)
-        if key not in self._prepared:
-            in_place = [into is None and fetch.needs_just_its_part(space.me) for fetch in self.fetches]
-            shapes = [
-                None if same else f.shape(space.me) for f, same in zip(self.fetches, in_place, strict=True)
-            ]
-            self._prepared[key] = (
-                shapes,
-                space.load(plan_exchange(self.fetches, in_place, space.me, space.geometry)),
-            )
-        shapes, program = self._prepared[key]
+        if key not in self._loaded:
+            self._loaded[key] = list(self._load(space, may_keep_parts=into is None))
+        shapes, program = self._loaded[key][stage]
         results = list(into or ()) or [
             part if shape is None else empty(shape, part.dtype, device, fetch.layout.channels_last)
-            for part, shape, fetch in zip(parts, shapes, self.fetches, strict=True)
+            for part, shape, fetch in zip(parts, shapes, self._stages[stage], strict=True)
         ]
         finish = space.begin(program, [a for pair in zip(parts, results, strict=True) for a in pair], overlap)
         return Arrival(finish, results)
+
+    def _load(self, space: Workspace, may_keep_parts: bool) -> Iterator[tuple[list[Shape | None], Any]]:
+        stages = [
+            Stage(fetches, [may_keep_parts and fetch.needs_just_its_part(space.me) for fetch in fetches])
+            for fetches in self._stages
+        ]
+        for stage, lanes in zip(stages, plan_exchange(stages, space.me, space.geometry), strict=True):
+            shapes = [None if same else fetch.shape(space.me) for fetch, same in zip(*stage, strict=True)]
+            yield shapes, space.load(lanes)
 
 
 def pipeline(team: Team, stages: Iterable[tuple[Exchange, Sequence[Array]]]) -> Iterator[list[Array]]:

@@ -10,7 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from pyshmem.ops._fetch import Fetch, Piece
 from pyshmem.ops._layout import Shape, memory_order, replaced
@@ -55,37 +55,65 @@ class Geometry(NamedTuple):
     slot: int  # bytes
 
 
-def plan_exchange(
-    fetches: Sequence[Fetch], in_place: Sequence[bool], me: int, geometry: Geometry
-) -> list[list[Step]]:
-    """The steps of each lane that has any. Where a fetch is ``in_place``, this PE's part is its result."""
-    n = fetches[0].layout.n_pes
-    queues: dict[tuple[Action, int], list[Step]] = defaultdict(list)
-    for index, fetch in enumerate(fetches):
-        for receiver in range(n):
+class Stage(NamedTuple):
+    fetches: Sequence[Fetch]
+    in_place: Sequence[bool]  # for each fetch, whether this PE's part is its result
+
+
+Lanes: TypeAlias = list[list[Step]]
+_Queues: TypeAlias = dict[tuple[Action, int], list[Step]]
+
+
+def plan_exchange(stages: Sequence[Stage], me: int, geometry: Geometry) -> list[Lanes]:
+    """Each stage's steps, by lane. All stages read the same parts, so their first messages leave early."""
+    n = stages[0].fetches[0].layout.n_pes
+    queues = [_queues(stage, me, geometry.slot) for stage in stages]
+    programs = [_program(queues, me, n, lane, geometry.lanes) for lane in range(geometry.lanes)]
+    plans = [list(lanes) for lanes in zip(*programs, strict=True)]
+    for lanes in plans:
+        while lanes and not lanes[-1]:
+            lanes.pop()
+    return plans
+
+
+def _queues(stage: Stage, me: int, slot: int) -> _Queues:
+    queues: _Queues = defaultdict(list)
+    for index, fetch in enumerate(stage.fetches):
+        for receiver in range(fetch.layout.n_pes):
             result = fetch.shape(receiver)
             for owner, piece in fetch.pieces(receiver):
-                if me not in (owner, receiver) or (owner == receiver and in_place[index]):
+                if me not in (owner, receiver) or (owner == receiver and stage.in_place[index]):
                     continue
                 action = Action.COPY if owner == receiver else Action.SEND if owner == me else Action.RECEIVE
                 peer = owner + receiver - me
-                for box in _boxes(fetch, index, piece, owner, result, geometry.slot):
-                    _pack(queues[action, peer], action, peer, box, geometry.slot)
-    lanes = [_program(queues, me, n, lane, geometry.lanes) for lane in range(geometry.lanes)]
-    return list(itertools.takewhile(bool, lanes))
+                for box in _boxes(fetch, index, piece, owner, result, slot):
+                    _pack(queues[action, peer], action, peer, box, slot)
+    return queues
 
 
-def _program(
-    queues: dict[tuple[Action, int], list[Step]], me: int, n: int, lane: int, lanes: int
-) -> list[Step]:
-    """What needs no answer goes first. Then each PE sends to the one that is receiving from it."""
-    opening, rest = [], []
+def _program(queues: list[_Queues], me: int, n: int, lane: int, lanes: int) -> list[list[Step]]:
+    """What needs no answer goes first. Then each PE sends to the one that is receiving from it.
+
+    Sends stay as far ahead as the slots allow, across stages too, so the route is never idle.
+    """
+
+    def dealt(action: Action, peer: int) -> list[list[Step]]:
+        messages = [stage.get((action, peer), []) for stage in queues]
+        earlier = itertools.accumulate(map(len, messages), initial=0)
+        return [
+            steps[(lane - count) % lanes :: lanes] for steps, count in zip(messages, earlier, strict=False)
+        ]
+
+    opening: list[Step] = []
+    program = dealt(Action.COPY, me)
     for hop in range(1, n):
-        sends = queues.get((Action.SEND, (me + hop) % n), [])[lane::lanes]
-        receives = queues.get((Action.RECEIVE, (me - hop) % n), [])[lane::lanes]
-        opening += sends[:DEPTH]
-        rest += [step for pair in itertools.zip_longest(receives, sends[DEPTH:]) for step in pair if step]
-    return opening + queues.get((Action.COPY, me), [])[lane::lanes] + rest
+        sends, receives = dealt(Action.SEND, (me + hop) % n), dealt(Action.RECEIVE, (me - hop) % n)
+        unsent = itertools.chain(*sends)
+        opening += itertools.islice(unsent, DEPTH)
+        for steps, own, arriving in zip(program, sends, receives, strict=True):
+            pairs = itertools.zip_longest(arriving, itertools.islice(unsent, len(own)))
+            steps.extend(step for pair in pairs for step in pair if step)
+    return [opening + program[0], *program[1:]]
 
 
 def _pack(messages: list[Step], action: Action, peer: int, box: Box, slot: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy
 
-from pyshmem._operands import as_array, on_gpu
+from pyshmem._operands import as_array, exports_memory, on_gpu
 from pyshmem.ops._layout import Shape, along, memory_order
 
 Array: TypeAlias = Any  # numpy.ndarray or cupy.ndarray; CuPy is optional and has no type stubs
@@ -134,7 +134,7 @@ def output(
     xp = namespace(device)
     if out is None:
         return empty(shape, like.dtype, device, channels_last)
-    if not hasattr(out, "__dlpack__"):
+    if not exports_memory(out):
         raise TypeError(f"out must be an array, not {type(out).__name__}")
     out = as_array(out)
     if out.dtype != like.dtype:

@@ -19,6 +19,9 @@ from pyshmem.ops._workspace import Finish, Workspace
 _THREADS = 1024
 _MOST_LANES, _COPYING_LANES = 32, 256
 _SLOT = 256 << 10
+# A lane holds an SM while it waits for a queue pair, and a few of them can feed any bus or NIC. The slots
+# hold enough to keep that busy while the kernel waits for an SM.
+_QUEUED = Geometry(lanes=4, slot=2 << 20)
 
 _Arguments = numpy.dtype([("words", numpy.int64, 12 + 2 * MOST_FETCHES)])  # `Job` in exchange.cu
 
@@ -34,8 +37,12 @@ class DeviceWorkspace(Workspace):
         self._kernel = _kernels.load("exchange.cu", "exchange")
         # Blocks that wait must all be resident.
         alone = team.n_pes() == 1
-        lanes = _COPYING_LANES if alone else min(_MOST_LANES, _gpu.current().sm_share)
-        super().__init__(team, "cuda", Geometry(lanes, _SLOT))
+        gpu = _gpu.current()
+        most = Geometry(_MOST_LANES, _SLOT) if gpu.direct else _QUEUED
+        most = (
+            Geometry(_COPYING_LANES, _SLOT) if alone else most._replace(lanes=min(most.lanes, gpu.sm_share))
+        )
+        super().__init__(team, "cuda", most)
         addresses = [0] * 3 if alone else [array.data.ptr for array in (self.flags, self.inbox, self.outbox)]
         self._constants = (*addresses, *self.geometry, self.me, len(self.pes), self.pes.start, self.pes.step)
         self._stream = cupy.cuda.Stream(
@@ -61,8 +68,9 @@ class DeviceWorkspace(Workspace):
         self._stream.wait_event(caller.record(self._event))
         with self._stream:
             self._launch(program, arrays)
+        ended = self._stream.record(cupy.cuda.Event(disable_timing=True))
         # The pool would give this memory to the caller's next kernel, so it lives until the caller waits.
-        return functools.partial(self._join, caller, (program, arrays))
+        return functools.partial(self._join, caller, ended, (program, arrays))
 
     def _launch(self, program: _Program, arrays: Sequence[Array]) -> None:
         if program.lanes:
@@ -71,11 +79,12 @@ class DeviceWorkspace(Workspace):
             job = numpy.array((words,), _Arguments)[()]
             self._kernel((program.lanes,), (_THREADS,), (_gpu.device_ctx(), job))
 
-    def _join(self, caller: Any, in_use: object, then: Callable[[], None] | None) -> None:
+    def _join(self, caller: Any, ended: Any, in_use: object, then: Callable[[], None] | None) -> None:
         if then:
             with self._stream:
                 then()
-        caller.wait_event(self._stream.record(self._event))
+            self._stream.record(ended)
+        caller.wait_event(ended)
 
     def close(self) -> None:
         with self._caller:  # The last exchange ran there, or was joined to it.

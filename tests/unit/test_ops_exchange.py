@@ -1,11 +1,12 @@
 """Exchange programs, run for all PEs in one process."""
 
+import itertools
 from collections import defaultdict, deque
 
 import numpy as np
 import pytest
 
-from pyshmem.ops._exchange_plan import DEPTH, Action, Geometry, plan_exchange
+from pyshmem.ops._exchange_plan import DEPTH, Action, Geometry, Stage, plan_exchange
 from pyshmem.ops._fetch import fetch_rows
 from pyshmem.ops._halo import plan_halo
 from pyshmem.ops._layout import Layout, even_layout
@@ -14,21 +15,17 @@ from pyshmem.ops._workspace_cpu import copy_boxes
 from tests.reference import random_bounds
 
 
-def exchange(whole, fetch, geometry, rng):
-    """Takes the lanes' steps in a random order that the slots allow. None may be left over."""
-    layout, pes = fetch.layout, range(fetch.layout.n_pes)
+def exchange(whole, fetches, geometry, rng):
+    """Each fetch is a stage. Takes all the lanes' steps, in a random order that the slots allow."""
+    layout, pes = fetches[0].layout, range(fetches[0].layout.n_pes)
     parts = [
         to_device(p, "cpu", layout.channels_last) for p in np.split(whole, layout.bounds[1:-1], layout.axis)
     ]
-    results = [empty(fetch.shape(pe), whole.dtype, "cpu", layout.channels_last) for pe in pes]
-    for result in results:
+    results = [[empty(f.shape(pe), whole.dtype, "cpu", layout.channels_last) for pe in pes] for f in fetches]
+    for result in itertools.chain(*results):
         result.fill(0)
-    buffers = [[a.ravel("K").view(np.uint8) for a in pair] for pair in zip(parts, results, strict=True)]
-    programs = {
-        (pe, lane): deque(steps)
-        for pe in pes
-        for lane, steps in enumerate(plan_exchange([fetch], [False], pe, geometry))
-    }
+    stages = [Stage([fetch], [False]) for fetch in fetches]
+    programs = [[list(map(deque, lanes)) for lanes in plan_exchange(stages, pe, geometry)] for pe in pes]
     slots = defaultdict(deque)
 
     def ready(pe, lane, step):
@@ -36,17 +33,24 @@ def exchange(whole, fetch, geometry, rng):
             return len(slots[pe, step.peer, lane]) < DEPTH
         return step.action == Action.COPY or slots[step.peer, pe, lane]
 
-    while runnable := [key for key, steps in programs.items() if steps and ready(*key, steps[0])]:
-        pe, lane = runnable[rng.integers(len(runnable))]
-        step, slot = programs[pe, lane].popleft(), None
+    def runnable():
+        for pe in pes:
+            # A stage is a kernel, so all its lanes end before any of the next starts.
+            stage = next((stage for stage, lanes in enumerate(programs[pe]) if any(lanes)), 0)
+            lanes = enumerate(programs[pe][stage])
+            yield from ((pe, stage, lane) for lane, steps in lanes if steps and ready(pe, lane, steps[0]))
+
+    while choices := list(runnable()):
+        pe, stage, lane = choices[rng.integers(len(choices))]
+        step, slot = programs[pe][stage][lane].popleft(), None
         assert step.size <= geometry.slot
         if step.action == Action.SEND:
             slots[pe, step.peer, lane].append(slot := np.full(step.size, 0xEE, np.uint8))
         elif step.action == Action.RECEIVE:
             slot = slots[step.peer, pe, lane].popleft()
             assert slot.size == step.size
-        copy_boxes(step.boxes, buffers[pe], slot)
-    assert not any(programs.values()) and not any(slots.values())
+        copy_boxes(step.boxes, [a.ravel("K").view(np.uint8) for a in (parts[pe], results[stage][pe])], slot)
+    assert not any(any(lanes) for program in programs for lanes in program) and not any(slots.values())
     return results
 
 
@@ -68,13 +72,29 @@ def test_every_pe_gets_the_regions_it_asked_for(seed):
     whole, layout = random_split(rng)
     axis, other = rng.integers(whole.ndim, size=2).tolist()
     within = {other: random_intervals(rng, whole.shape[other], 1)[0]} if other != axis else {}
-    needs = [random_intervals(rng, whole.shape[axis], rng.integers(1, 4)) for _ in layout.parts]
+    stages = [
+        [random_intervals(rng, whole.shape[axis], rng.integers(1, 4)) for _ in layout.parts]
+        for _ in range(1 + seed % 4)
+    ]
     geometry = Geometry(int(rng.integers(1, 4)), int(rng.choice([16, 48, 256, 4096])))
-    results = exchange(whole, fetch_rows(layout, whole.itemsize, needs, axis, within), geometry, rng)
+    fetches = [fetch_rows(layout, whole.itemsize, needs, axis, within) for needs in stages]
+    results = exchange(whole, fetches, geometry, rng)
     expected = whole.take(range(*within[other]), other) if within else whole
-    for result, intervals in zip(results, needs, strict=True):
+    for result, intervals in zip(itertools.chain(*results), itertools.chain(*stages), strict=True):
         indices = np.array([row for interval in intervals for row in range(*interval)], int)
         np.testing.assert_array_equal(result, expected.take(indices, axis), strict=True)
+
+
+def test_a_stage_fills_the_slots_for_the_next():
+    layout = even_layout((16, 3, 64), 0, 2)
+    stages = [
+        Stage([fetch_rows(layout, 1, [[(0, 16)]] * 2, within={1: (h, h + 1)})], [False]) for h in range(3)
+    ]
+    counts = [
+        [sum(step.action == action for step in steps) for action in (Action.SEND, Action.RECEIVE)]
+        for (steps,) in plan_exchange(stages, 0, Geometry(1, 128))
+    ]
+    assert counts == [[4 + DEPTH, 4], [4, 4], [4 - DEPTH, 4]]
 
 
 @pytest.mark.parametrize("periodic", [False, True])
@@ -85,9 +105,9 @@ def test_halos_of_any_width(seed, periodic):
     before, after = rng.integers(0, 12, 2).tolist()
     widths = [(before, after) if axis == layout.axis else (0, 0) for axis in range(whole.ndim)]
     padded = np.pad(whole, widths, "wrap" if periodic else "constant")
-    (fetch,) = plan_halo(layout, whole.itemsize, before, after, periodic).fetches
+    fetches = plan_halo(layout, whole.itemsize, before, after, periodic).fetches
     for result, (start, stop) in zip(
-        exchange(whole, fetch, Geometry(2, 512), rng), layout.parts, strict=True
+        exchange(whole, fetches, Geometry(2, 512), rng)[0], layout.parts, strict=True
     ):
         np.testing.assert_array_equal(
             result, padded.take(np.arange(start, stop + before + after), layout.axis)
@@ -96,7 +116,7 @@ def test_halos_of_any_width(seed, periodic):
 
 def test_a_strided_halo_is_one_message_to_each_neighbour_and_both_leave_first():
     fetches = plan_halo(even_layout((2, 64, 40, 30), 2, 4), 4, 1, 1, False).fetches
-    (steps,) = plan_exchange(fetches, [False], 1, Geometry(8, 1 << 20))
+    ((steps,),) = plan_exchange([Stage(fetches, [False])], 1, Geometry(8, 1 << 20))
     halo = 2 * 64 * 30 * 4
     assert [step[:3] for step in steps if step.action != Action.COPY] == [
         (Action.SEND, 2, halo),
@@ -109,7 +129,7 @@ def test_a_strided_halo_is_one_message_to_each_neighbour_and_both_leave_first():
 def test_offsets_pass_four_gibibytes():
     layout = even_layout((3, 1 << 32), 1, 2)
     fetch = fetch_rows(layout, 8, [[], [((1 << 31) - 1, 1 << 31)]])
-    (((*_, (box,)),),) = plan_exchange([fetch], [False], 0, Geometry(1, 64))
+    ((((*_, (box,)),),),) = plan_exchange([Stage([fetch], [False])], 0, Geometry(1, 64))
     assert (box.source.offset, box.source.strides[-1], box.lines[-1]) == ((8 << 31) - 8, 8 << 31, 3)
 
 

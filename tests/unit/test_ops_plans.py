@@ -14,9 +14,9 @@ plan_slide = _slide_plan.plan_slide.__wrapped__
 plan_filters = _conv_filters_plan.plan_filters.__wrapped__
 
 
-def plan_attention(q, k, ranges=None, causal=False, me=0, apart=False):
+def plan_attention(q, k, ranges=None, causal=False, me=0, apart=False, queued=False):
     ranges = None if ranges is None else KeyRanges(ranges)
-    return _attention_plan.plan_attention.__wrapped__(q, k, k, 2, ranges, causal, apart, me)
+    return _attention_plan.plan_attention.__wrapped__(q, k, k, 2, ranges, causal, apart, me, queued=queued)
 
 
 def rows(fetch, pe):
@@ -97,7 +97,7 @@ def test_a_pe_fetches_exactly_the_keys_its_queries_see(seed):
     for pe, (start, stop) in enumerate(q.parts):
         plan, seen = plan_attention(q, k, ranges, causal, pe), np.flatnonzero(mask[start:stop].any(axis=0))
         fetched = [
-            key for interval in rows(plan.stages[0].exchange.fetches[0], pe) for key in range(*interval)
+            key for interval in rows(plan.exchanges.stages[0].fetches[0], pe) for key in range(*interval)
         ]
         assert plan.own_keys == (set(seen) <= set(range(*k.parts[pe])))
         assert fetched == ([] if plan.own_keys else seen.tolist())
@@ -106,7 +106,7 @@ def test_a_pe_fetches_exactly_the_keys_its_queries_see(seed):
 def test_a_pe_needs_only_the_key_heads_of_its_groups_and_the_keys_in_range():
     q, k = Layout((4, 9, 8), HEADS, (0, 3, 3, 7, 9)), even_layout((50, 3, 8), HEADS, 4)
     plan = plan_attention(q, k, [0, 2, 40, 5], me=3)
-    keys = plan.stages[0].exchange.fetches[0]
+    keys = plan.exchanges.stages[0].fetches[0]
     assert keys.needs_just_its_part(0) and not keys.needs[1]
     assert [region[:2] for region in keys.needs[3]] == [((0, 2), (2, 3)), ((40, 45), (2, 3))]
     assert plan.grouping == (3, 1) and plan.mask.spans[0].tolist() == [[0, 2], [2, 7]]
@@ -114,7 +114,8 @@ def test_a_pe_needs_only_the_key_heads_of_its_groups_and_the_keys_in_range():
 
 def test_many_keys_come_in_stages_of_heads():
     q, k = (even_layout((16384, heads, 128), TOKENS, 4) for heads in (32, 16))
-    assert [stage.heads for stage in plan_attention(q, k, apart=True).stages] == [(0, 4), (4, 16), (16, 32)]
+    assert plan_attention(q, k, apart=True).stages == ((0, 4), (4, 16), (16, 32))
+    assert plan_attention(q, k, queued=True).stages == tuple((h, h + 4) for h in range(0, 32, 4))
 
 
 @pytest.mark.parametrize("documents", [[8192], [6000, 1000, 192, 1000]], ids=["causal", "documents"])
