@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 
 import pyshmem as shmem
-from engine_floor import Floor
 from pyshmem._bench import harness
 from pyshmem._bench import kernel_trials as trials
 from pyshmem._bench.harness import Case, Options, Trial, size_label
@@ -102,9 +101,6 @@ def stream(options: Options) -> Iterator[Case]:
 def loopback(options: Options) -> Iterator[Case]:
     sides, rounds = Sides("loopback", LARGE, options), options.rounds(4)
     yield sides.case("p + quiet, warm", "us", trials.put_quiet, options.rounds(20), goal=16)
-    warm, floor = partial(trials.put_quiet, sides.ours, options.rounds(20)), Floor(options.rounds(2000))
-    peers = {"floor": partial(harness.alone, floor)}
-    yield Case("kernel loopback: p + quiet, beside its floor", "us", warm, peers, speedup=1 / 1.2)
     idled = partial(trials.put_quiet, sides.ours, 1, idled=True)
     yield Case("kernel loopback: launch + p + quiet, idled", "us", idled, repeats=21)
     yield from word_rates(sides, blocks=64, rounds=2, goal=1)

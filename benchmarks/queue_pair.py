@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,7 @@ import numpy as np
 import pyshmem as shmem
 from pyshmem._bench import harness
 from pyshmem._bench.harness import WORLD, Case, Options, check
-from pyshmem.qp import QueuePair, decode_wqe
-
-DEPTH = 1024  # as in queue_pair.cu
-WARP = 32
+from pyshmem.qp import QueuePair
 
 
 def engine_rate(queue: QueuePair, target: Any, words: int) -> float:
@@ -49,53 +45,17 @@ def engine(options: Options) -> Iterator[Case]:
     shmem.finalize()
 
 
-class Poster:
-    def __init__(self) -> None:
-        import cupy
-
-        from pyshmem._bench.kernel_sides import compile_module
-
-        self.cupy = cupy
-        self.target, self.source = (shmem.zeros(8 * WARP, "uint64", device="cuda") for _ in range(2))
-        self.module = compile_module(Path(__file__).with_suffix(".cu"), *shmem.kernel_options())
-        self.blocks = cupy.cuda.Device().attributes["MultiProcessorCount"]
-        size = cupy.zeros(1, "uint64")
-        self.module.get_function("ring_size")((1,), (1,), (size,))
-        self.rings = cupy.zeros((self.blocks, int(size[0])), "uint8")
-
-    def rate(self, rings: int, rounds: int) -> float:
-        """A warp on each SM posts to one of `rings` rings."""
-        rate = 0.0
-        if WORLD.rank == 0:
-            self.module.get_function("set_up")((rings,), (1,), (self.rings, np.int32(1)))
-            operands = shmem.device_ctx(), self.rings, np.int32(rings), self.target, self.source
-            start, end = self.cupy.cuda.Event(), self.cupy.cuda.Event()
-            start.record()
-            self.module.get_function("post")((self.blocks,), (WARP,), (*operands, np.int32(rounds)))
-            end.record()
-            end.synchronize()
-            posted = self.blocks * WARP * rounds
-            self._check(self.rings[rings - 1].get().tobytes(), rings - 1, posted // rings)
-            rate = posted / self.cupy.cuda.get_elapsed_time(start, end) / 1e3
-        shmem.barrier_all()
-        return rate
-
-    def _check(self, ring: bytes, qpn: int, posted: int) -> None:
-        for index in range(max(0, posted - DEPTH), posted):
-            wqe = decode_wqe(ring[index % DEPTH * 64 :][:64])
-            expected = ("write", index % 65536, qpn, 64, self.source.data.ptr + index % WARP * 64)
-            check((wqe.op, wqe.index, wqe.qpn, wqe.length, wqe.laddr) == expected, f"WQE {index}")
-        doorbell, record = ring[DEPTH * 64 :][:8], ring[DEPTH * 64 + 8 :][:4]
-        check(doorbell == ring[(posted - 1) % DEPTH * 64 :][:8], "the doorbell register")
-        check(int.from_bytes(record, "big") == posted % 65536, "the doorbell record")
-
-
 def posting(options: Options) -> Iterator[Case]:
+    import cupy
+
+    from pyshmem._bench.posting_trials import LoneRings, Posters
+
     shmem.init(transport="direct")
-    poster = Poster()
-    own = partial(poster.rate, poster.blocks, options.rounds(1000))
-    yield Case(f"kernel posting alone: {poster.blocks} rings", "M/s", own, goal=500)
-    yield Case("kernel posting alone: one shared ring", "M/s", partial(poster.rate, 1, options.rounds(50)))
+    shmem.device_ctx()
+    posters = Posters(cupy.cuda.Device().attributes["MultiProcessorCount"], warps=1, lanes=32)
+    own, shared = (partial(LoneRings(count, on_host=False).rate, posters) for count in (posters.blocks, 1))
+    yield Case(f"kernel posting alone: {posters.blocks} rings", "M/s", own, goal=500)
+    yield Case("kernel posting alone: one shared ring", "M/s", shared)
     shmem.finalize()
 
 

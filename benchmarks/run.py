@@ -12,6 +12,7 @@ from pathlib import Path
 
 import libfabric_peer
 from pyshmem._bench import report
+from pyshmem._bench.plan import MPI_ON_TCP
 from pyshmem._cli import gpus, mps
 
 HERE = Path(__file__).resolve().parent
@@ -42,26 +43,13 @@ OPS_CPU = {
     "ops-cpu-peers": Part("ops_cpu.py", ("peers",), pes=1, env={"OMP_NUM_THREADS": "1"}),
     "ops-cpu-scaling": Part("ops_cpu.py", ("scaling",), env={"OMP_NUM_THREADS": "1"}),
 }
-MPI_ON_TCP = {
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "self,tcp",
-    "OMPI_MCA_btl_tcp_if_include": "lo",
-    "OMPI_MCA_osc": "^sm,ucx",
-    "OMPI_MCA_coll": "^sm",
-    "MPI4PY_RC_THREAD_LEVEL": "funneled",  # Open MPI 4 has no windows over TCP for more
-    MPI_YIELDS: "0",
-    "MPIR_CVAR_NOLOCAL": "1",  # MPICH's, from here on
-    "MPIR_CVAR_CH4_NETMOD": "ofi",
-    "FI_PROVIDER": "tcp,ofi_rxm",
-    "FI_TCP_IFACE": "lo",
-}
 # Only a process's first init loads the libraries, so each of these is a job.
 SCALE = {
     f"scale-{pes}{suffix}": Part("scale.py", (group,), pes=pes, env={MPI_YIELDS: "1"})
     for suffix, group in (("", "one-host"), ("-hosts", "many-hosts"))
     for pes in (2, 8, 32)
 }
-NETWORK = {"fabric": Part("fabric.py", env=MPI_ON_TCP), **SCALE}
+NETWORK = {"fabric": Part("fabric.py", env={**MPI_ON_TCP, MPI_YIELDS: "0"}), **SCALE}
 # NVSHMEM supports waiting kernels only if the shares of the PEs on a GPU add up to at most 100%.
 GPU_SUM = {
     "gpu-sum-2": Part("gpu_sum.py", ("small",), gpu_share=50, nvshmem=True),

@@ -43,7 +43,7 @@ def test_by_itself_it_runs_every_suite_beside_the_peers(saved):
     assert tuple(dict.fromkeys(table["suite"] for table in results["tables"])) == SUITES
     assert (results["hardware"]["pes"], results["hardware"]["transport"]) == (2, "direct")
     assert {"pyshmem", "Python", "numpy", "mpi4py"} <= results["versions"].keys()
-    assert "figures mean nothing" in job.stdout and "[cpu, 6/6 tensor]" in job.stderr
+    assert "figures mean nothing" in job.stdout and "[cpu, 7/7 tensor]" in job.stderr
     for table in results["tables"]:
         assert f"# {table['title']}" in job.stdout and not table["software_engine"]
         assert all(row["ours"]["median"] > 0 for row in table["rows"])
@@ -141,16 +141,26 @@ def test_under_mpirun_it_uses_that_job_and_labels_the_engine(tmp_path):
     assert job.stdout.count("# CPU get latency, on loopback (software engine)") == 1
 
 
+def test_beside_fabric_mpi_uses_tcp_too(tmp_path):
+    arguments = "collectives", "--quick", "--device", "cpu", "--transport", "fabric"
+    _, results = measure(tmp_path / "run.json", *arguments)
+    barrier = results["tables"][0]
+    assert (barrier["title"], barrier["transport"]) == ("CPU barrier latency", "fabric")
+    assert "MPI was told to use TCP." in barrier["notes"] and barrier["rows"][0]["ratio"] > 0
+
+
 def test_full_trials_keep_their_samples_and_a_later_job_adds_to_them(tmp_path, monkeypatch, capfd):
     if has_gpu():
         pytest.skip("this pretends that there is a GPU which cannot be used")
     monkeypatch.setattr(gpus, "visible", lambda: ["0", "1"])
     path = tmp_path / "run.json"
-    assert command.main(["atomics", "--no-peers", "--json", str(path)]) == 0
+    assert command.main(["atomics", "traffic", "--no-peers", "--json", str(path)]) == 0
     results, output = json.loads(path.read_text()), capfd.readouterr().out
     assert f"# not measured on cuda: {results['not_measured']['cuda']}" in output
     missing_peers = [table["missing_peers"] for table in results["tables"]]
-    assert missing_peers == [{peer: "--no-peers was given"} for peer in ("mpi4py", "int64 add", "int64")]
+    assert missing_peers == [
+        {peer: "--no-peers was given"} for peer in ("mpi4py", "packed by hand", "int64 add", "int64")
+    ]
     for row in (row for table in results["tables"] for row in table["rows"]):
         assert len(row["ours"]["samples"]) == 7 and row["peer"] is None
         assert row["ours"]["median"] == statistics.median(row["ours"]["samples"])
@@ -242,11 +252,12 @@ def test_a_job_refuses_once():
     ("n_pes", "n_gpus", "share"), [(2, 1, "50"), (3, 1, "33"), (3, 2, "50"), (2, 2, None)]
 )
 def test_only_kernels_get_a_share_of_the_gpu(n_pes, n_gpus, share):
-    plan = Plan(["rate", "tensor"], ["cpu", "cuda"], False, None, False, True, "run.json")
+    plan = Plan(["rate", "traffic", "tensor"], ["cpu", "cuda"], False, None, False, True, "run.json")
     jobs = command._jobs(plan, n_pes, n_gpus)
     assert [(job.devices, job.suites, env.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")) for job, env in jobs] == [
-        (["cpu"], ["rate", "tensor"], None),
+        (["cpu"], ["rate", "traffic", "tensor"], None),
         (["cuda"], ["rate"], share),
+        (["cuda"], ["traffic"], None),
         (["cuda"], ["tensor"], None),
     ]
 
@@ -274,4 +285,5 @@ def test_on_the_gpu(tmp_path):
     for table in results["tables"]:
         assert table["device"] == "cuda"
         assert all(row["ours"]["median"] > 0 for row in table["rows"])
-        assert all(bool(row["peer"]) != bool(table["missing_peers"]) for row in table["rows"])
+        if table["suite"] != "traffic":  # Some of its tables have no peer.
+            assert all(bool(row["peer"]) != bool(table["missing_peers"]) for row in table["rows"])

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pyshmem
 from pyshmem import _bootstrap, _core, _settings
-from pyshmem._bench.plan import SUITES, Plan
+from pyshmem._bench.plan import CALLS, MPI_ON_TCP, SUITES, Plan
 from pyshmem._bench.results import Results
 from pyshmem._cli import gpus, mpirun, mps, run
 
@@ -154,6 +154,7 @@ def _in_own_jobs(parser: argparse.ArgumentParser, options: argparse.Namespace, p
         "OMPI_MCA_osc": "sm",
         "OMPI_MCA_mpi_yield_when_idle": str(int(n_pes > run.usable_cores())),
         "OMP_NUM_THREADS": "1",
+        **(MPI_ON_TCP if (plan.transport or os.environ.get("PYSHMEM_TRANSPORT")) == "fabric" else {}),
         **{name: value for name, value in os.environ.items() if name != mps.SHARE_VARIABLE},
     }
     # The PEs must import this pyshmem, and nothing else from the current folder.
@@ -179,9 +180,12 @@ def _jobs(plan: Plan, n_pes: int, n_gpus: int) -> Iterator[tuple[Plan, dict[str,
         return
     if "cpu" in plan.devices:
         yield dataclasses.replace(plan, devices=["cpu"]), {}
-    if calls := [suite for suite in plan.suites if suite != "tensor"]:
+    if calls := [suite for suite in plan.suites if suite in CALLS]:
         share = {mps.SHARE_VARIABLE: str(max(1, 100 // math.ceil(n_pes / n_gpus)))} if n_pes > n_gpus else {}
         yield dataclasses.replace(plan, devices=["cuda"], suites=calls), share
+    if "traffic" in plan.suites:
+        transport = plan.transport or os.environ.get("PYSHMEM_TRANSPORT") or "loopback"
+        yield dataclasses.replace(plan, devices=["cuda"], suites=["traffic"], transport=transport), {}
     if "tensor" in plan.suites:
         yield dataclasses.replace(plan, devices=["cuda"], suites=["tensor"]), {}
 

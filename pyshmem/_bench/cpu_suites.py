@@ -1,6 +1,7 @@
 """The tables of calls from Python on a CPU heap, beside mpi4py."""
 
 import dataclasses
+import os
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -8,11 +9,12 @@ import numpy as np
 from mpi4py import MPI
 
 import pyshmem as shmem
-from pyshmem._bench import collective_trials, machine, python_patterns
+from pyshmem._bench import collective_trials, machine
 from pyshmem._bench import host_trials as trials
 from pyshmem._bench.harness import WORLD, Options
 from pyshmem._bench.host_sides import WINDOW, MpiRma, MpiSendRecv, Pyshmem
 from pyshmem._bench.measures import UNWANTED, Contest, Measure
+from pyshmem._bench.plan import MPI_ON_TCP
 
 SIZES = (8, 64, 512, 4 << 10, 32 << 10, 256 << 10, 4 << 20)
 BLOCKS = (8, 512, 4 << 10, 64 << 10, 1 << 20)
@@ -28,7 +30,11 @@ COLLECTIVES = {
 def measures(suites: Sequence[str], options: Options) -> Iterator[tuple[str, Measure]]:
     ours, notes = Pyshmem(max(SIZES) // 8), []
     if options.peers and machine.one_host() and machine.transport("cpu") != "direct":
-        notes.append("MPI chooses its own path, which on one host is normally shared memory.")
+        notes.append(
+            "MPI was told to use TCP."
+            if MPI_ON_TCP.items() <= os.environ.items()
+            else "MPI chooses its own path, which on one host is normally shared memory."
+        )
     mpi = _window() if options.peers else UNWANTED
     if isinstance(mpi, str):
         contest = Contest(options, ours, {}, {"mpi4py": mpi})
@@ -36,7 +42,6 @@ def measures(suites: Sequence[str], options: Options) -> Iterator[tuple[str, Mea
         contest = Contest(options, ours, {"mpi4py": mpi}, {}, notes)
     for suite in suites:
         yield from ((suite, measure) for measure in _SUITES[suite](contest))
-        yield from ((suite, measure) for measure in python_patterns.measures(suite, "cpu", options))
     if not isinstance(mpi, str):
         mpi.close()
 

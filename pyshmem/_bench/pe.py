@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pyshmem as shmem
 from pyshmem import _gpu
-from pyshmem._bench import cpu_suites, cpu_tensor_suite, harness, machine
+from pyshmem._bench import cpu_suites, cpu_tensor_suite, harness, machine, python_patterns
 from pyshmem._bench.harness import ORIGIN, Options
 from pyshmem._bench.measures import Measure
-from pyshmem._bench.plan import Plan
+from pyshmem._bench.plan import CALLS, Plan
 from pyshmem._bench.results import Results, Table, as_comments
 
 
@@ -56,15 +56,21 @@ def _measure(plan: Plan, obstacles: list[str]) -> None:
 
 
 def _measures(plan: Plan, options: Options, gpus: machine.Gpus | None) -> Iterator[tuple[str, str, Measure]]:
-    calls, tensor = [suite for suite in plan.suites if suite != "tensor"], "tensor" in plan.suites
+    calls, tensor = [suite for suite in plan.suites if suite in CALLS], "tensor" in plan.suites
     if "cpu" in plan.devices and calls:
         yield from (("cpu", *named) for named in cpu_suites.measures(calls, options))
+    if "cpu" in plan.devices and "traffic" in plan.suites:
+        yield from (("cpu", "traffic", measure) for measure in python_patterns.measures("cpu", options))
     if "cpu" in plan.devices and tensor:
         yield from (("cpu", "tensor", measure) for measure in cpu_tensor_suite.measures(options))
     if gpus and calls:
         from pyshmem._bench import gpu_suites  # These import CuPy.
 
         yield from (("cuda", *named) for named in gpu_suites.measures(calls, options, gpus))
+    if gpus and "traffic" in plan.suites:
+        from pyshmem._bench import gpu_traffic_suite
+
+        yield from (("cuda", "traffic", measure) for measure in gpu_traffic_suite.measures(options, gpus))
     if gpus and tensor:
         from pyshmem._bench import gpu_tensor_suite
 

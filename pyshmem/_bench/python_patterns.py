@@ -21,8 +21,7 @@ BINS, ADDITIONS = 1 << 20, 1 << 14  # so sparse that none are combined first
 ROUNDS = 1000
 
 
-def measures(suite: str, device: str, options: Options) -> Iterator[Measure]:
-    """The tables that belong to that suite, if any."""
+def measures(device: str, options: Options) -> Iterator[Measure]:
     place = "CPU" if device == "cpu" else "GPU"
 
     def contest(ours: object, name: str, peer: object) -> Contest:
@@ -32,30 +31,27 @@ def measures(suite: str, device: str, options: Options) -> Iterator[Measure]:
             else Contest(options, ours, {}, {name: UNWANTED})
         )
 
-    if suite == "latency":
-        cube = _Cube(device)
-        faces = {
-            f"{kind} {'zyx'[axis]} face": partial(cube.exchange, axis, across)
-            for kind, across in (("whole", slice(None)), ("interior", slice(1, -1)))
-            for axis in range(3)
-        }
-        title = f"{place} put of a face of a float64 cube of {EDGE}, and a barrier"
-        yield contest(cube.put_view, "packed by hand", cube.put_packed).cases(title, "us", faces, ROUNDS)
-    elif suite == "atomics":
-        words = _Words(device)
-        calls = {
-            "float32 add": partial(words.repeat, "float32", shmem.atomic_add),
-            "float64 add": partial(words.repeat, "float64", shmem.atomic_add),
-            "int64 max": partial(words.repeat, "int64", shmem.atomic_max),
-            "int64 fetch-add, nbi": words.draw_tickets,
-        }
-        adds = partial(words.repeat, "int64", shmem.atomic_add)
-        yield _against(
-            contest(True, "int64 add", False), f"{place} {CALLS:,} atomics and a quiet", calls, adds
-        )
-        calls = {dtype: partial(words.add_at, dtype) for dtype in ("float32", "float64")}
-        title = f"{place} atomic_add_at of {ADDITIONS:,} scattered elements, and a quiet"
-        yield _against(contest(True, "int64", False), title, calls, partial(words.add_at, "int64"))
+    cube = _Cube(device)
+    faces = {
+        f"{kind} {'zyx'[axis]} face": partial(cube.exchange, axis, across)
+        for kind, across in (("whole", slice(None)), ("interior", slice(1, -1)))
+        for axis in range(3)
+    }
+    title = f"{place} put of a face of a float64 cube of {EDGE}, and a barrier"
+    yield contest(cube.put_view, "packed by hand", cube.put_packed).cases(title, "us", faces, ROUNDS)
+
+    words = _Words(device)
+    calls = {
+        "float32 add": partial(words.repeat, "float32", shmem.atomic_add),
+        "float64 add": partial(words.repeat, "float64", shmem.atomic_add),
+        "int64 max": partial(words.repeat, "int64", shmem.atomic_max),
+        "int64 fetch-add, nbi": words.draw_tickets,
+    }
+    adds = partial(words.repeat, "int64", shmem.atomic_add)
+    yield _against(contest(True, "int64 add", False), f"{place} {CALLS:,} atomics and a quiet", calls, adds)
+    calls = {dtype: partial(words.add_at, dtype) for dtype in ("float32", "float64")}
+    title = f"{place} atomic_add_at of {ADDITIONS:,} scattered elements, and a quiet"
+    yield _against(contest(True, "int64", False), title, calls, partial(words.add_at, "int64"))
 
 
 def _against(contest: Contest, title: str, rows: dict[str, Any], peer: Callable[[int], float]) -> Measure:
