@@ -19,13 +19,12 @@ constexpr size_t kFewestBatched = 3;
 constexpr size_t kFewestJoined = 4;
 // The GPU precedes each stream write with a memory barrier, so under MPS this many go quicker as a batch.
 constexpr i64 kFewestBatchedWords = 16;
-constexpr u64 kMaxPitch = 1 << 30;
 
 // How many of the strips, from the first on, are like rows at one distance.
 size_t rows_in_step(std::span<const Strip> strips) {
   const Strip& first = strips.front();
   const u64 pitch = strips.size() > 1 ? strips[1].place.address - first.place.address : 0;
-  if (!first.is_row() || pitch < first.width || pitch > kMaxPitch) return 1;
+  if (!first.is_row() || pitch < first.width || pitch > Strip::kMaxPitch) return 1;
   size_t count = 1;
   for (; count < strips.size(); ++count) {
     const Strip& next = strips[count];

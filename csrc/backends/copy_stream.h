@@ -13,6 +13,8 @@ namespace pyshmem::core {
 
 // Rows of equal width, and planes of such rows. They lie apart at `place`, and back to back in pinned memory.
 struct Strip {
+  static constexpr u64 kMaxPitch = 1 << 30;  // The driver refuses much more.
+
   Place place;
   char* staged;
   u32 width, rows = 1, planes = 1;

@@ -10,7 +10,6 @@ namespace {
 
 // A smaller piece is never split, so that a word is never torn.
 constexpr u64 kLargePiece = 4096, kLargeAlignment = 256;
-constexpr u64 kMaxPitch = 1 << 30;
 
 // The remote side of as many of `most` packed bytes from `offset` on as one copy can take.
 Strip remote_strip(const Request& request, u32 offset, u32 most) {
@@ -20,7 +19,7 @@ Strip remote_strip(const Request& request, u32 offset, u32 most) {
   if (!run || bytes <= run) return {place, nullptr, bytes};
   const u32 runs = bytes / run;
   const u64 step = rows == 1 ? plane_pitch : pitch;
-  if (step > kMaxPitch) return {place, nullptr, run};
+  if (step > Strip::kMaxPitch) return {place, nullptr, run};
   if (rows == 1) return {place, nullptr, run, runs, 1, step};
   const u32 planes = plane_pitch % pitch ? 1 : std::max(runs / rows, 1u);
   return {place, nullptr, run, std::min(runs, rows), planes, pitch, plane_pitch};

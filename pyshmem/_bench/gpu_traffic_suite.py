@@ -29,6 +29,7 @@ ROWS, ROW_SIZES = 1024, (512, 14 << 10, 64 << 10)
 GRIDS, GRID_SIZES = (32, 256, 1024, 4096, 32768), (512, 14 << 10)
 WORDS = 4096
 SUM_BYTES = 16 << 20
+CONVS = (("64 x 2048^2", "first"), ("64 x 2048^2", "last"), ("256 x 512^2", "last"))
 
 
 def measures(options: Options, gpus: machine.Gpus) -> Iterator[Measure]:
@@ -126,10 +127,12 @@ class _Suite:
         for mask in ("full", "causal"):
             attention = partial(ops.attention, causal=mask == "causal")
             yield from compare(f"attention 128, {mask}", attention, inputs, 0, team, rounds)
-        _, channels, *image = conv_trials.SHAPES["256 x 512^2"]
-        x, weight = (
-            random(shape, np.float16, 0).transpose(0, 3, 1, 2)
-            for shape in ((1, *image, channels), (channels, 3, 3, channels))
-        )
-        conv = partial(ops.conv, weight=weight, pads=[1] * 4)
-        yield from compare("conv 3x3, 256 x 512^2, last", conv, [x], 2, team, self._options.rounds(20))
+        for name, order in CONVS:
+            batch, channels, *image = conv_trials.SHAPES[name]
+            axes = (0, 1, 2, 3) if order == "first" else (0, 2, 3, 1)
+            x, weight = (
+                random(tuple(shape[a] for a in axes), np.float16, 0).transpose(np.argsort(axes).tolist())
+                for shape in ((batch, channels, *image), (channels, channels, 3, 3))
+            )
+            conv = partial(ops.conv, weight=weight, pads=[1] * 4)
+            yield from compare(f"conv 3x3, {name}, {order}", conv, [x], 2, team, self._options.rounds(20))

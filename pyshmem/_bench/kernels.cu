@@ -65,7 +65,7 @@ __global__ void barriers(Ctx ctx, Word* target, Word* source, long words, int ro
 }
 
 // Each block puts its own `words`, and completes them before the next round.
-__global__ void __launch_bounds__(1024)
+__global__ void __launch_bounds__(1024, 1)
     block_puts(Ctx ctx, Word* target, Word* source, long words, int rounds, Word first) {
   const int peer = peer_of(ctx);
   const long offset = blockIdx.x * words;

@@ -154,3 +154,11 @@ def test_a_queue_pair_defers_one_strided_wqe(device, me, left, right):
     shmem.barrier_all()
     assert_array_equal(host(a)[1:-1, 1:-1, 4:6], pattern(left, source.shape))
     assert numpy.count_nonzero(host(a)) == source.size
+
+
+def test_a_signal_follows_a_source_that_had_to_be_packed(device, xp, me, left, right):
+    """The data leaves its doorbell to the signal, yet must be awaited first, since its buffer is borrowed."""
+    a, ready = shmem.zeros(1000, "int64", device=device), shmem.new_signal(device=device)
+    shmem.put_signal_nbi(a, (xp.arange(2000) + me)[::2], right, ready, 1, shmem.SIGNAL_SET)
+    shmem.signal_wait_until(ready, "==", 1)
+    assert_array_equal(host(a), numpy.arange(0, 2000, 2) + left)

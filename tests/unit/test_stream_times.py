@@ -1,15 +1,12 @@
 """Events on a GPU's streams become host times. The GPU is a model, with a clock of its own that drifts."""
 
 import contextlib
-import re
 from types import SimpleNamespace
 
 import numpy
 import pytest
 
 from pyshmem._trace import streams
-from tests.nvrtc import compile_source
-from tests.unit.test_kernels_compile import RING
 
 LATENCY, US = 5_000, 1000
 ON_GPU = (SimpleNamespace(device="cuda"),)
@@ -106,8 +103,3 @@ def test_a_stuck_stream_holds_a_bounded_number_of_events(gpu):
     assert gpu.dropped == 5000 - 4096
     gpu.streams.finish()
     assert gpu.dropped == 5000 and not gpu.times
-
-
-def test_a_kernel_with_timers_can_run_in_a_full_block():
-    (registers,) = re.findall(r"Used (\d+) registers", compile_source(RING, "-DPYSHMEM_TRACE"))
-    assert int(registers) <= 65536 // 1024

@@ -47,17 +47,26 @@ template <class U, int InFlight>
 PYSHMEM_FN void copy_units(char* dst, const char* src, u64 bytes, u32 rank, u32 threads) {
   U* to = reinterpret_cast<U*>(dst) + rank;
   const U* from = reinterpret_cast<const U*>(src) + rank;
+  i64 left = i64(bytes / sizeof(U)) - rank;
   PYSHMEM_NO_UNROLL
-  for (i64 left = i64(bytes / sizeof(U)) - rank; left > 0; left -= InFlight * threads) {
-    const u32 now = u32(smaller<i64>(left, InFlight * threads));
-    U held[InFlight] = {};
+  for (; left > (InFlight - 1) * threads; left -= InFlight * threads) {
+    U held[InFlight];
     PYSHMEM_UNROLL
-    for (int k = 0; k < InFlight; ++k, from += threads) {
-      if (!k || k * threads < now) held[k] = __ldcg(from);
+    for (int k = 0; k < InFlight; ++k, from += threads) held[k] = __ldcg(from);
+    PYSHMEM_UNROLL
+    for (int k = 0; k < InFlight; ++k, to += threads) __stcg(to, held[k]);
+  }
+  // What remains takes one more trip to memory, however many units it is.
+  if constexpr (InFlight > 1) {
+    if (left <= 0) return;
+    U held[InFlight - 1] = {};
+    PYSHMEM_UNROLL
+    for (int k = 0; k < InFlight - 1; ++k) {
+      if (!k || k * threads < u32(left)) held[k] = __ldcg(from + k * threads);
     }
     PYSHMEM_UNROLL
-    for (int k = 0; k < InFlight; ++k, to += threads) {
-      if (!k || k * threads < now) __stcg(to, held[k]);
+    for (int k = 0; k < InFlight - 1; ++k) {
+      if (!k || k * threads < u32(left)) __stcg(to + k * threads, held[k]);
     }
   }
 }

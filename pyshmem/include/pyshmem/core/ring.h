@@ -18,7 +18,7 @@ namespace pyshmem::core {
 
 enum PostFlags : u32 {
   kSignal = 1,      // ask for a CQE
-  kDefer = 2,       // do not ask for a doorbell
+  kDefer = 2,       // do not ask for a doorbell, unless it waits
   kFence = 4,       // start only after all earlier WQEs have finished
   kAwait = 8,       // return only on completion
   kFetch = 16,      // likewise, with the result of an atomic or a small read
@@ -117,6 +117,7 @@ struct alignas(256) Ring {
   // during the wait.
   template <class Watch, class Make>
   PYSHMEM_FN Receipt post(Watch* watch, u32 body, u32 flags, Make make) {
+    if (flags & (kAwait | kFetch)) flags &= ~kDefer;
     const u32 blocks = blocks_for(segments_of(memory, body));
     const Lanes lanes(reinterpret_cast<u64>(this) | blocks | u64{flags} << 56, memory.depth / 4, blocks);
     const u32 count = flags & kOnce ? 1 : lanes.size();
