@@ -15,7 +15,7 @@ from ._observers import observed
 from ._operands import Array, as_array, as_source, on_gpu, require_array
 from ._staging import HOST, dense_copy
 
-_UFUNCS = {
+_UFUNCS: dict[Cmp, numpy.ufunc] = {
     Cmp.EQ: numpy.equal,
     Cmp.NE: numpy.not_equal,
     Cmp.GT: numpy.greater,

@@ -79,7 +79,7 @@ FAULTS = {
         f"{CORE}/ring.h", "at.depth * kSegmentsPerBlock - 1", "2 * at.depth * kSegmentsPerBlock - 1", GOLDEN
     ),
     "wrap-poller": Fault(
-        f"{CORE}/ring.h", "u16(tail.wqe_index() - before)", "(tail.wqe_index() - u16(before))", GOLDEN
+        f"{CORE}/ring.h", "u16(tail.wqe_index() - before)", "(tail.wqe_index() - u16(before))", THREADS
     ),
     "wrap-record": Fault(
         f"{CORE}/wqe.h", "(index + blocks_for(segments)) & 0xffff", "index + blocks_for(segments)", GOLDEN

@@ -133,6 +133,21 @@ void announced(Sender& sender, u64 round) {
   Sender::watch = [] {};
 }
 
+// The peer copies a word the moment it lands. A fenced read of the copy must therefore find the new value.
+void echoed(Sender& sender) {
+  constexpr u64 kWord = 0, kEcho = 4096;
+  Sender::watch = [] { std::memcpy(&memory[kEcho], &memory[kWord], 8); };
+  for (u64 value = 1; value <= 20; ++value) {
+    u64 found = 0;
+    sender.post(Wqe::write_inline(keyed(kWord), &value, 8), kDefer);
+    sender.post(Wqe::pointed(Opcode::Read, keyed(kEcho), {reinterpret_cast<u64>(&found), kProcessKey}, 8),
+                kFence);
+    sender.quiet();
+    EXPECT(found == value);
+  }
+  Sender::watch = [] {};
+}
+
 // Two engines add to the same words, and take a few calls of the driver for hundreds of them.
 void contended(Sender& one, Sender& other) {
   constexpr u64 kAdds = 3000, kWords = 500;
@@ -182,6 +197,7 @@ int main(int count, char** arguments) {
     overlapping(one, u64{256} << round % 4 * 5);
     announced(one, round);
     announced(one, round + 1);
+    echoed(one);
     contended(one, other);
   }
   scramble();
