@@ -128,13 +128,22 @@ void CopyStream::upload_row(char* to, char* from, u32 bytes) {
   if (bytes % 2) copy_rows({{to + bytes - 2, nullptr}, from + bytes - 2, 1, 2, 1, 1}, true);
 }
 
-// A strip with several planes has a whole number of pitches between them.
+// A 3-D copy needs a whole number of pitches between planes. Failing that, 2-D copies run along the longer
+// axis.
 void CopyStream::copy_rows(const Strip& strip, bool up) {
-  if (strip.planes == 1) {
-    const cuda::Copy2D::Side gpu{.address = strip.place.address, .pitch = strip.pitch},
-        host{.address = strip.staged, .pitch = strip.width};
-    const cuda::Copy2D copy{up ? host : gpu, up ? gpu : host, strip.width, strip.rows};
-    return cuda::copy_2d(&copy, stream_);
+  if (strip.planes == 1 || strip.plane_pitch % strip.pitch) {
+    struct Axis {
+      u64 extent, pitch, staged_pitch;
+    } along{strip.rows, strip.pitch, strip.width},
+        across{strip.planes, strip.plane_pitch, u64{strip.rows} * strip.width};
+    if (along.extent < across.extent) std::swap(along, across);
+    for (u64 i = 0; i < across.extent; ++i) {
+      const cuda::Copy2D::Side gpu{.address = strip.place.address + i * across.pitch, .pitch = along.pitch},
+          host{.address = strip.staged + i * across.staged_pitch, .pitch = along.staged_pitch};
+      const cuda::Copy2D copy{up ? host : gpu, up ? gpu : host, strip.width, along.extent};
+      cuda::copy_2d(&copy, stream_);
+    }
+    return;
   }
   const cuda::Copy3D::Side gpu{
       .address = strip.place.address, .pitch = strip.pitch, .height = strip.plane_pitch / strip.pitch},

@@ -21,7 +21,7 @@ Strip remote_strip(const Request& request, u32 offset, u32 most) {
   const u64 step = rows == 1 ? plane_pitch : pitch;
   if (step > Strip::kMaxPitch) return {place, nullptr, run};
   if (rows == 1) return {place, nullptr, run, runs, 1, step};
-  const u32 planes = plane_pitch % pitch ? 1 : std::max(runs / rows, 1u);
+  const u32 planes = plane_pitch > Strip::kMaxPitch ? 1 : std::max(runs / rows, 1u);
   return {place, nullptr, run, std::min(runs, rows), planes, pitch, plane_pitch};
 }
 

@@ -26,12 +26,20 @@ std::shared_ptr<T> find(PyObject* object, const char* argument, const char* type
   return alive(*handle, what);
 }
 
-void destroy_context(const Handle<Context>& handle) {
-  if (handle.target.expired()) return;
+// New calls are refused first, or what other threads posted during the quiet would go down with the rings.
+void destroy_context(Handle<Context>& handle) {
+  const auto context = std::exchange(handle.target, {}).lock();
+  if (!context) return;
   const Current runtime;
-  const auto context = handle.target.lock();
-  if (!runtime->job.health.reported()) runtime->quiet("Ctx.destroy", *context, [](Call&) {});
-  std::erase(runtime->job.contexts, context);
+  Job& job = runtime->job;
+  if (!job.health.reported()) {
+    constexpr long kIdleOwners = 2;  // the job and this call
+    runtime->run("Ctx.destroy", [&](Call& call) {
+      call.wait(Awaited::Completion, job.health.me(), [&] { return context.use_count() <= kIdleOwners; });
+    });
+    runtime->quiet("Ctx.destroy", *context, [](Call&) {});
+  }
+  std::erase(job.contexts, context);
 }
 
 void destroy_team(const Handle<Team>& handle) {

@@ -115,6 +115,15 @@ class QueuePair {
     return nb::bytes(&handle, sizeof handle);
   }
 
+  // Refuses new posts and awaits those that other threads are making, so that a quiet then covers all.
+  void seal() {
+    const Use use(*this, "QueuePair.close", false);
+    sealed_ = true;
+    use.run([&](Call& call) {
+      call.wait(Awaited::Completion, use.queue->memory().pe, [&] { return posters_ == 0; });
+    });
+  }
+
   // The queue goes first: it belongs to the job, and the engine may be reading the operands.
   void close() {
     std::shared_ptr<Queue> queue = std::move(queue_);
@@ -129,13 +138,21 @@ class QueuePair {
  private:
   // One call's hold on the queue and its job.
   struct Use {
-    Use(const QueuePair& pair, const char* name, bool posts)
-        : name(name), queue(pair.queue_ ? pair.queue_ : closed()), job(runtime->job) {
+    Use(QueuePair& pair, const char* name, bool posts)
+        : name(name),
+          queue(pair.queue_ && !(posts && pair.sealed_) ? pair.queue_ : closed()),
+          job(runtime->job),
+          posters(posts ? &pair.posters_ : nullptr) {
       job.health.check();
       if (posts && queue->for_kernels()) {
         refuse(ErrorKind::Runtime, name,
                " is for device='cpu'; kernels post to this queue pair, through its handle");
       }
+      if (posters) ++*posters;
+    }
+
+    ~Use() {
+      if (posters) --*posters;
     }
 
     [[noreturn]] static std::shared_ptr<Queue> closed() {
@@ -159,6 +176,7 @@ class QueuePair {
     const char* const name;
     const std::shared_ptr<Queue> queue;
     Job& job;
+    std::atomic<u32>* const posters;
   };
 
   std::shared_ptr<Queue> settled(const char* name) {
@@ -178,6 +196,8 @@ class QueuePair {
   nb::object owner_;
   std::vector<nb::object> held_;
   std::shared_ptr<Queue> queue_;
+  std::atomic<u32> posters_ = 0;
+  bool sealed_ = false;
 };
 
 }  // namespace
@@ -207,6 +227,7 @@ void bind_queue_pair(nb::module_& module) {
       .def("stats", &QueuePair::stats)
       .def("dump", &QueuePair::dump)
       .def("handle", &QueuePair::handle)
+      .def("seal", &QueuePair::seal)
       .def("close", &QueuePair::close);
 
   module.attr("MIN_DEPTH") = kMinDepth;

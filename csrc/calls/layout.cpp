@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <tuple>
 
 #include "../job/error.h"
 
@@ -91,11 +92,13 @@ struct Axes {
 };
 
 // With equal shapes any order of elements will do. The one that ascends through the remote view makes
-// the longest runs, and so the fewest WQEs.
+// the longest runs, and so the fewest WQEs. An axis that only repeats goes last, and of two with one stride,
+// as sliding windows have, the longer first.
 void follow_remote_memory(Axes& remote, Axes& local) {
+  const auto order = [](Axis axis) { return std::tuple(!axis.stride, axis.stride, -i64(axis.extent)); };
   for (int i = 0; i < remote.count; ++i) {
     if (remote.axis[i].stride < 0) remote.reverse(i), local.reverse(i);
-    for (int k = i; k && remote.axis[k].stride < remote.axis[k - 1].stride; --k) {
+    for (int k = i; k && order(remote.axis[k]) < order(remote.axis[k - 1]); --k) {
       std::swap(remote.axis[k], remote.axis[k - 1]);
       std::swap(local.axis[k], local.axis[k - 1]);
     }

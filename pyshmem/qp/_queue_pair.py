@@ -101,6 +101,7 @@ class QueuePair:
             return
         try:
             if not job.runtime.reported:
+                self._pair.seal()
                 self.quiet()
         finally:
             job.queue_pairs.discard(self._pair)

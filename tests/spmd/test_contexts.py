@@ -1,5 +1,8 @@
 """Contexts: their PE numbers, and what orders and completes their calls."""
 
+import contextlib
+import functools
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -7,6 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pyshmem as shmem
+from pyshmem.qp import QueuePair
 from tests.spmd.helpers import host, pattern
 
 
@@ -117,3 +121,29 @@ def test_threads_make_and_use_their_own_contexts(device, n):
         list(pool.map(work, range(threads)))
     shmem.barrier_all()
     assert host(counter)[0] == threads * rounds * n
+
+
+@pytest.mark.parametrize("kind", ["context", "queue pair"])
+def test_another_threads_calls_are_completed_or_refused_by_the_closing(kind, right):
+    count, accepted = shmem.zeros(1, "int64"), 0
+
+    def add_until_refused(add):
+        nonlocal accepted
+        with contextlib.suppress(ValueError, RuntimeError):
+            for _ in range(10**6):
+                add()
+                accepted += 1
+
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(5):
+            if kind == "context":
+                ctx = shmem.Ctx()
+                add, close = functools.partial(shmem.atomic_inc, count, right, ctx=ctx), ctx.destroy
+            else:
+                qp = QueuePair(right)
+                add, close = functools.partial(qp.atomic, count, "add", 1), qp.close
+            adding = pool.submit(add_until_refused, add)
+            time.sleep(0.002)
+            close()
+            adding.result()
+            assert shmem.atomic_fetch(count, right) == accepted

@@ -162,3 +162,28 @@ def test_a_signal_follows_a_source_that_had_to_be_packed(device, xp, me, left, r
     shmem.put_signal_nbi(a, (xp.arange(2000) + me)[::2], right, ready, 1, shmem.SIGNAL_SET)
     shmem.signal_wait_until(ready, "==", 1)
     assert_array_equal(host(a), numpy.arange(0, 2000, 2) + left)
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides"), [((3, 5000), (0, 8)), ((5000, 3), (8, 8))], ids=["repeats", "windows"]
+)
+def test_a_source_that_reads_its_bytes_again_travels_in_long_runs(device, xp, me, right, shape, strides):
+    a = shmem.array(numpy.arange(5002) + me, device=device)
+    source, found = xp.lib.stride_tricks.as_strided(a, shape, strides), numpy.zeros(shape, "int64")
+    with QueuePair(right) as qp:
+        qp.get_nbi(found, source)
+        assert qp.stats()["wqes"] <= 4
+    assert_array_equal(found, numpy.lib.stride_tricks.as_strided(numpy.arange(5002) + right, shape, strides))
+
+
+@pytest.mark.parametrize("shape", [(3000, 7), (3, 7001)])
+def test_planes_that_are_no_whole_number_of_pitches_apart(device, xp, me, left, right, shape):
+    a, expected = shmem.zeros(shape, "int32", device=device), numpy.zeros(shape, "int32")
+    values = numpy.arange(a[:, :-1:2].size, dtype="int32").reshape(shape[0], -1)
+    shmem.put(a[:, :-1:2], xp.asarray(values + me), right)
+    shmem.barrier_all()
+    expected[:, :-1:2] = values + left
+    assert_array_equal(host(a), expected)
+    found = xp.zeros(values.shape, "int32")
+    shmem.get(found, a[:, :-1:2], right)
+    assert_array_equal(host(found), values + me)
