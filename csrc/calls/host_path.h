@@ -40,7 +40,7 @@ class HostPath : public Progress {
     const bool put = transfer.direction == Direction::Put;
     const Strided &to = put ? transfer.remote : transfer.local,
                   &from = put ? transfer.local : transfer.remote;
-    if (to.rank | from.rank) return copy_strided(to, 0, from, 0, transfer.bytes);
+    if (to.rank | from.rank) return copy_between_pes(to, from, transfer.bytes);
     copy_bytes(to.data, from.data, transfer.bytes);
   }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <memory>
 #include <numeric>
 #include <tuple>
 
@@ -207,10 +208,26 @@ class Cursor {
   Position axes_[kMaxRank + 1];
 };
 
+// Whether each piece has a cache line to itself.
+bool is_sparse(i64 step, u64 piece) { return piece <= 16 && std::abs(step) >= 64; }
+
+void prefetch_for_store(const char* address) {
+#ifdef __x86_64__  // Without -mprfchw, the builtin would fetch the line only for reading.
+  asm volatile("prefetchw %0" : : "m"(*address));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 // A constant `Piece` becomes plain loads and stores; 0 stands for any.
 template <u64 Piece>
 void copy_row(Row to, Row from, u64 count, u64 piece) {
+  // Stores miss the cache one at a time, and another core may hold their lines.
+  constexpr u64 kAhead = 32;
+  const u64 claimed = is_sparse(to.step, piece) && count > kAhead ? count : 0;
+  for (u64 i = 0; i < std::min(claimed, kAhead); ++i) prefetch_for_store(to.first + i64(i) * to.step);
   for (u64 i = 0; i < count; ++i) {
+    if (i + kAhead < claimed) prefetch_for_store(to.first + i64(i + kAhead) * to.step);
     std::memcpy(to.first + i64(i) * to.step, from.first + i64(i) * from.step, Piece ? Piece : piece);
   }
 }
@@ -278,6 +295,21 @@ void copy_strided(const Strided& to, u64 to_skip, const Strided& from, u64 from_
     writer.advance(count);
     reader.advance(count);
     left -= count;
+  }
+}
+
+// A halo's ghosts share cache lines with the face that their owner is sending meanwhile. Gathering first
+// keeps the PEs from taking those lines from each other at every element.
+void copy_between_pes(const Strided& to, const Strided& from, u64 bytes) {
+  constexpr u64 kLeastGathered = 4 << 10, kMostGathered = 256 << 10;
+  const auto sparse = [](const Strided& view) { return view.rank && is_sparse(view.stride[0], view.run); };
+  if (bytes < kLeastGathered || !sparse(to) || !sparse(from)) return copy_strided(to, 0, from, 0, bytes);
+  const u64 size = std::min(bytes, kMostGathered / to.run * to.run);
+  const auto buffer = std::make_unique_for_overwrite<char[]>(size);
+  const Strided packed = contiguous(buffer.get(), size);
+  for (u64 done = 0; done < bytes; done += size) {
+    copy_strided(packed, 0, from, done, std::min(size, bytes - done));
+    copy_strided(to, done, packed, 0, std::min(size, bytes - done));
   }
 }
 

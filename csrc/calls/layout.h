@@ -92,5 +92,7 @@ inline Strided contiguous(char* data, u64 bytes) {
 
 // Copies `bytes` bytes between host views, starting that far into each.
 void copy_strided(const Strided& to, u64 to_skip, const Strided& from, u64 from_skip, u64 bytes);
+// The same for whole views, one of which is in a peer's heap.
+void copy_between_pes(const Strided& to, const Strided& from, u64 bytes);
 
 }  // namespace pyshmem::core

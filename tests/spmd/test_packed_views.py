@@ -187,3 +187,14 @@ def test_planes_that_are_no_whole_number_of_pitches_apart(device, xp, me, left, 
     found = xp.zeros(values.shape, "int32")
     shmem.get(found, a[:, :-1:2], right)
     assert_array_equal(host(found), values + me)
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_long_column_goes_into_another(device, xp, me, left, right, width):
+    """It is longer than the buffer through which the direct path gathers it."""
+    expected = numpy.arange(70_001 * 17, dtype="int32").reshape(-1, 17)
+    a = shmem.array(expected + me, device=device)
+    shmem.put(a[:, -width:], a[::-1, :width], right)
+    shmem.barrier_all()
+    expected[:, -width:] = expected[::-1, :width] + (left - me)
+    assert_array_equal(host(a), expected + me)
