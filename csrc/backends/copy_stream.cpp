@@ -128,8 +128,7 @@ void CopyStream::upload_row(char* to, char* from, u32 bytes) {
   if (bytes % 2) copy_rows({{to + bytes - 2, nullptr}, from + bytes - 2, 1, 2, 1, 1}, true);
 }
 
-// A 3-D copy needs a whole number of pitches between planes. Failing that, 2-D copies run along the longer
-// axis.
+// A 3-D copy needs a whole number of pitches between planes. Otherwise 2-D ones take the longer axis.
 void CopyStream::copy_rows(const Strip& strip, bool up) {
   if (strip.planes == 1 || strip.plane_pitch % strip.pitch) {
     struct Axis {

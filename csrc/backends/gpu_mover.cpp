@@ -156,8 +156,7 @@ bool GpuMover::fill(Call& call) {
   return true;
 }
 
-// Returns whether all of the request is in a slab, or done. If not, it needs another slab, or an earlier to
-// land.
+// Returns whether all of the request is in a slab, or done. If not, it must wait for a slab.
 bool GpuMover::take(Call& call, Batch& batch, Request& request) {
   using Kind = Request::Kind;
   Stage& open = stage(filled_);

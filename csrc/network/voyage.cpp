@@ -224,8 +224,7 @@ void Voyage::submit(Call& call, Errand& errand) {
   start_waiting(call, true);
 }
 
-// Returns false if the link can take no more. Errands that need the GPU's data wait for others to share the
-// trip.
+// Returns false if the link can take no more. Errands with GPU data wait to share a trip.
 bool Voyage::start_waiting(Call& call, bool more_follow) {
   if (waiting_.empty() || (more_follow && !staging_.empty() && waiting_.size() < kErrandsPerTrip))
     return true;

@@ -255,8 +255,7 @@ struct alignas(256) Ring {
     if (before >= target) return Polled::Reached;
     if (!done.try_lock(before)) return Polled::Pending;
 
-    // A CQE vouches for all before it, and a look may cross the bus. So each that succeeds looks twice as
-    // far.
+    // A CQE vouches for all before it, and a look may cross the bus. So each success doubles the stride.
     const u32 missing = u32(smaller(target - before, u64{kMaxDepth} + 1));
     u32 position = u32(load_local(&consumed)), retired = 0;  // The latter counts blocks.
     bool failed = false;

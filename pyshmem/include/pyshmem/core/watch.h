@@ -108,8 +108,7 @@ struct Watch {
     static constexpr u64 kNsPerBlock = 16, kLongestNapNs = 50'000, kHostIntervalNs = 100'000;
 
     // The GPU serves accesses to one word of host memory one at a time, at about a microsecond each. A
-    // thousand waiters that each made their own would spend their time in that queue, so one makes it for
-    // all.
+    // thousand waiters that each made their own would only queue there, so one makes it for all.
     PYSHMEM_FN static bool is_due(u64* last, u64 now) {
       const u64 then = load_local(last);
       return larger(now, then) - smaller(now, then) > kHostIntervalNs && compare_swap(last, then, now);
