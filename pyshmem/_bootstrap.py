@@ -70,6 +70,11 @@ def join(comm: Any, awaited: Callable[[int], None]) -> World:
             awaited(comm.rank)
         return World(comm.rank, comm.size, comm)
 
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise RuntimeError(
+            f"torchrun started {os.environ['WORLD_SIZE']} processes, and pyshmem cannot join them. "
+            "Start the job with `pyshmem run`, or pass comm=MPI.COMM_SELF to make each a job of one PE."
+        )
     variable = _size_variable()
     launched = int(os.environ[variable]) if variable else None
     if launched in (None, 1) and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules:

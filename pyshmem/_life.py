@@ -58,6 +58,8 @@ def init(comm: Any = None, *, transport: str | None = None, timeout: float | Non
     world = _bootstrap.join(comm, _endings.starting)
     if world.n > _core.MAX_PES:
         raise ValueError(f"a job may have at most {_core.MAX_PES} PEs, not {world.n}")
+    for line in _settings.misspellings() if world.me == 0 else ():
+        print(f"pyshmem: {line}", file=sys.stderr, flush=True)
     try:
         _job.activate(_start(world, _hello.introduce(world, transport, timeout)))
     except SharedFailure as failure:

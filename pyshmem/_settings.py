@@ -1,10 +1,18 @@
 """A job's settings: from `init`'s arguments, then the environment."""
 
+import difflib
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 TRANSPORTS = ("direct", "loopback", "fabric", "verbs", "mlx5")
+_PREFIX = "PYSHMEM_"
+_NAMES = (
+    *("TRANSPORT", "TIMEOUT", "CHECK", "TRACE", "TRACE_EVENTS", "CUDNN", "MPIRUN", "WERROR"),
+    *("INTERFACE", "PROVIDER", "DOORBELL", "NIC", "GID_INDEX", "MTU"),
+)
+_OFF, _ON = ("", "0", "false", "no", "off"), ("1", "true", "yes", "on")
 _DOORBELLS = ("auto", "gpu", "cpu")
 _DEFAULT_TIMEOUT = 600.0
 _FOREVER_NS = 2**62
@@ -48,20 +56,33 @@ def read(transport: str | None, timeout: float | None) -> Settings:
 
 
 def checking() -> bool:
-    if (value := os.environ.get("PYSHMEM_CHECK", "").strip()) not in ("", "0", "1"):
-        raise ValueError(f"PYSHMEM_CHECK is {value!r}; it must be 0 or 1")
-    return value == "1"
+    if (word := _word("PYSHMEM_CHECK")) not in _OFF + _ON:
+        raise ValueError(f"PYSHMEM_CHECK is {word!r}; it must be 0 or 1")
+    return word in _ON
 
 
 def trace_file() -> str:
-    name = os.environ.get("PYSHMEM_TRACE", "")
-    if name == "1":
-        raise ValueError("PYSHMEM_TRACE is '1'; it must name a file, such as job.json")
-    return "" if name.strip() in ("", "0") else name
+    if (word := _word("PYSHMEM_TRACE")) in _ON:
+        raise ValueError(f"PYSHMEM_TRACE is {word!r}; it must name a file, such as job.json")
+    return "" if word in _OFF else os.environ["PYSHMEM_TRACE"]
+
+
+def misspellings() -> Iterator[str]:
+    """A line for each variable that is no setting, but resembles one."""
+    for variable in sorted(os.environ):
+        if not variable.upper().startswith(_PREFIX) or variable.startswith(f"{_PREFIX}TEST_"):
+            continue
+        for nearest in difflib.get_close_matches(variable.upper().removeprefix(_PREFIX), _NAMES, n=1):
+            if variable != _PREFIX + nearest:
+                yield f"{variable!r} is no setting, and is ignored; the nearest is {_PREFIX}{nearest}"
 
 
 def on_one_host(settings: Settings) -> Settings:
     return replace(settings, transport="direct") if settings.transport == "auto" else settings
+
+
+def _word(variable: str) -> str:
+    return os.environ.get(variable, "").strip().lower()
 
 
 def _choice(variable: str, names: tuple[str, ...], given: str | None = None) -> str:

@@ -38,17 +38,36 @@ def _as_records(obj: Any, dtype: numpy.dtype[Any]) -> numpy.ndarray[Any, Any]:
 
 def _as_exact(obj: Any, dtype: numpy.dtype[Any]) -> numpy.ndarray[Any, Any]:
     """Text, raw bytes and times, which NumPy would cut to fit."""
-    values = numpy.array(obj, dtype)
+    values = _as_times(obj, dtype) if dtype.kind in "Mm" else numpy.array(obj, dtype)
     if dtype.kind == "V":
         changed = any(len(bytes(item)) > dtype.itemsize for item in numpy.array(obj, object).flat)
     elif dtype.kind in "SU":
         changed = bool((numpy.array(obj, dtype.kind) != values).any())
     else:
-        plain = numpy.array(obj).dtype.kind in "iu"  # counts of the dtype's own unit
-        changed = not plain and bool(((numpy.array(obj, dtype.char) != values) & ~numpy.isnat(values)).any())
+        changed = not _are_counts(obj) and bool(
+            ((numpy.array(obj, dtype.char) != values) & ~numpy.isnat(values)).any()
+        )
     if changed:
         excess = "fine" if dtype.kind in "Mm" else "long"
         raise ValueError(f"{_brief(obj)} is too {excess} for dtype {dtype}")
+    return values
+
+
+def _are_counts(obj: Any) -> bool:
+    """Plain integers count a time dtype's own unit."""
+    return numpy.array(obj).dtype.kind in "iu"
+
+
+def _as_times(obj: Any, dtype: numpy.dtype[Any]) -> numpy.ndarray[Any, Any]:
+    """NumPy lets a time wrap round in a fine unit. Seconds last for 10^11 years, so they show that."""
+    try:
+        values = numpy.array(obj, dtype)
+        if numpy.datetime_data(dtype)[0] in ("ms", "us", "ns", "ps", "fs") and not _are_counts(obj):
+            seconds = numpy.dtype(f"{dtype.char}8[s]")
+            if ((values.astype(seconds) != numpy.array(obj, seconds)) & ~numpy.isnat(values)).any():
+                raise OverflowError
+    except OverflowError:
+        raise ValueError(f"{_brief(obj)} is out of range for dtype {dtype}") from None
     return values
 
 
@@ -69,7 +88,7 @@ def _as_floats(given: numpy.ndarray[Any, Any], dtype: numpy.dtype[Any]) -> numpy
         wide = given.astype(numpy.longdouble) if given.dtype.kind == "O" else given
     except (OverflowError, ValueError):
         raise ValueError(f"a value is out of range for dtype {dtype}") from None
-    with numpy.errstate(over="ignore", invalid="ignore"):
+    with numpy.errstate(all="ignore"):
         values = wide.astype(dtype)
     overflowed = numpy.isfinite(wide) & ~numpy.isfinite(values)
     if overflowed.any():

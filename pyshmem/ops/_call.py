@@ -4,6 +4,8 @@ import contextlib
 import weakref
 from collections.abc import Iterator
 
+import numpy
+
 from pyshmem import _core, _job, _query
 from pyshmem._capture import capturing, custody, keeping
 from pyshmem._errors import Error, MismatchError
@@ -33,7 +35,8 @@ class Call:
     @contextlib.contextmanager
     def guarded(self) -> Iterator["Call"]:
         try:
-            with keeping() if self.captured else contextlib.nullcontext():
+            # An error that depended on one PE's values, such as a softmax's underflow, would fail the job.
+            with numpy.errstate(all="ignore"), keeping() if self.captured else contextlib.nullcontext():
                 yield self
         except BaseException as error:
             if self._agreed and self.n > 1:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from pyshmem.ops._layout import Shape
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+_MOST = 2**31 - 1  # of an attribute, so that its products with indices fit the kernels' 64 bits
 
 
 class Window(NamedTuple):
@@ -92,4 +93,6 @@ def integers(name: str, values: Sequence[int] | None, count: int, least: int) ->
         raise TypeError(f"{name} must be a sequence of {count} integers, not {values!r}") from None
     if len(given) != count or min(given) < least:
         raise ValueError(f"{name} must be {count} integers of at least {least}, not {given}")
+    if max(given) > _MOST:
+        raise ValueError(f"{name} must be at most {_MOST}, not {given}")
     return given

@@ -13,6 +13,8 @@ from pyshmem.ops._operands import collective
 from pyshmem.ops._scratch import writing
 from pyshmem.ops._sharded import ShardedArray, check_sharded
 
+_MOST_LAPS = 1 << 16  # Each is a piece of the plan.
+
 
 @observed
 def halo_exchange(
@@ -50,6 +52,8 @@ def plan_halo(layout: Layout, itemsize: int, before: int, after: int, periodic: 
     rows = layout.shape[layout.axis]
     if rows == 0:
         raise ValueError(f"axis {layout.axis} of shape {layout.shape} has no rows to wrap around")
+    if (widest := max(before, after)) > _MOST_LAPS * rows:
+        raise ValueError(f"a halo of {widest} rows would wrap around {rows} more than {_MOST_LAPS} times")
     return Exchange(fetch_rows(layout, itemsize, (_wrapped(start, stop, rows) for start, stop in widened)))
 
 

@@ -18,6 +18,8 @@ from pyshmem.ops._slide_plan import plan_slide
 
 Integers = Sequence[int] | None
 
+_MOST_EXCESS_TAPS = 1 << 16  # Each takes time, although it reads only padding.
+
 
 @observed
 def max_pool(
@@ -67,6 +69,8 @@ def _pool(
         if kernel_shape is None:
             raise TypeError(f"{name} needs a kernel_shape")
         kernel = integers("kernel_shape", kernel_shape, len(x.shape) - 2, least=1)
+        if any(taps > size + _MOST_EXCESS_TAPS for taps, size in zip(kernel, x.shape[2:], strict=True)):
+            raise ValueError(f"kernel_shape {kernel} exceeds x's {x.shape[2:]} by over {_MOST_EXCESS_TAPS}")
         windows = resolve_windows(
             x.shape[2:], kernel, strides=strides, pads=pads, dilations=dilations, auto_pad=auto_pad
         )

@@ -165,3 +165,27 @@ def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(x)
     assert_equal(x.gather(), np.arange(16.0))
+
+
+def test_numpys_error_settings_do_not_reach_the_arithmetic(device):
+    q = np.arange(8 * 4, dtype="float32").reshape(
+        8, 1, 4
+    )  # Each query's last key outweighs the first by far.
+    x = ops.shard(q, device=device)
+    with np.errstate(all="raise"):
+        y = ops.attention(x, x, x, scale=10)
+        assert np.geterr()["under"] == "raise"
+    np.testing.assert_allclose(to_device(y.gather(), "cpu"), np.broadcast_to(q[-1], q.shape), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: ops.halo_exchange(x, 0, 10**12, periodic=True), "more than 65536 times"),
+        (lambda x: ops.max_pool(x, [10**9], pads=[10**9 // 2] * 2), "exceeds x.* by over 65536"),
+        (lambda x: ops.max_pool(x, [1], strides=[2**63 - 1]), "strides must be at most"),
+    ],
+)
+def test_sizes_that_could_never_finish_are_refused_at_once(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(ops.shard(np.ones((1, 1, 16)), axis=2))

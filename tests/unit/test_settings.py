@@ -1,12 +1,39 @@
+import re
+
 import pytest
 
 from pyshmem import _settings
+from tests.support import ROOT
 
 
 def test_a_trace_is_a_file_and_no_switch(monkeypatch):
-    for value, file in {"": "", " ": "", "0": "", "a b.json": "a b.json", "./1": "./1"}.items():
+    for value, file in {
+        "": "",
+        " ": "",
+        "0": "",
+        "false": "",
+        " Off\r": "",
+        "a b.json": "a b.json",
+        "./1": "./1",
+    }.items():
         monkeypatch.setenv("PYSHMEM_TRACE", value)
         assert _settings.read(None, None).trace == file
-    monkeypatch.setenv("PYSHMEM_TRACE", "1")
-    with pytest.raises(ValueError, match="must name a file"):
-        _settings.read(None, None)
+    for value in ("1", "True"):
+        monkeypatch.setenv("PYSHMEM_TRACE", value)
+        with pytest.raises(ValueError, match="must name a file"):
+            _settings.read(None, None)
+
+
+@pytest.mark.parametrize(
+    ("value", "on"), [("1", True), ("TRUE", True), ("yes ", True), ("no", False), ("", False)]
+)
+def test_a_switch_takes_the_usual_words(value, on, monkeypatch):
+    monkeypatch.setenv("PYSHMEM_CHECK", value)
+    assert _settings.read(None, None).check is on
+
+
+def test_no_documented_variable_is_taken_for_a_misspelling(monkeypatch):
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    for variable in re.findall(r"PYSHMEM_[A-Z_]*[A-Z]", manual):
+        monkeypatch.setenv(variable, "1")
+    assert list(_settings.misspellings()) == []

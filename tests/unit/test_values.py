@@ -132,3 +132,24 @@ def test_refuses(obj, dtype, error, message):
 def test_records_and_times_are_not_cut_either(obj, dtype):
     with pytest.raises((TypeError, ValueError)):
         convert(obj, dtype)
+
+
+@pytest.mark.parametrize(
+    ("obj", "dtype"),
+    [
+        ("3000-01-01", "M8[ns]"),
+        (["2000-01-01T00:00:00.000000001", "1500-01-01"], "M8[ns]"),
+        (numpy.datetime64("3000-01-01"), "M8[ns]"),
+        (numpy.timedelta64(400 * 365, "D"), "m8[ns]"),
+        (2**63, "m8[s]"),
+    ],
+)
+def test_times_do_not_wrap_round(obj, dtype):
+    with pytest.raises(ValueError, match="out of range"):
+        as_values(obj, numpy.dtype(dtype))
+
+
+def test_times_in_range_keep_their_counts():
+    times = as_values(["1969-12-31T23:59:59.5", "2262-01-01", "NaT"], numpy.dtype("M8[ns]"))
+    assert times.view("i8").tolist() == [-5 * 10**8, 106_651 * 86_400 * 10**9, -(2**63)]
+    assert as_values([2**62], numpy.dtype("m8[ns]")).view("i8").tolist() == [2**62]
