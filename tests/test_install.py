@@ -60,7 +60,7 @@ def dist(tmp_path_factory):
 def test_the_sdist_can_build_and_test_itself(dist):
     with tarfile.open(next(dist.glob("*.tar.gz"))) as sdist:
         names = {name.partition("/")[2] for name in sdist.getnames()}
-    assert {"Makefile", "tools/environment.py", "tests/conftest.py", "benchmarks/queue_pair.cu"} <= names
+    assert {"Makefile", "tools/environment.py", "tests/conftest.py", "benchmarks/libfabric_peer.cpp"} <= names
 
 
 def test_the_wheel_runs_the_demo(dist, tmp_path):
