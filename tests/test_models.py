@@ -44,6 +44,7 @@ def torch():
         (missing if TRAINED else pytest.skip)(f"not installed: {', '.join(absent)}")
     import torch
 
+    torch.set_num_threads(1)  # With several, its first forward pass has differed from later ones by 1e-4.
     with torch.no_grad():
         yield torch
 
