@@ -9,7 +9,7 @@ from tests.nvrtc import compile_source
 from tests.support import ROOT, WHOLE
 
 FULL_BLOCK = 65536 // 1024  # the registers that each of 1,024 threads can have
-ARCHS = ["sm_75", "sm_80", "sm_90", "sm_100"] if WHOLE else ["sm_90"]
+ARCHS = ["sm_75", "sm_80", "sm_90", "sm_100"]
 
 CALLS = {
     "words": "c.p(a + i, c.g(b + i, pe) + 1, pe)",
@@ -66,13 +66,15 @@ def registers(source, *options, arch="sm_90"):
 @pytest.mark.parametrize("options", [(), ("-DPYSHMEM_CHECK", "-DPYSHMEM_TRACE")], ids=["plain", "observed"])
 @pytest.mark.parametrize("arch", ARCHS)
 def test_simple_kernels_can_run_in_a_full_block(arch, options):
+    # All the calls take 15 s to compile, so by default the other architectures get the README's kernel alone.
+    calls = CALLS if WHOLE or arch == "sm_90" else {"ring": CALLS["ring"]}
     source = "#include <pyshmem/device.cuh>\nusing namespace pyshmem;\n" + "".join(
         f'extern "C" __global__ void {name}(Ctx c, QueuePair q, float* a, float* b, unsigned long long* s, '
         f"long n, int pe) {{ [[maybe_unused]] int i = blockIdx.x * blockDim.x + threadIdx.x; {body}; }}\n"
-        for name, body in CALLS.items()
+        for name, body in calls.items()
     )
     used = registers(source, *options, arch=arch)
-    assert used.keys() == CALLS.keys() and max(used.values()) <= FULL_BLOCK, used
+    assert used.keys() == calls.keys() and max(used.values()) <= FULL_BLOCK, used
 
 
 def test_a_kernel_may_have_all_the_registers_that_it_needs():
