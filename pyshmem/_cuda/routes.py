@@ -46,7 +46,7 @@ def plan(job: Job, device: _core.Device, placements: list[Placement]) -> tuple[_
 
     if not topology.direct:
         return _core.GpuRoute.QUEUED, mapped
-    all_direct = all(atomic) and all(len(theirs) == job.n for theirs in reached)
+    all_direct = all(atomic) and not job.settings.peer_pes and all(len(theirs) == job.n for theirs in reached)
     return _core.GpuRoute.DIRECT if all_direct else _core.GpuRoute.MIXED, mapped
 
 

@@ -83,6 +83,7 @@ def test_gpu_shared_by_more_contexts_than_can_have_eight_queues(n, transport):
         pytest.param(4, "auto", [], {"PYSHMEM_TEST_HOST_PES": 2}, id="two-hosts"),
         pytest.param(3, "auto", [], {"PYSHMEM_TEST_PEER_PES": 2}, id="without-peer-access"),
         pytest.param(2, "direct", [], SEPARATE_GPUS, id="separate"),
+        pytest.param(2, "auto", [], {**SEPARATE_GPUS, "PYSHMEM_TEST_PEER_PES": 2}, id="separate-pcie"),
         pytest.param(3, "auto", [], {**SEPARATE_GPUS, "PYSHMEM_TEST_PEER_PES": 2}, id="separate-mixed"),
     ],
 )

@@ -332,6 +332,31 @@ def test_gpu_mlx5(gpu, doorbell):
     assert {"RC WQEs", "reads of GPU memory", "writes to GPU memory"} <= counted
 
 
+@pytest.mark.parametrize("switches", [[], ["early-gpu-completions"]], ids=["ordered", "early"])
+def test_gpu_kernels_flush_only_where_the_self_test_finds_the_need(gpu, switches):
+    assert ("DUMPs" in run_on_nic(2, "mlx5", "cuda", "kernel_collectives", *switches)) == bool(switches)
+
+
+def test_gpu_a_wait_for_a_peer_ends_when_a_kernels_signal_to_it_has_failed(job, gpu):
+    program = """
+        import cupy
+        shmem.init(timeout=60)
+        signal = shmem.new_signal(device="cuda")
+        source = '''#include <pyshmem/device.cuh>
+        extern "C" __global__ void turns(pyshmem::Ctx ctx, unsigned long long* signal) {
+          for (unsigned long long turn = 1; turn < 1000; ++turn) {
+            ctx.signal(signal, turn, pyshmem::Signal::Set, 1 - ctx.my_pe());
+            ctx.wait_until(signal, pyshmem::Cmp::Ge, turn);
+          }
+        }'''
+        turns = cupy.RawKernel(source, "turns", options=shmem.kernel_options())
+        turns((1,), (1,), (shmem.device_ctx(), signal))
+        shmem.barrier_all()
+    """
+    result = job(2, program, "--transport", "mlx5", **nic("fail-after=1200"))
+    assert re.search("TransportError: .*a kernel's .* failed: retries exhausted", result.stderr), result.stderr
+
+
 @pytest.mark.parametrize("route", ["dc", "mixed-mlx5", "mixed-dc"])
 def test_gpu_shared_rings_and_mixed_routes(gpu, route):
     transport, env, work = ROUTES[route]

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "csrc/transport/verbs/rdma_link.h"
+#include "cq_watch.h"
 #include "dc_target.h"
 #include "doorbells.h"
 #include "queues.h"
@@ -67,12 +68,13 @@ class Mlx5Link final : public verbs::RdmaLink {
 
   bool poll(std::vector<Event>&) override {
     const bool relayed = doorbells_.relay();
+    cq_watch_.poll();
     return progress([](const ibv_wc&) {}) || relayed;
   }
 
   WaitHint prepare_wait() override {
     const WaitHint hint = RdmaLink::prepare_wait();
-    return {hint.fd, smaller(hint.max_ns, doorbells_.relaying() ? kRelayNs : kForever)};
+    return {hint.fd, smaller(hint.max_ns, doorbells_.relaying() ? kRelayNs : cq_watch_.ns_until_poll())};
   }
 
   std::unique_ptr<NicRing> open_ring(int pe, u32 depth, std::shared_ptr<cuda::Device> gpu) override {
@@ -130,9 +132,11 @@ class Mlx5Link final : public verbs::RdmaLink {
         connection_ = &link.connector_.connect(queues_.qp(), pe);
       }
       if (proxy_) link.doorbells_.add(proxy_, queues_.memory());
+      if (gpu) link.cq_watch_.add(on_host);
     }
 
     ~Mlx5Ring() override {
+      link_.cq_watch_.remove(on_host);
       if (proxy_) link_.doorbells_.remove(proxy_);
       if (connection_) link_.connector_.disconnect(*connection_);
     }
@@ -175,6 +179,7 @@ class Mlx5Link final : public verbs::RdmaLink {
   };
 
   Doorbells doorbells_;
+  CqWatch cq_watch_;
   Registers registers_;
   std::optional<DcTarget> dc_target_;
   std::map<u32, std::vector<std::unique_ptr<Arena>>> spare_arenas_;  // by depth

@@ -25,6 +25,7 @@ Switches read_switches() {
       {"route-timeouts", &on.route_timeouts},
       {"fail-after", &on.fail_after},
       {"early-completions", &on.early_completions},
+      {"early-gpu-completions", &on.early_gpu_completions},
       {"deaf-doorbell", &on.deaf_doorbell},
       {"swapped-atomics", &on.swapped_atomics},
       {"lost-writes", &on.lost_writes},

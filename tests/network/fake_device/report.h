@@ -29,6 +29,7 @@ struct Switches {
   u64 route_timeouts;     // This many address resolutions in each process time out.
   u64 fail_after;         // The port goes down after this many WQEs.
   u64 early_completions;  // A write completes before its data is visible, until the NIC next reads.
+  u64 early_gpu_completions;  // The same, for writes to GPU memory alone.
   // Faults that a self-test must find.
   u64 deaf_doorbell;
   u64 swapped_atomics;  // Results of 8 bytes are big-endian.

@@ -77,10 +77,13 @@ std::string apply_atomic(Span word, const Packet& packet) {
   return result;
 }
 
+bool completes_early() { return switches().early_completions || switches().early_gpu_completions; }
+
 // Under adaptive routing, every other write takes a longer way.
-bool defer_write(QueuePair& qp, const Packet& packet, const char* payload) {
+bool defer_write(QueuePair& qp, const Packet& packet, const char* payload, bool to_gpu) {
   static std::minstd_rand random(nic().wire.first_lid());
-  if (!switches().early_completions && (!switches().adaptive || random() % 2)) return false;
+  const bool unseen = switches().early_completions || (to_gpu && switches().early_gpu_completions);
+  if (!unseen && (!switches().adaptive || random() % 2)) return false;
   count("late writes");
   if (qp.late.empty()) qp.late_until_ns = now_ns() + kLateNs;
   qp.late.push_back([&qp, packet, data = std::string(payload, packet.piece)] {
@@ -107,7 +110,7 @@ Syndrome access_memory(QueuePair& qp, const Packet& packet, const char* payload,
   const Span span = find_remote(*qp.domain, packet.key, packet.address, packet.length, right);
   if (!span.address) return Syndrome::RemoteAccess;
   if (writes) {
-    if (!switches().lost_writes && !defer_write(qp, packet, payload))
+    if (!switches().lost_writes && !defer_write(qp, packet, payload, span.on_gpu))
       span.write(packet.offset, payload, packet.piece);
     return Syndrome::None;
   }
@@ -184,7 +187,7 @@ void respond(const Packet& request, const char* payload) {
       reject(*qp, request, response.syndrome);
     }
   }
-  if (!qp || qp->late.empty() || switches().early_completions) return nic().wire.send(response, result);
+  if (!qp || qp->late.empty() || completes_early()) return nic().wire.send(response, result);
   qp->late.push_back([response, result] { nic().wire.send(response, result); });
 }
 
@@ -193,7 +196,7 @@ void place_late_writes(QueuePair& qp) {
 }
 
 void flush_completed_writes() {
-  if (!switches().early_completions) return;
+  if (!completes_early()) return;
   for (const auto& [_, qp] : nic().queue_pairs) place_late_writes(*qp);
 }
 
