@@ -2,7 +2,7 @@
 
 from pyshmem import _core
 from pyshmem._api import arrays, teams
-from pyshmem._base import errors, operands, streams, tensors
+from pyshmem._base import errors, operands, streams, tensors, torch_interface
 from pyshmem._cuda import staging
 from pyshmem._cuda.gpu import current_gpu
 from pyshmem._failure import open_files, polling
@@ -17,6 +17,7 @@ def register() -> None:
         runs_on_gpu=operands.runs_on_gpu,
         is_tensor=tensors.is_tensor,
         note_write=tensors.note_write,
+        torch_interface=torch_interface.describe,
         join_streams=streams.join,
         stream_pointer=streams.stream_pointer,
         note_wait=streams.note_wait,

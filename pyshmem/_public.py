@@ -2,6 +2,7 @@
 
 from pyshmem import _callbacks, _core
 from pyshmem._api.add_at import atomic_add_at
+from pyshmem._api.alltoallv import alltoallv
 from pyshmem._api.arrays import array, empty, free, full, new_signal, ones, zeros
 from pyshmem._api.contexts import Ctx
 from pyshmem._api.locks import Lock
@@ -85,6 +86,8 @@ from pyshmem._core import (
     reduce_scatter,
     signal_fetch,
     signal_wait_until,
+    sum_exscan,
+    sum_inscan,
     sum_reduce,
     sync,
     sync_all,
@@ -132,6 +135,7 @@ __all__ = [
     "addr_accessible",
     "alltoall",
     "alltoalls",
+    "alltoallv",
     "and_reduce",
     "array",
     "atomic_add",
@@ -200,6 +204,8 @@ __all__ = [
     "signal_fetch",
     "signal_wait_until",
     "stats",
+    "sum_exscan",
+    "sum_inscan",
     "sum_reduce",
     "sync",
     "sync_all",

@@ -123,7 +123,7 @@ nb::object apply(const char* name, const Variant& variant, const Given& given, c
   if (by_kernel) {
     runtime->keep_alive_for_streams(fetch->object);
   } else {
-    callbacks().assign_bits(nb::handle(fetch->object), old);
+    StreamScope::staging().assign_bits(fetch->array(), old);
   }
   return nb::none();
 }

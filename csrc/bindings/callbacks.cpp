@@ -21,6 +21,7 @@ void register_callbacks(const nb::kwargs& given) {
       .runs_on_gpu = function("runs_on_gpu"),
       .is_tensor = function("is_tensor"),
       .note_write = function("note_write"),
+      .torch_interface = function("torch_interface"),
       .join_streams = function("join_streams"),
       .stream_pointer = function("stream_pointer"),
       .note_wait = function("note_wait"),

@@ -7,7 +7,8 @@ namespace pyshmem::core {
 
 struct Callbacks {
   // Operands that are not plain arrays.
-  nb::handle require_array, check_target, as_source, as_bits, runs_on_gpu, is_tensor, note_write;
+  nb::handle require_array, check_target, as_source, as_bits, runs_on_gpu, is_tensor, note_write,
+      torch_interface;
   // Streams.
   nb::handle join_streams, stream_pointer, note_wait;
   // Temporary copies.

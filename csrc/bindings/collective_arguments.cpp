@@ -32,7 +32,8 @@ Reduce operation(PyObject* op) {
     if (is_text && !PyUnicode_CompareWithASCIIString(op, name)) return Reduce(&name - kReduceNames);
   }
   throw_error(is_text ? ErrorKind::Value : ErrorKind::Type,
-              "op must be 'sum', 'prod', 'min', 'max', 'and', 'or' or 'xor', not ", nb::repr(op).c_str());
+              "op must be 'sum', 'prod', 'min', 'max', 'and', 'or', 'xor' or 'avg', not ",
+              nb::repr(op).c_str());
 }
 
 // Contiguous, and aligned as loops over its elements need.
@@ -42,7 +43,7 @@ bool dense(const Operand& operand) {
 }
 
 void copy_densely(Operand& operand, int gpu_ordinal) {
-  operand.replace(callbacks().dense_copy(nb::handle(operand.object), gpu_ordinal));
+  operand.replace(StreamScope::staging().dense_copy(operand.array(), gpu_ordinal));
 }
 
 }  // namespace
@@ -69,14 +70,16 @@ PreparedCollective::PreparedCollective(Job& job, const Team& team, const char* n
     call.root = int(root);
   }
   CallDetails& details = call.signature.details;
-  details.count = kind == Collective::Collect ? -1 : i64(block_);
+  details.count = kind == Collective::AllToAllV ? given.row_elements
+                  : kind == Collective::Collect ? -1
+                                                : i64(block_);
   details.root = call.root;
   details.itemsize = target.view.itemsize;
   details.kind = is_bfloat16(target.dtype) ? 'E' : target.dtype->kind;
-  if (kind == Collective::Reduce || kind == Collective::ReduceScatter) {
-    call.op = given.op ? operation(given.op) : given.default_op;
-    details.op = int(call.op);
-    choose_arithmetic(name);
+  if (is_reduction(kind)) {
+    const Reduce op = given.op ? operation(given.op) : given.default_op;
+    details.op = int(op);
+    choose_arithmetic(name, op, team.members.size);
   }
   // Kind and size do not tell byte orders, units of time or records apart.
   if (!PyTypeNum_ISNUMBER(target.dtype->type_num) || !PyArray_ISNBO(target.dtype->byteorder)) {
@@ -89,37 +92,34 @@ PreparedCollective::PreparedCollective(Job& job, const Team& team, const char* n
 
 void PreparedCollective::count(const char* name, int members, const std::optional<i64>& size) {
   const Collective kind = call.kind;
-  const bool gathers = kind == Collective::Collect || kind == Collective::FCollect;
+  const bool gathers = is_uneven(kind) || kind == Collective::FCollect;
   const u64 sources = shape_of(kind).block_per_receiver ? members : 1;
   const u64 targets = shape_of(kind).block_per_sender ? members : 1;
   const u64 have = source.view.count, room = target.view.count;
   block_ = size ? *size : sources == 1 ? have : have / sources;
   source_count_ = block_ * sources;
-  // What a collect needs is known only once all members have sent their sizes.
-  target_count_ = kind == Collective::Collect ? room : block_ * targets;
+  target_count_ = is_uneven(kind) ? room : block_ * targets;
   const bool fits = block_ <= have && source_count_ <= have && target_count_ <= room;
   if (fits && (size || (source_count_ == have && (gathers || target_count_ == room)))) return;
   throw_error(ErrorKind::Value, name, size ? text(" with size ", *size) : "", " on ", members,
               " PEs does not fit a source of ", have, " elements and a target of ", room);
 }
 
-void PreparedCollective::choose_arithmetic(const char* name) {
-  const auto data_type = data_type_of(target.dtype);
+void PreparedCollective::choose_arithmetic(const char* name, Reduce op, int members) {
   // As in NumPy, a sum of booleans is an OR. The other operations keep to 0 and 1 by themselves.
-  const Reduce op = target.dtype->type_num == NPY_BOOL && call.op == Reduce::Sum ? Reduce::Or : call.op;
-  if (data_type) call.reducer = find_reducer(*data_type, op);
-  if (!call.reducer.fold) {
-    throw_error(ErrorKind::Type, name, " has no operation '", kReduceNames[int(call.op)], "' for dtype ",
+  const bool is_or = target.dtype->type_num == NPY_BOOL && op == Reduce::Sum;
+  if (const auto data_type = data_type_of(target.dtype))
+    call.reducer = Reducer(*data_type, is_or ? Reduce::Or : op, members);
+  if (!call.reducer) {
+    throw_error(ErrorKind::Type, name, " has no operation '", kReduceNames[int(op)], "' for dtype ",
                 target.dtype_text());
   }
-  call.data_type = *data_type;
-  call.op = op;
 }
 
 // The call runs where its target is. Only the whole job can start using the GPU, so until it has, other
 // teams go through the host.
 void PreparedCollective::make_dense(Job& job, const Team& team) {
-  if (target.on_gpu && !job.gpu && &team == &job.world) callbacks().start_gpu();
+  if (target.on_gpu && !job.gpu && &team == &job.world) StreamScope::staging().start_gpu();
   const int ordinal = target.on_gpu && job.gpu ? job.gpu->context.device->ordinal() : -1;
   const auto misplaced = [&](const Operand& operand) {
     return (operand.on_gpu ? operand.gpu_ordinal : -1) != ordinal;
@@ -129,7 +129,7 @@ void PreparedCollective::make_dense(Job& job, const Team& team) {
     copy_densely(source, ordinal);
   }
   if (!dense(target) || misplaced(target)) {
-    original_target_ = nb::borrow(target.object);
+    original_target_ = target.array();
     copy_densely(target, ordinal);
   }
 }
@@ -144,7 +144,7 @@ void PreparedCollective::separate(const Job& job, int rank) {
   const i64 own = rank * bytes, usual = kind == Collective::FCollect        ? own
                                         : kind == Collective::ReduceScatter ? -own
                                                                             : 0;
-  if (!apart && (shift != usual || kind == Collective::Collect))
+  if (!apart && (shift != usual || is_uneven(kind)))
     copy_densely(source, source.on_gpu ? source.gpu_ordinal : -1);
 
   // Peers cannot read an alltoall's source while its owner overwrites it.
@@ -164,7 +164,7 @@ void PreparedCollective::separate(const Job& job, int rank) {
 
 void PreparedCollective::finish() const {
   if (!original_target_) return;
-  callbacks().assign(original_target_, nb::handle(target.object), target_count_);
+  StreamScope::staging().assign(original_target_, target.array(), target_count_);
 }
 
 }  // namespace pyshmem::core

@@ -10,6 +10,7 @@ struct CollectiveArguments {
   PyObject* root = nullptr;
   PyObject* op = nullptr;
   Reduce default_op = Reduce::Sum;
+  i64 row_elements = 0;  // of an alltoallv
 };
 
 class PreparedCollective {
@@ -26,7 +27,7 @@ class PreparedCollective {
 
  private:
   void count(const char* name, int members, const std::optional<i64>& size);
-  void choose_arithmetic(const char* name);
+  void choose_arithmetic(const char* name, Reduce op, int members);
   void make_dense(Job& job, const Team& team);
   void separate(const Job& job, int rank);
 

@@ -5,7 +5,7 @@
 
 #include <utility>
 
-#include "collective_arguments.h"
+#include "collective_steps.h"
 #include "fastcall.h"
 #include "handles.h"
 #include "team_lock.h"
@@ -13,43 +13,19 @@
 namespace pyshmem::core {
 namespace {
 
-void launch(Runtime& runtime, const char* name, Team& team, const CollectiveCall& collective, bool logs,
-            Stage stage = Stage::Whole, const Replicas& replicas = {}) {
-  const StreamScope scope;
-  const nb::object current = runtime.stream_getter(), last = runtime.team_streams[team.slot];
-  const cuda::Stream stream = Runtime::pointer_of(current);
-  const cuda::Stream previous = !last || last.is(current) ? stream : Runtime::pointer_of(last);
-  const bool captured = StreamPath::capturing(stream);
-  std::optional<TeamLock> team_lock;
-  if (!captured) team_lock.emplace(runtime, name, team, true);
-  runtime.job.health.remember(collective.signature);
-  const CollectiveLaunch args{runtime.job.gpu->context.team(team.members, team.slot),
-                              collective.operands,
-                              collective.kind,
-                              u32(collective.signature.fingerprint),
-                              collective.root,
-                              collective.data_type,
-                              collective.op,
-                              stage,
-                              replicas};
-  runtime.run(name, [&](WaitContext& waiter) {
-    runtime.job.gpu->path.collective(waiter, stream, args, previous, logs);
-  });
-  if (stage != Stage::Finish) team.count_launch(captured);
-  if (!captured || !last) runtime.team_streams[team.slot] = current;
-}
-
 // `operands` are the addresses and sizes of dense arrays, which `layout` describes.
 void agree_on_stream(nb::handle team, const std::string& description, Stage stage,
                      const std::vector<std::pair<u64, u64>>& operands, u64 layout) {
   const CurrentRuntime runtime = CurrentRuntime::healthy();
-  Replicas replicas{{}, layout};
+  CollectiveLaunch args{};
+  args.stage = stage;
+  Replicas& replicas = args.replicas;
+  replicas.layout = layout;
   for (size_t i = 0; i < std::min(operands.size(), std::size(replicas.operands)); ++i)
     replicas.operands[i] = {reinterpret_cast<const u16*>(operands[i].first),
                             operands[i].second / sizeof(u16)};
   runtime->job.health.activity().set_dynamic_name(description.c_str());
-  launch(*runtime, description.c_str(), *find_team(team.ptr()),
-         CollectiveCall(Collective::Nothing, Signature(description)), false, stage, replicas);
+  launch_collective(*runtime, description.c_str(), *find_team(team.ptr()), Signature(description), args);
 }
 
 // A TeamLock for a call that is written in Python.
@@ -60,24 +36,6 @@ struct PythonTeamLock {
   const CurrentRuntime runtime = CurrentRuntime::healthy();
   std::optional<TeamLock> team_lock;
 };
-
-bool on_gpu(const Runtime& runtime, nb::handle target, nb::handle source) {
-  return runtime.job.gpu && nb::cast<bool>(callbacks().runs_on_gpu(target, source));
-}
-
-// Tells the other members, who are in the call or about to enter it, that this PE will not make it. If none
-// will, the job goes on.
-void report_bad_call(Runtime& runtime, const char* name, Team& team, nb::handle target, nb::handle source) {
-  const std::string description = text(name, "() with a bad argument");
-  const CollectiveCall nothing(Collective::Nothing, Signature(description));
-  try {
-    if (on_gpu(runtime, target, source)) return launch(runtime, name, team, nothing, false);
-    const TeamLock team_lock(runtime, name, team, false);
-    runtime.run(name, [&](WaitContext& waiter) { team.run(waiter, nothing); });
-  } catch (const Error& error) {
-    if (error.kind != ErrorKind::Mismatch) throw;  // The caller has a better explanation.
-  }
-}
 
 // Reports a call whose team could not be parsed. It uses any team among the arguments, or else the world.
 [[gnu::cold]] void report_unparsed_call(const char* name, const FastcallArgs& args) {
@@ -111,34 +69,9 @@ nb::object collective(const char* name, Collective kind, const Signature& signat
                       Parse parse) {
   const CurrentRuntime runtime = CurrentRuntime::healthy();
   const auto parsed = parse_collective(runtime->job, name, args, parse);
-  const CollectiveArguments& given = parsed.first;
-  const HandleArgument<Team>& team = parsed.second;
-  // Preparing may copy the source, which a submitted command has yet to write.
-  if (runtime->backlog && !on_gpu(*runtime, given.target, given.source)) runtime->follow_backlog(*team);
-  const PreparedCollective prepared = [&] {
-    try {
-      return PreparedCollective(runtime->job, *team, name, kind, signature, given);
-    } catch (const std::exception&) {
-      if (!runtime->job.health.stopped()) report_bad_call(*runtime, name, *team, given.target, given.source);
-      throw;
-    }
-  }();
-  prepared.target.note_write();
-  if (prepared.target.on_gpu) {
-    // Symmetric memory is not used again while the GPU is busy. Other memory must be held.
-    const Heap& heap = *runtime->job.gpu->context.heap;
-    const bool holds =
-        !heap.within_own_part(prepared.target.view.data) || !heap.within_own_part(prepared.source.view.data);
-    launch(*runtime, name, *team, prepared.call, holds);
-    if (holds)
-      runtime->keep_alive_for_streams(
-          nb::make_tuple(nb::handle(prepared.target.object), nb::handle(prepared.source.object)));
-  } else {
-    const TeamLock team_lock(*runtime, name, *team, false);
-    runtime->run_on_host(name, runtime->job.context,
-                         [&](WaitContext& waiter) { team->run(waiter, prepared.call); });
-  }
-  prepared.finish();
+  Team& team = *parsed.second;
+  run_collective(*runtime, name, team,
+                 prepare_collective(*runtime, name, team, kind, signature, parsed.first));
   return nb::none();
 }
 
@@ -185,7 +118,9 @@ constexpr Variant kVariants[] = {
      "Sends block j of rank i's source to block i of rank j's target."},
     {"reduce", "reduce", Collective::Reduce, ExtraArgument::Op, Reduce::Sum,
      "Combines the sources elementwise into every target, with the same bits on every PE.\n\n"
-     "`op` is 'sum', 'prod', 'min', 'max', 'and', 'or' or 'xor'."},
+     "`op` is 'sum', 'avg', 'prod', 'min', 'max', 'and', 'or' or 'xor'. An element's bits depend only on "
+     "the\n"
+     "members' values for it and on their ranks."},
     {"reduce_scatter", "reduce_scatter", Collective::ReduceScatter, ExtraArgument::Op, Reduce::Sum,
      "As reduce, but rank i's target receives only block i of the result."},
     reduction("sum_reduce", Reduce::Sum, "A reduce with op='sum'."),
@@ -195,6 +130,10 @@ constexpr Variant kVariants[] = {
     reduction("and_reduce", Reduce::And, "A reduce with op='and'."),
     reduction("or_reduce", Reduce::Or, "A reduce with op='or'."),
     reduction("xor_reduce", Reduce::Xor, "A reduce with op='xor'."),
+    {"sum_inscan", "sum_inscan", Collective::InclusiveScan, ExtraArgument::Nothing, Reduce::Sum,
+     "Gives rank i's target the elementwise sum of the sources of ranks 0 to i."},
+    {"sum_exscan", "sum_exscan", Collective::ExclusiveScan, ExtraArgument::Nothing, Reduce::Sum,
+     "Gives rank i's target the elementwise sum of the sources of the ranks below i. Rank 0 gets zeros."},
 };
 
 template <size_t I>

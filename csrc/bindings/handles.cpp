@@ -1,6 +1,7 @@
 #include "handles.h"
 
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "team_lock.h"
 
@@ -57,7 +58,7 @@ void destroy_team(const Handle<Team>& handle) {
       if (used_gpu) job.gpu->path.synchronize(waiter, *used_gpu);
       team->agree(waiter, kDestroy);
       team->clear();
-      if (used_gpu) job.gpu->context.clear_team(team->slot);
+      if (job.gpu) job.gpu->path.forget_team(team->slot);
     });
   }
   job.teams[team->slot].reset();
@@ -70,6 +71,15 @@ u64 agree(const Handle<Team>& handle, const std::string& description, u64 votes)
   runtime->job.health.activity().set_dynamic_name(description.c_str());
   runtime->run(description.c_str(),
                [&](WaitContext& waiter) { votes = team->agree(waiter, Signature(description), votes); });
+  return votes;
+}
+
+u64 agree_among(const std::vector<int>& pes, const std::string& description, u64 votes) {
+  const CurrentRuntime runtime = CurrentRuntime::healthy();
+  runtime->job.health.activity().set_dynamic_name(description.c_str());
+  runtime->run(description.c_str(), [&](WaitContext& waiter) {
+    votes = runtime->job.rendezvous.agree(waiter, pes, Signature(description), votes);
+  });
   return votes;
 }
 
@@ -86,22 +96,20 @@ void bind_handles(nb::module_& module) {
            [](Handle<Context>* self, const Handle<Team>& team) {
              const CurrentRuntime runtime = CurrentRuntime::healthy();
              Job& job = runtime->job;
-             const Members members = alive(team, "team")->members;
-             new (self) Handle<Context>{job.contexts.emplace_back(
-                 std::make_shared<Context>(*job.heap, job.transport, job.settings.direct, members))};
+             new (self) Handle<Context>{job.contexts.emplace_back(std::make_shared<Context>(
+                 *job.heap, job.transport, job.settings.direct, alive(team, "team")->member_list))};
            })
       .def("destroy", destroy_context);
 
   nb::class_<Handle<Team>>(module, "TeamHandle")
       .def("__init__",
-           [](Handle<Team>* self, int start, int stride, int size, int rank, int slot) {
+           [](Handle<Team>* self, const std::vector<int>& pes, int slot) {
              const CurrentRuntime runtime;
              Job& job = runtime->job;
              // Slot 0 is the world's, which the job itself owns.
              auto& team = job.teams.at(slot);
-             team = slot ? std::make_shared<Team>(
-                               job.health, job.context.path, Members{start, stride, size, rank}, slot,
-                               job.settings.hosts, job.settings.fault_injection.first_index)
+             team = slot ? std::make_shared<Team>(job.health, job.context.path, pes, slot, job.settings.hosts,
+                                                  job.settings.fault_injection.first_index)
                          : std::shared_ptr<Team>(&job.world, [](Team*) {});
              new (self) Handle<Team>{team};
            })
@@ -112,13 +120,16 @@ void bind_handles(nb::module_& module) {
            [](const Handle<Team>& self) { CurrentRuntime()->job.teams[alive(self, "team")->slot].reset(); })
       .def("destroy", destroy_team);
 
-  module.def("free_team_slots", [] {
+  module.def("agree_among", agree_among);
+  module.def("free_team_slots", [](int first) {
     const CurrentRuntime runtime;
     u64 slots = 0;
-    for (int slot = 0; slot < kMaxTeams; ++slot) slots |= u64{!runtime->job.teams[slot]} << slot;
+    for (int bit = 0; bit < 64; ++bit) slots |= u64{!runtime->job.teams.at(first + bit)} << bit;
     return slots;
   });
   module.attr("MAX_TEAMS") = kMaxTeams;
+  module.attr("FIRST_SMALL_SLOT") = kFirstSmallSlot;
+  module.attr("MAX_SMALL_SLOT_MEMBERS") = kMaxSmallSlotMembers;
 }
 
 }  // namespace pyshmem::core

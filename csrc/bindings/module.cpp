@@ -66,6 +66,7 @@ NB_MODULE(_core, module) {
   bind_atomics(module);
   bind_sync(module);
   bind_add_at(module);
+  bind_alltoallv(module);
   bind_handles(module);
   bind_collectives(module);
   bind_replay(module);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "torch_interface.h"
+
 namespace pyshmem::core {
 namespace {
 
@@ -66,6 +68,7 @@ bool overlaps_itself(const View& view) {
 
 void Operand::replace(nb::object array) {
   owned_ = std::move(array);
+  plain_tensor_ = allocated_by_torch_ = false;
   PyArray_Check(owned_.ptr()) ? take_numpy(owned_.ptr()) : take_cupy(owned_.ptr());
 }
 
@@ -76,6 +79,10 @@ void Operand::materialize() {
   if (!array) throw nb::python_error();
   std::memcpy(PyArray_DATA(reinterpret_cast<PyArrayObject*>(array)), &scalar_, view.itemsize);
   replace(nb::steal(array));
+}
+
+nb::object Operand::array() const {
+  return plain_tensor_ ? callbacks().require_array(nb::handle(foreign_), "operand") : nb::borrow(object);
 }
 
 Word Operand::require_word(const char* call) const {
@@ -118,13 +125,40 @@ void Operand::take_cupy(PyObject* array_object) {
   gpu_ordinal = nb::cast<int>(data.attr(kDevice));
 }
 
+// It declines whatever is unusual, an empty tensor or one that has lost its memory too.
+bool Operand::take_tensor(PyObject* given) {
+  TorchInterface* const torch = TorchInterface::get();
+  auto tensor = torch ? torch->describe(given) : std::nullopt;
+  if (!tensor || tensor->shape.size() > NPY_MAXDIMS) return false;
+  view = {tensor->data, int(tensor->shape.size()), shape_, strides_, u64(PyDataType_ELSIZE(tensor->dtype)), 1,
+          true};
+  u64 last = tensor->offset;
+  for (int i = view.ndim - 1; i >= 0; --i) {
+    const u64 stride = nb::cast<u64>(tensor->strides[i]);
+    shape_[i] = nb::cast<long>(tensor->shape[i]);
+    strides_[i] = stride * view.itemsize;
+    view.contiguous &= shape_[i] == 1 || stride == view.count;
+    view.count *= shape_[i];
+    last += (shape_[i] - 1) * stride;
+  }
+  if (!view.count || !view.data || (last + 1) * view.itemsize > tensor->storage_bytes) return false;
+  owned_ = std::move(tensor->storage);
+  object = owned_.ptr(), foreign_ = given, dtype = tensor->dtype;
+  gpu_ordinal = tensor->gpu_ordinal, on_gpu = gpu_ordinal >= 0;
+  writable = plain_tensor_ = true;
+  allocated_by_torch_ = tensor->allocated_by_torch;
+  return true;
+}
+
 void Operand::take_other(PyObject* other, const char* role) {
   if (Py_TYPE(other) == cupy_type) return take_cupy(other);
+  if (take_tensor(other)) return;
   take_converted(other, callbacks().require_array(nb::handle(other), role));
 }
 
 void Operand::take_converted(PyObject* given, nb::object array) {
   if (array.ptr() != given) foreign_ = given;
+  if (foreign_) TorchInterface::load_if_tensor(given);
   replace(std::move(array));
 }
 
@@ -134,21 +168,41 @@ void Operand::examine_target() const {
     throw_error(ErrorKind::Value, "elements of the target (shape ", view.shape_text(),
                 ") share memory, as after expand or broadcast_to, so it cannot be written");
   }
-  if (!foreign_ && !PyDataType_HASFIELDS(dtype)) return;
+  if (plain_tensor_ || (!foreign_ && !PyDataType_HASFIELDS(dtype))) return;
   callbacks().check_target(nb::handle(foreign_ ? foreign_ : object), nb::handle(object));
 }
 
-// Symmetric memory is CuPy's too, whatever views it.
+// Symmetric memory is CuPy's too, whatever views it, unless it was allocated as a tensor.
 StreamScope::Libraries Operand::foreign_libraries(const Job& job) const {
-  if (!nb::cast<bool>(callbacks().is_tensor(nb::handle(foreign_)))) return StreamScope::kCupy;
-  return job.gpu && job.gpu->context.heap->within_own_part(view.data) ? StreamScope::kBoth
-                                                                      : StreamScope::kTorch;
+  static const nb::handle kOwnMark = PyUnicode_InternFromString("_pyshmem_tensor");
+  if (!plain_tensor_ && !nb::cast<bool>(callbacks().is_tensor(nb::handle(foreign_))))
+    return StreamScope::kCupy;
+  const bool symmetric = job.gpu && job.gpu->context.heap->within_own_part(view.data);
+  if (!symmetric) return StreamScope::kTorch;
+  const nb::object storage = plain_tensor_ ? owned_ : nb::handle(foreign_).attr("untyped_storage")();
+  return nb::hasattr(storage, kOwnMark) ? StreamScope::kTorch : StreamScope::kBoth;
 }
 
-void Operand::report_write() const { callbacks().note_write(nb::handle(foreign_)); }
+void Operand::report_write() const {
+  plain_tensor_ ? TorchInterface::get()->note_write(foreign_)
+                : void(callbacks().note_write(nb::handle(foreign_)));
+}
+
+void Operand::take_same(const Operand& target) {
+  view = target.view;
+  view.shape = std::copy_n(target.shape_, view.ndim, shape_) - view.ndim;
+  view.strides = std::copy_n(target.strides_, view.ndim, strides_) - view.ndim;
+  owned_ = target.owned_;
+  object = target.object, foreign_ = target.foreign_, dtype = target.dtype;
+  gpu_ordinal = target.gpu_ordinal, on_gpu = target.on_gpu;
+  writable = plain_tensor_ = true;
+  allocated_by_torch_ = target.allocated_by_torch_;
+}
 
 void Operand::take_source(PyObject* source, const Operand& target) {
   if (Py_TYPE(source) == cupy_type) return take_cupy(source);
+  if (source == target.foreign_ && target.plain_tensor_) return take_same(target);
+  if (take_tensor(source)) return;
   const auto word = word_type(target.dtype);
   if (const auto bits = word ? quick_bits(source, *word) : std::nullopt) {
     scalar_ = *bits;

@@ -23,13 +23,15 @@ class Operand {
   void replace(nb::object array);
   // Gives a scalar an object.
   void materialize();
+  // It as a NumPy or CuPy array.
+  nb::object array() const;
 
   std::string dtype_text() const { return str(reinterpret_cast<PyObject*>(dtype)); }
   Word require_word(const char* call) const;
 
   View view;
   PyArray_Descr* dtype;
-  PyObject* object;  // null for a scalar, whose bytes are held here
+  PyObject* object;  // keeps the memory alive; null for a scalar, whose bytes are held here
   bool on_gpu, writable;
   int gpu_ordinal;
 
@@ -50,6 +52,9 @@ class Operand {
     if (foreign_) [[unlikely]]
       report_write();
   }
+
+  // Whether its library keeps the memory for as long as the call's stream needs it.
+  bool kept_by_torch() const { return allocated_by_torch_; }
 
   // The libraries through which a program may reach it on the GPU, as a StreamScope takes them.
   u32 libraries(const Job& job) const {
@@ -74,8 +79,10 @@ class Operand {
   }
 
   void take_cupy(PyObject* array);
+  bool take_tensor(PyObject* tensor);
   void take_other(PyObject* other, const char* role);
   void take_source(PyObject* source, const Operand& target);
+  void take_same(const Operand& target);
   void take_converted(PyObject* given, nb::object array);
   void compare_dtypes(const Operand& target) const;
   void examine_target() const;
@@ -83,6 +90,8 @@ class Operand {
   StreamScope::Libraries foreign_libraries(const Job& job) const;
 
   PyObject* foreign_ = nullptr;  // what the caller passed, if that is no array of NumPy's or CuPy's
+  bool plain_tensor_ = false;    // `object` is the storage of `foreign_`.
+  bool allocated_by_torch_ = false;
   nb::object owned_, owned_dtype_;
   u64 scalar_;
   long shape_[NPY_MAXDIMS], strides_[NPY_MAXDIMS];

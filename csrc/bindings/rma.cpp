@@ -126,7 +126,7 @@ SignalLaunch check_signal(const Job& job, const char* name, const SignalArgument
   const bool by_value =
       target.on_gpu && !source.on_gpu && source.view.count == 1 && source.view.itemsize <= sizeof(Segment);
   if (transfer.bytes && !by_value && needs_staging(heap, pe, target, source)) [[unlikely]] {
-    source.replace(callbacks().copy_beside(nb::handle(source.object), nb::handle(target.object)));
+    source.replace(StreamScope::staging().copy_beside(source.array(), target.array()));
     transfer = Transfer(Direction::Put, target.view, source.view, count, runs);
   }
   const SignalLaunch* const then = signal_arguments ? &signal : nullptr;
@@ -153,8 +153,8 @@ SignalLaunch check_signal(const Job& job, const char* name, const SignalArgument
   target.note_write();
   if (needs_staging(heap, pe, source, target)) [[unlikely]] {
     if (runtime->journal) runtime->journal->describe(pe, transfer.bytes);
-    callbacks().staged_get(nb::handle(target.object), nb::handle(source.object), nb::handle(rank),
-                           transfer.bytes / target.view.itemsize, nb::handle(ctx ? ctx : Py_None));
+    StreamScope::staging().staged_get(target.array(), source.array(), nb::handle(rank),
+                                      transfer.bytes / target.view.itemsize, nb::handle(ctx ? ctx : Py_None));
   } else if (source.on_gpu) {
     move_on_gpu(*runtime, name, transfer, pe, target, nullptr);
   } else if (runtime->journal) {

@@ -62,7 +62,7 @@ class Runtime {
   u64 quiets = 0;
   std::array<Traffic, kMaxPes> traffic{};
   Journal* journal = nullptr;  // if the job is traced
-  nb::object stream_getter;    // returns CuPy's current stream, which within a StreamScope is the call's
+  nb::object stream_getter;    // returns CuPy's current stream
   // By slot, the stream that took each team's last collective, which one on another must follow.
   std::array<nb::object, kMaxTeams> team_streams;
   // By slot and then device, the thread that is in a collective of each team; see TeamLock.
@@ -110,7 +110,12 @@ class Runtime {
   }
 
   static cuda::Stream pointer_of(nb::handle stream);
-  cuda::Stream current_stream() const { return pointer_of(stream_getter()); }
+  // Within a StreamScope, the call's stream.
+  nb::object call_stream() const {
+    const nb::handle stream = StreamScope::stream_unknown_to_cupy();
+    return stream ? nb::borrow(stream) : stream_getter();
+  }
+  cuda::Stream current_stream() const { return pointer_of(call_stream()); }
 
   void keep_alive_for_rings(const char* name, Context& context, nb::handle operand);
   void keep_alive_for_streams(nb::handle operand);

@@ -2,29 +2,54 @@
 
 #include "eager.h"
 #include "runtime.h"
+#include "torch_interface.h"
 
 namespace pyshmem::core {
 namespace {
 
-thread_local bool inside = false;
+thread_local StreamScope* choosing = nullptr;
 
 }  // namespace
 
 bool StreamScope::may_differ() {
   static const nb::handle torch = PyUnicode_InternFromString("torch.cuda");
-  return !inside && is_imported(torch);
+  return !choosing && is_imported(torch);
+}
+
+nb::handle StreamScope::stream_unknown_to_cupy() { return choosing ? choosing->stream_ : nb::handle(); }
+
+// These are the cases in which no other stream needs ordering with the call.
+bool StreamScope::choose_without_python(unsigned libraries) {
+  TorchInterface* const torch = TorchInterface::get();
+  const Runtime* const runtime = CurrentRuntime::if_any();
+  if (!torch || !torch->uses_gpu() || !runtime || !runtime->job.gpu) return false;
+  TorchInterface::Stream stream = torch->current_stream(runtime->job.gpu->context.device->ordinal());
+  const cuda::Stream cupy_stream = Runtime::pointer_of(runtime->stream_getter());
+  if (StreamPath::capturing(stream.pointer)) return false;
+  if (stream.pointer == cupy_stream) return true;
+  if (cupy_stream || libraries != kTorch) return false;
+  stream_ = std::move(stream.for_core), choosing = this;
+  return true;
+}
+
+void StreamScope::share_with_cupy() {
+  if (!stream_unknown_to_cupy()) return;
+  StreamScope& scope = *std::exchange(choosing, nullptr);
+  scope.stream_.reset();
+  scope.open(nb::int_(unsigned{kTorch}));
 }
 
 void StreamScope::open(nb::handle touched) {
   const Runtime* runtime = CurrentRuntime::if_any();
   const int ordinal = runtime && runtime->job.gpu ? runtime->job.gpu->context.device->ordinal() : -1;
   if (nb::object ending = callbacks().join_streams(ordinal, touched); !ending.is_none())
-    ending_ = std::move(ending), inside = true;
+    ending_ = std::move(ending), choosing = this;
 }
 
 // Only a lost CUDA context makes it fail, and the next call meets that too.
 void StreamScope::close() {
-  inside = false;
+  choosing = nullptr;
+  if (!ending_) return;
   const nb::error_scope pending;
   if (!nb::steal(call_eagerly(ending_.ptr(), nb::tuple().ptr(), nullptr)))
     PyErr_WriteUnraisable(ending_.ptr());

@@ -10,27 +10,16 @@ namespace pyshmem::core {
 constexpr int kStepBits = 12;
 static_assert(2 * kMaxPes <= 1 << kStepBits);
 
-Group::Group(Health& health, HostPath& path, std::vector<int> pes, GroupMemory& memory, u64 first_epoch)
-    : health_(health),
-      path_(path),
+Group::Group(const GroupResources& resources, std::vector<int> pes)
+    : health_(resources.health),
+      path_(resources.path),
       pes_(std::move(pes)),
       size_(pes_.size()),
-      rank_(std::ranges::find(pes_, health.me()) - pes_.begin()),
-      direct_(std::ranges::all_of(pes_, [&](int pe) { return path.direct(pe); })),
-      memory_(memory),
-      epoch_(first_epoch) {}
-
-template <class Condition>
-void Group::await(WaitContext& waiter, int member, Condition holds) {
-  waiter.collective_members = this;
-  try {
-    waiter.wait_for_store(Awaited::Collective, pes_[member], holds);
-  } catch (const std::exception&) {
-    // The others have seen this PE's flag, so it cannot come back and try again.
-    health_.fail(ErrorKind::Peer, text("PE ", health_.me(), " was interrupted in ", waiter.name));
-    throw;
-  }
-}
+      rank_(std::ranges::find(pes_, health_.me()) - pes_.begin()),
+      direct_(std::ranges::all_of(pes_, [&](int pe) { return path_.direct(pe); })),
+      memory_(*reinterpret_cast<GroupMemory*>(resources.memory)),
+      bank_bytes_(resources.bank_bytes),
+      epoch_(resources.first_epoch) {}
 
 // This is a dissemination barrier. In round r, each member sends its merged payload to the member 2^r ahead,
 // and receives from the one 2^r behind. Some members are merged twice, which does not change a minimum, a
@@ -49,7 +38,7 @@ u64 Group::agree(WaitContext& waiter, const Signature& signature, u64 votes, con
     const u64 new_bytes = std::min(hop, size_ - hop) * bytes;
     path_.put_with_flag(waiter, &slot->payload, &merged_, offsetof(BarrierPayload, blocks) + new_bytes,
                         &slot->epoch, epoch_, pes_[ahead]);
-    await(waiter, behind, [&] { return load(&slot->epoch) == epoch_; });
+    await_member(waiter, *this, pes_[behind], [&] { return load(&slot->epoch) == epoch_; });
     const BarrierPayload& received = slot->payload;
     merged_.lowest = std::min(merged_.lowest, received.lowest);
     merged_.highest = std::max(merged_.highest, received.highest);
@@ -68,7 +57,8 @@ void Group::send_step(WaitContext& waiter, char* target, const char* source, u64
 }
 
 void Group::await_step(WaitContext& waiter, int step, int sender) {
-  await(waiter, sender, [&] { return load(&memory_.step_flag) >= (round_ << kStepBits | step); });
+  await_member(waiter, *this, pes_[sender],
+               [&] { return load(&memory_.step_flag) >= (round_ << kStepBits | step); });
 }
 
 void Group::clear() {

@@ -7,7 +7,6 @@
 
 namespace pyshmem::core {
 
-constexpr u64 kBankBytes = 512 << 10;
 constexpr u64 kPayloadBytes = 4096 - 32;
 
 // What a barrier's flag carries: the merged contributions of the members heard from so far.
@@ -18,8 +17,9 @@ struct BarrierPayload {
       blocks[kPayloadBytes];  // their data, the nearest first; the first 32 bytes share the flag's cache line
 };
 
-// A group's symmetric memory. Its pages cost nothing until they are used.
-struct GroupMemory {
+// The start of a group's symmetric memory, which two banks of scratch follow. Its pages cost nothing until
+// they are used.
+struct alignas(4096) GroupMemory {
   struct alignas(64) BarrierSlot {
     u64 epoch;  // stored last
     BarrierPayload payload;
@@ -35,16 +35,44 @@ struct GroupMemory {
     u64 epoch;
   } counts;
   RecordedCall last_call;
-
-  alignas(4096) char banks[2][kBankBytes];
 };
+
+constexpr u64 group_bytes(u64 bank_bytes) { return sizeof(GroupMemory) + 2 * bank_bytes; }
+
+// What a group is made of, apart from its PEs.
+struct GroupResources {
+  Health& health;
+  HostPath& path;
+  char* memory;
+  u64 bank_bytes;
+  u64 first_epoch;
+
+  // The same, with the memory that follows.
+  GroupResources next() const {
+    return {health, path, memory + group_bytes(bank_bytes), bank_bytes, first_epoch};
+  }
+};
+
+// Waits for a store of another member of a collective call. An interrupt fails the job, since the others have
+// seen this PE's flag, so that it cannot come back and try again.
+template <class Condition>
+void await_member(WaitContext& waiter, const CollectiveMembers& members, int pe, Condition holds) {
+  waiter.collective_members = &members;
+  try {
+    waiter.wait_for_store(Awaited::Collective, pe, holds);
+  } catch (const std::exception&) {
+    waiter.health.fail(ErrorKind::Peer, text("PE ", waiter.health.me(), " was interrupted in ", waiter.name));
+    throw;
+  }
+}
 
 class Group : CollectiveMembers {
  public:
-  Group(Health& health, HostPath& path, std::vector<int> pes, GroupMemory& memory, u64 first_epoch);
+  Group(const GroupResources& resources, std::vector<int> pes);
 
   int size() const { return size_; }
   int rank() const { return rank_; }
+  int pe(int member) const { return pes_[member]; }
   // Whether loads and stores reach every member.
   bool direct() const { return direct_; }
 
@@ -66,7 +94,8 @@ class Group : CollectiveMembers {
 
   // Scratch memory is used in rounds, which alternate between two banks. Whoever finishes a round knows
   // that all have entered it, and so have finished with the bank that the next will use.
-  char* next_bank() { return memory_.banks[++round_ & 1]; }
+  char* next_bank() { return reinterpret_cast<char*>(&memory_ + 1) + (++round_ & 1) * bank_bytes_; }
+  u64 bank_bytes() const { return bank_bytes_; }
 
   // Off the direct path: puts that `complete` finishes.
   void put(WaitContext& waiter, char* target, const char* source, u64 bytes, int member) {
@@ -90,8 +119,6 @@ class Group : CollectiveMembers {
  private:
   static constexpr u64 kUncounted = ~u64{0};
 
-  template <class Condition>
-  void await(WaitContext& waiter, int member, Condition holds);
   std::vector<int> missing(WaitContext& waiter, int awaited) const override;
   void check_devices(WaitContext& waiter, int remote_pe) const override;
   [[noreturn]] void report_mismatch(WaitContext& waiter, int one, int other);
@@ -102,6 +129,7 @@ class Group : CollectiveMembers {
   const int size_, rank_;
   const bool direct_;
   GroupMemory& memory_;
+  const u64 bank_bytes_;
   u64 epoch_, round_ = 0;
   GroupMemory::BarrierSlot outgoing_;
   BarrierPayload& merged_ = outgoing_.payload;  // as in a BarrierSlot, its blocks are aligned for any element

@@ -33,8 +33,8 @@ void broadcast_by_tree(Group& group, WaitContext& waiter, const Signature& signa
                        const Operands& operands, int root) {
   const int size = group.size(), place = (group.rank() - root + size) % size;
   const int parent = place - std::bit_floor(u32(place));
-  for (u64 done = 0; done < operands.bytes; done += kBankBytes) {
-    const u64 bytes = std::min(kBankBytes, operands.bytes - done);
+  for (u64 done = 0; done < operands.bytes; done += group.bank_bytes()) {
+    const u64 bytes = std::min(group.bank_bytes(), operands.bytes - done);
     char* bank = group.next_bank();
     group.agree(waiter, signature);
     if (place) group.await_step(waiter, 0, (parent + root) % size);
@@ -47,14 +47,12 @@ void broadcast_by_tree(Group& group, WaitContext& waiter, const Signature& signa
 }
 
 // Member m's piece has `length(m)` bytes, and goes `place(m)` into every target.
-template <class Length, class MappedAddress>
+template <class Length, class Place>
 void gather_in_rounds(Group& group, WaitContext& waiter, const Signature& signature, const Operands& operands,
-                      u64 longest, Length length, MappedAddress place) {
+                      u64 longest, Length length, Place place) {
   const u64 slot = Round::slot_bytes(group);
   for (u64 done = 0; done < longest; done += slot) {
-    const auto now = [&](int member) {
-      return std::min(slot, length(member) - std::min(done, length(member)));
-    };
+    const auto now = [&](int member) { return in_round(length(member), done, slot); };
     Round round(group, waiter);
     round.send_to_all(operands.source + done, now(group.rank()));
     round.barrier(signature);
@@ -136,6 +134,14 @@ void alltoall(Group& group, WaitContext& waiter, const Signature& signature, con
       copy_bytes(operands.target + from * bytes + done, round.received(from, false), now);
     });
   }
+}
+
+void gather_slices(Group& group, WaitContext& waiter, const Signature& signature, char* whole, u64 bytes) {
+  const auto slice = [&](int member) { return Slice(bytes, member, group.size()); };
+  gather_in_rounds(
+      group, waiter, signature, {whole, whole + slice(group.rank()).begin, 0, 0, false, false},
+      slice(0).bytes, [&](int member) { return slice(member).bytes; },
+      [&](int member) { return slice(member).begin; });
 }
 
 void collect(Group& group, WaitContext& waiter, const Signature& signature, const Operands& operands) {

@@ -1,9 +1,14 @@
-#pragma GCC optimize("O3", "no-trapping-math")
+#pragma GCC optimize("O3", "no-trapping-math", "fp-contract=off")
 
 #include "reducer.h"
 
+#include <pyshmem/detail/collectives/tree.h>
+
+#include <bit>
 #include <cstring>
 #include <type_traits>
+
+#include "csrc/common/float_mode.h"
 
 #ifdef __x86_64__
 #define PYSHMEM_CLONED [[gnu::target_clones("avx2", "default")]]
@@ -16,75 +21,102 @@ namespace {
 
 constexpr u64 kTileBytes = 2048;
 
-template <class T, Reduce Op>
-PYSHMEM_CLONED void fold(char* target, const char* const* inputs, int count, u64 bytes) {
-  using A = Arithmetic<T>;
-  constexpr u64 kTile = kTileBytes / sizeof(T);
-  if (count == 1) return void(std::memmove(target, inputs[0], bytes));
-  const u64 length = bytes / sizeof(T), step = count == 2 ? length : kTile;
-  for (u64 at = 0; at < length; at += step) {
-    const u64 n = smaller(step, length - at);
-    const auto input = [&](int i) { return reinterpret_cast<const T*>(inputs[i]) + at; };
-    const T *first = input(0), *last = input(count - 1);
-    T* out = reinterpret_cast<T*>(target) + at;
-    if (count == 2) {
+template <class In, class Out, Reduce Op>
+PYSHMEM_CLONED void fold(char* target, std::span<const FoldInput> inputs, u64 count, int divisor) {
+  using Wide = typename Arithmetic<In>::Wide;
+  constexpr auto widen = Arithmetic<In>::widen;
+  constexpr auto narrow = Arithmetic<Out>::narrow;
+  constexpr u64 kTile = kTileBytes / sizeof(Wide);
+  const auto input = [&](size_t k) { return reinterpret_cast<const In*>(inputs[k].data); };
+  Out* const out = reinterpret_cast<Out*>(target);
+  if (inputs.size() == 2 && divisor == 1) {
+    const In *first = input(0), *second = input(1);
 #pragma GCC ivdep  // The output is an input exactly, or apart from it.
-      for (u64 i = 0; i < n; ++i) out[i] = A::narrow(combine<Op>(A::widen(first[i]), A::widen(last[i])));
-      return;
+    for (u64 i = 0; i < count; ++i) out[i] = narrow(combine<Op>(widen(first[i]), widen(second[i])));
+    return;
+  }
+  Wide stack[kMaxTreeDepth][kTile];
+  for (u64 at = 0; at < count; at += kTile) {
+    const u64 n = smaller(kTile, count - at);
+    for (size_t k = 0, depth = 0; k < inputs.size(); ++k) {
+      const In* next = input(k) + at;
+      if (!inputs[k].merges) {
+        for (u64 i = 0; i < n; ++i) stack[depth][i] = widen(next[i]);
+        ++depth;
+        continue;
+      }
+      for (u64 i = 0; i < n; ++i) stack[depth - 1][i] = combine<Op>(stack[depth - 1][i], widen(next[i]));
+      for (int merge = 1; merge < inputs[k].merges; ++merge, --depth) {
+        Wide* __restrict const lower = stack[depth - 2];
+        const Wide* __restrict const upper = stack[depth - 1];
+        for (u64 i = 0; i < n; ++i) lower[i] = combine<Op>(lower[i], upper[i]);
+      }
     }
-    typename A::Wide sums[kTile];
-    for (u64 i = 0; i < n; ++i) sums[i] = A::widen(first[i]);
-    for (int k = 1; k < count; ++k) {
-      const T* next = input(k);
-      for (u64 i = 0; i < n; ++i) sums[i] = combine<Op>(sums[i], A::widen(next[i]));
+    if constexpr (Op == Reduce::Sum && exists<In>(Reduce::Avg)) {
+      for (u64 i = 0; divisor > 1 && i < n; ++i) stack[0][i] = mean(stack[0][i], divisor);
     }
-    for (u64 i = 0; i < n; ++i) out[i] = A::narrow(sums[i]);
+    for (u64 i = 0; i < n; ++i) out[at + i] = narrow(stack[0][i]);
   }
 }
 
+template <class T, Reduce Op>
+constexpr Reducer::Loops kLoops{fold<T, T, Op>, fold<T, typename Arithmetic<T>::Wide, Op>,
+                                fold<typename Arithmetic<T>::Wide, T, Op>, sizeof(T)};
+
 // Only a minimum and a maximum need a sign, and bitwise operations need no width either.
 template <class T, Reduce Op>
-Reducer make_reducer() {
+Reducer::Loops loops_of() {
   if constexpr (!exists<T>(Op)) {
     return {};
+  } else if constexpr (Op == Reduce::Avg) {
+    return kLoops<T, Reduce::Sum>;
   } else if constexpr (Op >= Reduce::And) {
-    return {fold<u8, Op>, false};
+    return kLoops<u8, Op>;
   } else if constexpr (std::is_integral_v<T> && Op <= Reduce::Prod) {
-    return {fold<std::make_unsigned_t<T>, Op>, false};
+    return kLoops<std::make_unsigned_t<T>, Op>;
   } else {
-    return {fold<T, Op>, sizeof(typename Arithmetic<T>::Wide) > sizeof(T)};
+    return kLoops<T, Op>;
   }
 }
 
 template <class T>
-Reducer make_reducer(Reduce op) {
-  constexpr Reducer (*kByOp[])() = {make_reducer<T, Reduce::Sum>, make_reducer<T, Reduce::Prod>,
-                                    make_reducer<T, Reduce::Min>, make_reducer<T, Reduce::Max>,
-                                    make_reducer<T, Reduce::And>, make_reducer<T, Reduce::Or>,
-                                    make_reducer<T, Reduce::Xor>};
+Reducer::Loops loops_of(Reduce op) {
+  constexpr Reducer::Loops (*kByOp[])() = {loops_of<T, Reduce::Sum>, loops_of<T, Reduce::Prod>,
+                                           loops_of<T, Reduce::Min>, loops_of<T, Reduce::Max>,
+                                           loops_of<T, Reduce::And>, loops_of<T, Reduce::Or>,
+                                           loops_of<T, Reduce::Xor>, loops_of<T, Reduce::Avg>};
   return kByOp[int(op)]();
 }
 
+constexpr Reducer::Loops (*kByDataType[])(Reduce) = {loops_of<signed char>,
+                                                     loops_of<short>,
+                                                     loops_of<int>,
+                                                     loops_of<i64>,
+                                                     loops_of<u8>,
+                                                     loops_of<u16>,
+                                                     loops_of<u32>,
+                                                     loops_of<u64>,
+                                                     loops_of<Float16>,
+                                                     loops_of<BFloat16>,
+                                                     loops_of<float>,
+                                                     loops_of<double>,
+                                                     loops_of<Complex<float>>,
+                                                     loops_of<Complex<double>>,
+                                                     loops_of<long double>,
+                                                     loops_of<Complex<long double>>};
+
 }  // namespace
 
-Reducer find_reducer(DataType data_type, Reduce op) {
-  static constexpr Reducer (*kByDataType[])(Reduce) = {make_reducer<signed char>,
-                                                       make_reducer<short>,
-                                                       make_reducer<int>,
-                                                       make_reducer<i64>,
-                                                       make_reducer<u8>,
-                                                       make_reducer<u16>,
-                                                       make_reducer<u32>,
-                                                       make_reducer<u64>,
-                                                       make_reducer<Float16>,
-                                                       make_reducer<BFloat16>,
-                                                       make_reducer<float>,
-                                                       make_reducer<double>,
-                                                       make_reducer<Complex<float>>,
-                                                       make_reducer<Complex<double>>,
-                                                       make_reducer<long double>,
-                                                       make_reducer<Complex<long double>>};
-  return kByDataType[int(data_type)](op);
+Reducer::Reducer(DataType data_type, Reduce op, int members)
+    : data_type(data_type),
+      op(op),
+      loops_(kByDataType[int(data_type)](op)),
+      divisor_(op == Reduce::Avg ? members : 1) {}
+
+void Reducer::run(Loop loop, char* out, std::span<const FoldInput> inputs, u64 bytes, int divisor) const {
+  if (inputs.empty()) return void(std::memset(out, 0, bytes));  // as rank 0 gets from an exclusive scan
+  const DefaultFloatMode mode;
+  loop(out, inputs, bytes >> std::countr_zero(loops_.element_bytes), divisor);
 }
 
 }  // namespace pyshmem::core

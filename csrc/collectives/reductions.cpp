@@ -1,33 +1,22 @@
 #include "reductions.h"
 
+#include "moves.h"
 #include "round.h"
 
 namespace pyshmem::core {
 namespace {
 
-// Up to this much of the others' data, one round in which everybody folds everything beats two.
-constexpr u64 kOneRoundBytes = 16 << 10;
 // A block is copied to the other targets while it is still in the first-level cache.
 constexpr u64 kCachedBytes = 8 << 10;
 
-// A member's part of `total` bytes, on cache-line bounds, which every element size divides.
-struct Slice {
-  Slice(u64 total, int member, int members) {
-    const u64 each = ((total + members - 1) / members + 63) / 64 * 64;
-    begin = std::min(total, member * each);
-    bytes = std::min(each, total - begin);
-  }
-
-  u64 begin, bytes;
-};
-
 class Reduction {
  public:
-  Reduction(Group& group, WaitContext& waiter, const Signature& signature, const Operands& operands,
-            Reducer reducer)
+  Reduction(Group& group, WaitContext& waiter, const Signature& signature, Collective kind,
+            const Operands& operands, const Reducer& reducer)
       : group_(group),
         waiter_(waiter),
         signature_(signature),
+        kind_(kind),
         operands_(operands),
         reducer_(reducer),
         rank_(group.rank()),
@@ -39,8 +28,9 @@ class Reduction {
          [&](int member) { return group_.payload_of(member, operands_.bytes); });
   }
 
-  // Every member gets all that it needs of every source: all of it, or with `scatter`, its own piece.
-  void in_rounds(bool scatter) {
+  // Every member gets all that it needs of every source, and folds that itself.
+  void in_rounds() {
+    const bool scatter = kind_ == Collective::ReduceScatter;
     const u64 slot = Round::slot_bytes(group_), apart = scatter ? operands_.bytes : 0;
     u64 done = 0;
     do {
@@ -81,38 +71,34 @@ class Reduction {
 
   // A reduce-scatter, then an all-gather, of as much at a time as the slots hold.
   void in_two_phases() {
-    for_chunks(size_ * Round::slot_bytes(group_), [&](char* target, const char* source, auto slice) {
+    for_chunks(size_ * Round::slot_bytes(group_), [&](char* target, const char* source, u64 bytes) {
+      const auto slice = [&](int member) { return Slice(bytes, member, size_); };
       const Slice mine = slice(rank_);
-      Round scatter(group_, waiter_);
-      scatter.for_others([&](int to) { scatter.send(to, source + slice(to).begin, slice(to).bytes); });
-      scatter.barrier(signature_);
+      Round round(group_, waiter_);
+      round.for_others([&](int to) { round.send(to, source + slice(to).begin, slice(to).bytes); });
+      round.barrier(signature_);
       fold(target + mine.begin, mine.bytes,
-           [&](int from) { return from == rank_ ? source + mine.begin : scatter.received(from, false); });
-
-      Round gather(group_, waiter_);
-      gather.send_to_all(target + mine.begin, mine.bytes);
-      gather.barrier(signature_);
-      gather.for_others([&](int from) {
-        copy_bytes(target + slice(from).begin, gather.received(from, true), slice(from).bytes);
-      });
+           [&](int from) { return from == rank_ ? source + mine.begin : round.received(from, false); });
+      gather_slices(group_, waiter_, signature_, target, bytes);
     });
   }
 
-  // The same two phases round a ring, so that each link of a network carries one stream.
+  // The same two phases round a ring, so that each PE needs few connections. The ring is not the order of
+  // tree.h, so this is for integers alone.
   void by_ring() {
-    const u64 slot = kBankBytes / (2 * size_) / 64 * 64;
+    const u64 slot = group_.bank_bytes() / (2 * size_) / 64 * 64;
     const int right = (rank_ + 1) % size_, left = (rank_ + size_ - 1) % size_;
     group_.agree(waiter_, signature_);
-    for_chunks(size_ * slot, [&](char* target, const char* source, auto slice) {
+    for_chunks(size_ * slot, [&](char* target, const char* source, u64 bytes) {
       char* inbox = group_.next_bank();
-      Slice piece = slice(rank_);
+      Slice piece(bytes, rank_, size_);
       const char* held = source + piece.begin;
       for (int step = 0; step < 2 * (size_ - 1); ++step, inbox += slot) {
         group_.send_step(waiter_, inbox, held, piece.bytes, right, step);
         group_.await_step(waiter_, step, left);
-        piece = slice((left + 2 * size_ - step) % size_);
-        const char* inputs[] = {inbox, source + piece.begin};
-        if (step < size_ - 1) reducer_.fold(inbox, inputs, 2, piece.bytes);
+        piece = Slice(bytes, (left + 2 * size_ - step) % size_, size_);
+        const FoldInput inputs[] = {{inbox, 0}, {source + piece.begin, 1}};
+        if (step < size_ - 1) reducer_.fold(inbox, inputs, piece.bytes);
         if (step >= size_ - 2) copy_bytes(target + piece.begin, inbox, piece.bytes);
         held = inbox;
       }
@@ -120,52 +106,46 @@ class Reduction {
   }
 
  private:
-  template <class Input>
-  void fold(char* out, u64 bytes, Input input) {
-    const char* inputs[kMaxPes];
-    for (int member = 0; member < size_; ++member) inputs[member] = input(member);
-    reducer_.fold(out, inputs, size_, bytes);
+  template <class DataOf>
+  void fold(char* out, u64 bytes, DataOf data_of) {
+    reducer_.fold(out, RankInputs(contributors(kind_, rank_, size_), data_of), bytes);
   }
 
   template <class F>
   void for_chunks(u64 at_most, F f) {
-    for (u64 done = 0; done < operands_.bytes; done += at_most) {
-      const u64 bytes = std::min(at_most, operands_.bytes - done);
-      f(operands_.target + done, operands_.source + done,
-        [&](int member) { return Slice(bytes, member, size_); });
-    }
+    for (u64 done = 0; done < operands_.bytes; done += at_most)
+      f(operands_.target + done, operands_.source + done, std::min(at_most, operands_.bytes - done));
   }
 
   Group& group_;
   WaitContext& waiter_;
   const Signature& signature_;
+  const Collective kind_;
   const Operands& operands_;
-  const Reducer reducer_;
+  const Reducer& reducer_;
   const int rank_, size_;
 };
 
 }  // namespace
 
-void reduce(Group& group, WaitContext& waiter, const Signature& signature, const Operands& operands,
-            Reducer reducer) {
-  Reduction reduction(group, waiter, signature, operands, reducer);
+void reduce(Group& group, WaitContext& waiter, const Signature& signature, Collective kind,
+            const Operands& operands, const Reducer& reducer) {
+  Reduction reduction(group, waiter, signature, kind, operands, reducer);
+  if (kind == Collective::ReduceScatter) {
+    const PeerOperands peers(group, waiter, signature, operands);
+    return peers.all_sources() ? reduction.scatter_in_place(peers) : reduction.in_rounds();
+  }
   if (fits_in_payload(group, operands.bytes)) return reduction.in_payload();
+  if (kind != Collective::Reduce)
+    return reduction.in_rounds();  // Each rank of a scan has a result of its own.
   if (const PeerOperands peers(group, waiter, signature, operands);
       peers.all_sources() && peers.all_targets())
     return reduction.in_place(peers);
   // Between two PEs, two phases would move just as much.
   if (group.size() == 2 || operands.bytes * (group.size() - 1) <= kOneRoundBytes)
-    return reduction.in_rounds(false);
-  if (!group.direct() && !reducer.widens) return reduction.by_ring();
+    return reduction.in_rounds();
+  if (!group.direct() && is_integer(reducer.data_type)) return reduction.by_ring();
   reduction.in_two_phases();
-}
-
-void reduce_scatter(Group& group, WaitContext& waiter, const Signature& signature, const Operands& operands,
-                    Reducer reducer) {
-  Reduction reduction(group, waiter, signature, operands, reducer);
-  if (const PeerOperands peers(group, waiter, signature, operands); peers.all_sources())
-    return reduction.scatter_in_place(peers);
-  reduction.in_rounds(true);
 }
 
 }  // namespace pyshmem::core

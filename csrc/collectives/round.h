@@ -17,13 +17,17 @@ class Round {
       : group_(group), waiter_(waiter), bank_(group.next_bank()), slot_(slot_bytes(group)) {}
 
   // Slots are small on the direct path, so that a piece is still in the cache when it is read.
+  static constexpr u64 kMaxDirectSlotBytes = 64 << 10;
+
   static u64 slot_bytes(const Group& group) {
-    return std::min(kBankBytes / group.size() / 64 * 64, group.direct() ? 64 << 10 : kBankBytes);
+    const u64 share = group.bank_bytes() / group.size() / 64 * 64;
+    return group.direct() ? std::min(share, kMaxDirectSlotBytes) : share;
   }
 
-  void send(int member, const char* piece, u64 bytes) {
-    if (group_.direct()) return void(std::memcpy(bank_ + member * slot_, piece, bytes));
-    if (bytes) group_.put(waiter_, bank_ + group_.rank() * slot_, piece, bytes, member);
+  // The piece goes `offset` into the slot.
+  void send(int member, const char* piece, u64 bytes, u64 offset = 0) {
+    if (group_.direct()) return void(std::memcpy(bank_ + member * slot_ + offset, piece, bytes));
+    if (bytes) group_.put(waiter_, bank_ + group_.rank() * slot_ + offset, piece, bytes, member);
   }
 
   void send_to_all(const char* piece, u64 bytes) {
@@ -53,6 +57,22 @@ class Round {
   char* const bank_;
   const u64 slot_;
 };
+
+// A member's part of `total` bytes, on cache-line bounds, which every element size divides.
+struct Slice {
+  Slice(u64 total, int member, int members) {
+    const u64 each = ((total + members - 1) / members + 63) / 64 * 64;
+    begin = std::min(total, member * each);
+    bytes = std::min(each, total - begin);
+  }
+
+  u64 begin, bytes;
+};
+
+// How much of a piece of `length` goes in the round that starts `done` bytes into it.
+inline u64 in_round(u64 length, u64 done, u64 slot) {
+  return std::min(slot, length - std::min(done, length));
+}
 
 // Whether `bytes` from each member should travel in the barrier's payload.
 inline bool fits_in_payload(const Group& group, u64 bytes) {

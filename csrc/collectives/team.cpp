@@ -1,101 +1,63 @@
 #include "team.h"
 
-#include <algorithm>
-
+#include "alltoallv.h"
 #include "moves.h"
 #include "reductions.h"
 #include "round.h"
 
 namespace pyshmem::core {
-namespace {
 
-GroupMemory& memory_of(const HostPath& path, int slot, int group) {
-  return reinterpret_cast<GroupMemory*>(path.heap().base() + Team::offset(slot))[group];
-}
+Team::Team(Health& health, HostPath& path, const std::vector<int>& pes, int slot,
+           const std::vector<int>& hosts, u64 first_epoch)
+    : Team({health, path, path.heap().base() + offset(slot),
+            slot < kFirstSmallSlot ? kBankBytes : kSmallBankBytes, first_epoch},
+           pes, slot, hosts) {}
 
-std::vector<int> pes_of(Members members) {
-  std::vector<int> pes;
-  for (int member = 0; member < members.size; ++member) pes.push_back(members.pe(member));
-  return pes;
-}
-
-// The operands of a later stage, which carries on from what an earlier one left in the target.
-Operands next_stage_operands(const Operands& operands) {
-  return {operands.target,
-          operands.target,
-          operands.bytes,
-          operands.capacity,
-          operands.target_accessible,
-          operands.target_accessible};
-}
-
-}  // namespace
-
-Team::Team(Health& health, HostPath& path, Members members, int slot, const std::vector<int>& hosts,
-           u64 first_epoch)
-    : members(members),
-      slot(slot),
-      all_(health, path, pes_of(members), memory_of(path, slot, 0), first_epoch) {
-  std::vector<int> leaders, members_per_host, neighbours;
-  for (const int pe : pes_of(members)) {
-    const size_t host =
-        std::ranges::find(leaders, hosts[pe], [&](int leader) { return hosts[leader]; }) - leaders.begin();
-    if (host == leaders.size()) leaders.push_back(pe), members_per_host.push_back(0);
-    locations_.push_back({int(host), members_per_host[host]++});
-    if (hosts[pe] == hosts[health.me()]) neighbours.push_back(pe);
-  }
-  if (leaders.size() == 1 || leaders.size() == locations_.size()) return;
-  host_.emplace(health, path, neighbours, memory_of(path, slot, 1), first_epoch);
-  if (host_->rank() == 0) leaders_.emplace(health, path, leaders, memory_of(path, slot, 2), first_epoch);
+Team::Team(const GroupResources& resources, const std::vector<int>& pes, int slot,
+           const std::vector<int>& hosts)
+    : member_list(pes, resources.health.me()), slot(slot), all_(resources, pes) {
+  if (slot < kFirstSmallSlot && Hierarchy::applies(pes, hosts))
+    hierarchy_.emplace(resources.next(), pes, hosts);
 }
 
 void Team::run(WaitContext& waiter, const CollectiveCall& collective) {
-  const auto& [kind, signature, operands, root, data_type, op, reducer] = collective;
+  const auto& [kind, signature, operands, root, reducer, counts] = collective;
   if (operands.bytes >= WaitContext::kLongCopyBytes) waiter.before_blocking();
-  const bool by_hosts = host_ && !fits_in_payload(all_, operands.bytes);
+  const bool by_hosts = hierarchy_ && !fits_in_payload(all_, operands.bytes);
   switch (kind) {
     case Collective::Nothing:
       return void(agree(waiter, signature));
     case Collective::Broadcast:
-      return by_hosts ? broadcast_by_hosts(waiter, collective)
-                      : broadcast(all_, waiter, signature, operands, root);
+      if (!by_hosts) return broadcast(all_, waiter, signature, operands, root);
+      agree(waiter, signature);
+      return hierarchy_->broadcast(waiter, signature, operands, root);
     case Collective::Collect:
       return collect(all_, waiter, signature, operands);
     case Collective::FCollect:
       return fcollect(all_, waiter, signature, operands);
     case Collective::AllToAll:
       return alltoall(all_, waiter, signature, operands);
-    case Collective::ReduceScatter:
-      return reduce_scatter(all_, waiter, signature, operands, reducer);
+    case Collective::AllToAllV:
+      return alltoallv(all_, waiter, signature, operands, counts);
     case Collective::Reduce:
-      return by_hosts && !reducer.widens ? reduce_by_hosts(waiter, collective)
-                                         : reduce(all_, waiter, signature, operands, reducer);
+      if (!by_hosts || !hierarchy_->helps(reducer)) break;
+      agree(waiter, signature);
+      return hierarchy_->reduce(waiter, signature, operands, reducer);
+    case Collective::ReduceScatter:
+    case Collective::InclusiveScan:
+    case Collective::ExclusiveScan:
+      break;
   }
+  reduce(all_, waiter, signature, kind, operands, reducer);
 }
 
-void Team::broadcast_by_hosts(WaitContext& waiter, const CollectiveCall& collective) {
-  const Signature& signature = collective.signature;
-  const Location root = locations_[collective.root];
-  const bool on_root_host = locations_[members.rank].host == root.host;
-  agree(waiter, signature);
-  if (on_root_host) broadcast(*host_, waiter, signature, collective.operands, root.rank);
-  if (leaders_) broadcast(*leaders_, waiter, signature, next_stage_operands(collective.operands), root.host);
-  if (!on_root_host) broadcast(*host_, waiter, signature, next_stage_operands(collective.operands), 0);
-}
-
-void Team::reduce_by_hosts(WaitContext& waiter, const CollectiveCall& collective) {
-  const Reducer reducer = collective.reducer;
-  const Signature& signature = collective.signature;
-  agree(waiter, signature);
-  reduce(*host_, waiter, signature, collective.operands, reducer);
-  if (leaders_) reduce(*leaders_, waiter, signature, next_stage_operands(collective.operands), reducer);
-  broadcast(*host_, waiter, signature, next_stage_operands(collective.operands), 0);
+void Team::exchange_counts(WaitContext& waiter, const CollectiveCall& collective) {
+  core::exchange_counts(all_, waiter, collective.signature, collective.counts);
 }
 
 void Team::clear() {
   all_.clear();
-  if (host_) host_->clear();
-  if (leaders_) leaders_->clear();
+  if (hierarchy_) hierarchy_->clear();
 }
 
 }  // namespace pyshmem::core

@@ -1,12 +1,11 @@
-// A team on the CPU. Where it spans hosts, large broadcasts and reductions cross between them only once,
-// through a leader on each.
+// A team on the CPU.
 #pragma once
 
 #include <optional>
 
 #include "csrc/rma/host_layout.h"
-#include "group.h"
-#include "reducer.h"
+#include "hierarchy.h"
+#include "member_list.h"
 
 namespace pyshmem::core {
 
@@ -18,22 +17,25 @@ struct CollectiveCall {
   Signature signature;
   Operands operands{};
   int root = -1;
-  DataType data_type{};
-  Reduce op{};
-  Reducer reducer{};
+  Reducer reducer;
+  RowCounts counts{};
 };
 
 class Team {
  public:
-  static constexpr u64 kGroups = 3;
-  // Where a team's memory starts in the CPU heap.
-  static constexpr u64 offset(int slot) { return sizeof(HostLayout) + slot * kGroups * sizeof(GroupMemory); }
+  // Where a team's memory starts in the CPU heap. A small slot has no room for a hierarchy.
+  static constexpr u64 offset(int slot) {
+    const u64 full = std::min(slot, kFirstSmallSlot);
+    return kFirstOffset + full * (1 + Hierarchy::kGroups) * group_bytes(kBankBytes) +
+           (slot - full) * group_bytes(kSmallBankBytes);
+  }
 
   // All members pass the same `slot`, which is free on each. `hosts` numbers each PE's host.
-  Team(Health& health, HostPath& path, Members members, int slot, const std::vector<int>& hosts,
+  Team(Health& health, HostPath& path, const std::vector<int>& pes, int slot, const std::vector<int>& hosts,
        u64 first_epoch);
 
-  const Members members;
+  const MemberList member_list;
+  const Members members = member_list.members();
   const int slot;
 
   u64 agree(WaitContext& waiter, const Signature& signature, u64 votes = 0) {
@@ -46,21 +48,21 @@ class Team {
   // Whether a CUDA graph may replay one of its collectives.
   bool captured() const { return captured_; }
   void run(WaitContext& waiter, const CollectiveCall& collective);
+  // The first step of an alltoallv, for one whose rows then move on the GPU.
+  void exchange_counts(WaitContext& waiter, const CollectiveCall& collective);
 
   // Leaves the slot ready for another team. No member may be using this one.
   void clear();
 
  private:
-  void broadcast_by_hosts(WaitContext& waiter, const CollectiveCall& collective);
-  void reduce_by_hosts(WaitContext& waiter, const CollectiveCall& collective);
+  static constexpr u64 kBankBytes = 512 << 10, kSmallBankBytes = 64 << 10;
+  static constexpr u64 kFirstOffset = sizeof(HostLayout);
+  static_assert(kFirstOffset % alignof(GroupMemory) == 0);
 
-  struct Location {
-    int host, rank;  // among the team's hosts, and among its members there
-  };
+  Team(const GroupResources& resources, const std::vector<int>& pes, int slot, const std::vector<int>& hosts);
 
   Group all_;
-  std::vector<Location> locations_;
-  std::optional<Group> host_, leaders_;
+  std::optional<Hierarchy> hierarchy_;
   bool captured_ = false;
 };
 

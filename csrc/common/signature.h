@@ -17,7 +17,7 @@ struct CallDetails {
 };
 
 // In the order of Reduce.
-constexpr const char* kReduceNames[] = {"sum", "prod", "min", "max", "and", "or", "xor"};
+constexpr const char* kReduceNames[] = {"sum", "prod", "min", "max", "and", "or", "xor", "avg"};
 
 struct Signature {
   constexpr Signature(std::string_view name) : name(name) {

@@ -84,12 +84,19 @@ void Health::report(const char* call, Cause cause, int pe, u64 detail) {
       return fail(ErrorKind::Kernel, text("atomic_add_at on PE ", me_, " met the index ", i64(detail),
                                           ", which is out of range"));
     case Cause::Overflow:
-      return fail(ErrorKind::Kernel,
-                  text("collect on PE ", me_, " gathers ", detail, " bytes, more than a target holds"));
+      return fail(ErrorKind::Kernel, text("a collect or an alltoallv gathers ", detail, " bytes on PE ", me_,
+                                          ", more than its target holds"));
+    case Cause::BadCounts:
+      return fail(ErrorKind::Kernel, text("alltoallv on PE ", me_,
+                                          " has a negative count, or counts that add up to more than the ",
+                                          detail, " rows of its source"));
+    case Cause::UnexpectedRows:
+      return fail(ErrorKind::Mismatch, text("PE ", pe, " sends ", detail, " rows in alltoallv to PE ", me_,
+                                            ", which expects another number"));
     case Cause::NoSuchOp:
       return fail(ErrorKind::Kernel,
                   text(who, " asked for the reduction '", kReduceNames[detail % std::size(kReduceNames)],
-                       "' of floating-point numbers"));
+                       "' of ", Reduce(detail) == Reduce::Avg ? "integers" : "floating-point numbers"));
     case Cause::BadGrid:
       return fail(ErrorKind::Kernel, text("dispatch_indirect on PE ", me_, " read ", i64(detail),
                                           " blocks for axis ", pe, " of its grid, which is out of range"));

@@ -7,6 +7,12 @@
 
 namespace pyshmem::core {
 
+// One PE's message to another in a Rendezvous.
+struct alignas(32) Ballot {
+  u64 fingerprint, votes;
+  u64 number;  // stored last
+};
+
 struct HostLayout {
   static constexpr u32 kBounceSlots = 4, kFetchSlots = 1024, kSwapBanks = 4, kSwapsPerBank = 1024;
   static constexpr u64 kBounceBytes = 256 << 10;
@@ -15,6 +21,7 @@ struct HostLayout {
     Control control;
     char control_pages[kControlBytes];
   };
+  Ballot ballots[kMaxPes];  // by sender
   // A NIC reaches only registered memory, so these lie here although no peer touches them.
   alignas(4096) char answers[kMaxPes][sizeof(RecordedCall)];  // see diagnostic_read.h
   char bounce[kBounceSlots][kBounceBytes];

@@ -4,6 +4,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include "csrc/collectives/member_list.h"
 #include "csrc/rma/host/host_path.h"
 
 namespace pyshmem::core {
@@ -35,10 +36,11 @@ class PendingOperands {
 };
 
 struct Context {
-  Context(const Heap& heap, TransportManager& transport, bool direct, Members members)
-      : members(members), path(heap, transport, direct) {}
+  Context(const Heap& heap, TransportManager& transport, bool direct, const MemberList& member_list)
+      : member_list(member_list), path(heap, transport, direct) {}
 
-  const Members members;
+  const MemberList member_list;
+  const Members members = member_list.members();
   PendingOperands pending_operands;  // outlives the queue pairs
   HostPath path;
 };

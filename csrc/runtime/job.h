@@ -1,7 +1,10 @@
 // Everything that one PE of a running job has. Later members depend on earlier ones.
 #pragma once
 
+#include <numeric>
+
 #include "context.h"
+#include "csrc/collectives/rendezvous.h"
 #include "csrc/collectives/team.h"
 #include "csrc/failure/watchdog.h"
 #include "csrc/rma/stream/semaphores.h"
@@ -38,9 +41,9 @@ struct Job {
         health(settings.me, controls(*heap), settings.timeout_ns, settings.oversubscribed),
         watchdog(health, settings.sockets, settings.flexible_deadlines),
         transport(health, heap, settings.fault_injection),
-        context(*heap, transport, settings.direct, {0, 1, health.pes(), settings.me}),
-        world(health, context.path, context.members, 0, settings.hosts,
-              settings.fault_injection.first_index) {}
+        context(*heap, transport, settings.direct, {all_pes(health), settings.me}),
+        world(health, context.path, all_pes(health), 0, settings.hosts, settings.fault_injection.first_index),
+        rendezvous(health, context.path) {}
 
   // Leaves the job, once this PE's calls are complete. After this, no PE addresses another. Unless it leaves
   // `permanently`, the PEs only synchronise, and may still make collective calls.
@@ -55,6 +58,7 @@ struct Job {
   TransportManager transport;
   Context context;  // the default one
   Team world;
+  Rendezvous rendezvous;
   // The user's contexts and teams. Python's objects refer to them weakly, so that they end with the job.
   std::vector<std::shared_ptr<Context>> contexts;
   std::array<std::shared_ptr<Team>, kMaxTeams> teams;  // by slot
@@ -62,6 +66,12 @@ struct Job {
   std::unique_ptr<Semaphores> semaphores;              // from the first import of one on
 
  private:
+  static std::vector<int> all_pes(const Health& health) {
+    std::vector<int> pes(health.pes());
+    std::iota(pes.begin(), pes.end(), 0);
+    return pes;
+  }
+
   static std::vector<Control*> controls(const Heap& heap) {
     std::vector<Control*> all;
     for (size_t pe = 0; pe < heap.peers().size(); ++pe) {

@@ -1,58 +1,34 @@
 """Teams: subsets of the PEs that make collective calls together."""
 
-import gc
+import functools
 import operator
-import weakref
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+import threading
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Self
+
+import numpy
 
 from pyshmem import _core
+from pyshmem._api.team_slots import Membership, SlotVote
 from pyshmem._base.observers import observed
-from pyshmem._memory.drop_tracker import set_bits
-from pyshmem._runtime.job import JobLocal, checking_arguments, current_job, failing_job_on_error
+from pyshmem._runtime.job import JobLocal, checking_arguments, current_job
 
 if TYPE_CHECKING:
     from pyshmem._api.contexts import Ctx
 
-_ALL_SLOTS = 2**_core.MAX_TEAMS - 1
-
-
-@dataclass(frozen=True)
-class _Membership:
-    pes: range  # of the job, by rank
-    rank: int
-    slot: int
-    handle: _core.TeamHandle
-    # For pyshmem.ops: a workspace for each device, the calls that have run, and the weights compared.
-    workspaces: dict[str, Any] = field(default_factory=dict)
-    calls: dict[str, Any] = field(default_factory=dict)
-    replicas: dict[str, None] = field(default_factory=dict)
-
-    def destroy(self) -> None:
-        job = current_job()
-        if not job.runtime.reported:
-            job.backlog.wait(self.slot)
-        while self.workspaces and not job.runtime.reported:
-            self.workspaces.popitem()[1].close()
-        _splits.get().pop(self.slot, None)
-        self.handle.destroy()
-        job.free_count += 1
-
-
-# By slot, the teams that this PE has joined by splitting and has not destroyed.
-_splits: "JobLocal[dict[int, tuple[weakref.ref[Team], _Membership]]]" = JobLocal(lambda _: {})
+_rendezvous_lock = JobLocal(lambda _: threading.Lock())  # A PE has one ballot for each other PE.
 
 
 class Team:
     """A team, as one PE sees it. It is false on PEs outside it, and once it has been destroyed.
 
-    Teams come from splitting TEAM_WORLD or another team. One that all its PEs have dropped is destroyed by a
-    later split that needs its place.
+    Teams come from `Team.of`, or from splitting TEAM_WORLD or another team. One that all its PEs have dropped
+    is destroyed when they next need its place.
     """
 
     def __init__(self, *, _name: str = "") -> None:
         self._name = _name  # of a predefined team
-        self._membership: _Membership | None = None
+        self._membership: Membership | None = None
 
     def __bool__(self) -> bool:
         return self._membership is not None and self._membership.handle.alive
@@ -82,6 +58,43 @@ class Team:
     def sync(self) -> None:
         """Waits for all PEs of the team, and completes nothing."""
         _core.sync(self)
+
+    @staticmethod
+    @observed
+    def of(pes: Iterable[int]) -> "Team":
+        """The team of these PEs of the world, in this order. Collective over them alone.
+
+        Any other PE that calls it gets a false team at once.
+        """
+        job, members = current_job(), [operator.index(pe) for pe in pes]
+        if outside := [pe for pe in members if not 0 <= pe < job.n]:
+            raise ValueError(f"PE {outside[0]} is out of range: there are {job.n} PEs")
+        if len(set(members)) < len(members):
+            raise ValueError(f"a team has each PE once, but {members} repeats one")
+        team, description = Team(), f"Team.of({members})"
+        if job.me in members:
+            agree = functools.partial(_core.agree_among, members, description)
+            with _rendezvous_lock.get():
+                team._membership = SlotVote(description, members, agree).join(team, members)
+        return team
+
+    @observed
+    def split(self, color: int | None, key: int = 0) -> "Team":
+        """The team of the PEs that pass this color, ranked by key and then by their ranks here. Collective.
+
+        A PE whose color is None gets a false team.
+        """
+        pes = self._member().pes
+        with checking_arguments("split", self._handle):
+            color = None if color is None else operator.index(color)
+            mine = [int(color is not None), color or 0, operator.index(key)]
+            if not all(-(2**63) <= number < 2**63 for number in mine):
+                raise ValueError(f"color {color} and key {key} must each fit in 64 bits")
+        self._handle.agree("split()", 0)
+        rows = numpy.empty((len(pes), len(mine)), numpy.int64)
+        _core.fcollect(rows, mine, team=self)
+        chosen = sorted((row[2], rank) for rank, row in enumerate(rows.tolist()) if row[:2] == [1, color])
+        return self._split("split()", [pes[rank] for _, rank in chosen])
 
     @observed
     def split_strided(self, start: int = 0, stride: int = 1, size: int | None = None) -> "Team":
@@ -138,7 +151,7 @@ class Team:
     def _handle(self) -> _core.TeamHandle:
         return self._member().handle
 
-    def _member(self) -> _Membership:
+    def _member(self) -> Membership:
         if self._membership is None or not self._membership.handle.alive:
             current_job()
             raise ValueError(
@@ -146,64 +159,10 @@ class Team:
             )
         return self._membership
 
-    def _join(self, pes: range, slot: int) -> None:
-        rank = pes.index(current_job().me)
-        stride = pes.step if len(pes) > 1 else 1
-        self._membership = _Membership(
-            pes, rank, slot, _core.TeamHandle(pes.start, stride, len(pes), rank, slot)
-        )
-
-    def _split(self, description: str, pes: range) -> "Team":
-        """Members need the same slot. Threads that split other teams may take it first, hence the retries."""
-        team, joins = Team(), current_job().me in pes
-        while True:
-            slots = self._free_slots(description, joins)
-            slot = (slots & -slots).bit_length() - 1
-            with current_job().lock:
-                taken = joins and _core.free_team_slots() >> slot & 1
-                if taken:
-                    team._join(pes, slot)
-            if self._handle.agree(description, bool(taken or not joins)):
-                if taken:
-                    _splits.get()[slot] = weakref.ref(team), team._member()
-                return team
-            if taken:
-                team._handle.abandon()
-
-    def _free_slots(self, description: str, joins: bool) -> int:
-        """Collective. The slots that are free on every PE that joins the new team."""
-
-        def vote() -> int:
-            return self._handle.agree(description, _core.free_team_slots() if joins else _ALL_SLOTS)
-
-        # Half are kept free for splits of smaller teams, which cannot reclaim larger ones.
-        if (slots := vote()).bit_count() < _core.MAX_TEAMS // 2:
-            self._reclaim(description)
-            slots = vote()
-        if not slots:
-            gc.collect()
-            self._reclaim(description)
-            slots = vote()
-        if not slots:
-            raise MemoryError(f"a PE can be in at most {_core.MAX_TEAMS} teams at once; destroy some")
-        return slots
-
-    def _reclaim(self, description: str) -> None:
-        """Collective. Destroys the teams within this one that all their PEs have dropped."""
-        splits, ours = _splits.get(), self._member().pes
-        with current_job().lock:
-            dropped = {
-                slot: member
-                for slot, (team, member) in splits.copy().items()
-                if team() is None and not member.handle.captured and all(pe in ours for pe in member.pes)
-            }
-            votes = _core.free_team_slots() | sum(1 << slot for slot in dropped)
-        for slot in set_bits(self._handle.agree(description, votes)):
-            with current_job().lock:  # A thread that splits another team may have come first.
-                claimed = slot in splits and splits[slot][1] is dropped.get(slot) and splits.pop(slot)
-            if claimed:
-                with failing_job_on_error(description):
-                    dropped[slot].destroy()
+    def _split(self, description: str, pes: Sequence[int]) -> "Team":
+        team, agree = Team(), functools.partial(self._handle.agree, description)
+        team._membership = SlotVote(description, self._member().pes, agree).join(team, pes)
+        return team
 
 
 TEAM_WORLD = Team(_name="TEAM_WORLD")
@@ -226,15 +185,5 @@ def stop() -> None:
 def start() -> None:
     """Binds the predefined teams to the job that has just started."""
     job = current_job()
-    TEAM_WORLD._join(range(job.n), 0)
-    TEAM_SHARED._join(_progression(job.topology.neighbours if job.topology.direct else [job.me], job.me), 1)
-
-
-def _progression(pes: list[int], me: int) -> range:
-    """Cuts `pes` into evenly spaced runs, as teams must be, and returns the run that holds `me`."""
-    while True:
-        step = pes[1] - pes[0] if len(pes) > 1 else 1
-        size = next((i for i, pe in enumerate(pes) if pe != pes[0] + i * step), len(pes))
-        if me in pes[:size]:
-            return range(pes[0], pes[size - 1] + 1, step)
-        pes = pes[size:]
+    TEAM_WORLD._membership = Membership.join(range(job.n), 0)
+    TEAM_SHARED._membership = Membership.join(job.topology.neighbours if job.topology.direct else [job.me], 1)

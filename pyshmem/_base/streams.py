@@ -1,8 +1,8 @@
 """Which CUDA stream a call belongs to.
 
 All of pyshmem works on CuPy's current stream. Where PyTorch has another, a call runs on one of the two, which
-is CuPy's current one for as long as it lasts. It follows the other's earlier work, and the other's later work
-follows it.
+is CuPy's current one for as long as the call uses CuPy. It follows the other's earlier work, and the other's
+later work follows it.
 
 The default stream is both libraries', so a call on another stream is ordered with it too. There are two
 exceptions. CuPy does not use private tensors, so calls on those let PyTorch's streams overlap. And a CuPy

@@ -1,12 +1,13 @@
 """PyTorch's tensors as operands. Nothing here imports PyTorch: a program that has tensors has done that."""
 
-import functools
 import sys
 from typing import Any
 
 import numpy
 
 from pyshmem._base.raw_arrays import gpu_array, host_array
+
+NUMPY_DTYPES: dict[Any, numpy.dtype[Any]] = {}  # by each of PyTorch's dtypes that has been seen
 
 
 def is_tensor(obj: Any) -> bool:
@@ -22,7 +23,7 @@ def view_of(tensor: Any) -> Any:
     """Returns the tensor's memory as a NumPy or CuPy array. Raises unless that memory holds its values."""
     torch = sys.modules["torch"]
     _check_kind(torch, tensor)
-    dtype = _numpy_dtype(tensor.dtype)
+    dtype = numpy_dtype(tensor.dtype)
     if tensor._is_zerotensor():  # Autograd's zeros have no memory until they are given some.
         if tensor._is_view():
             return view_of(torch.zeros_like(tensor))
@@ -44,9 +45,13 @@ def view_of(tensor: Any) -> Any:
     return gpu_array(storage, address, size, shape, dtype, offset, strides, tensor.get_device())
 
 
-def _check_kind(torch: Any, tensor: Any) -> None:
+def is_traced() -> bool:
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    if torch.jit.is_tracing() or (proxies and proxies.get_proxy_mode()):
+    return bool(sys.modules["torch"].jit.is_tracing() or (proxies and proxies.get_proxy_mode()))
+
+
+def _check_kind(torch: Any, tensor: Any) -> None:
+    if is_traced():
         raise RuntimeError(
             "a trace by torch.jit.trace or make_fx would leave this call out; torch.compile does not"
         )
@@ -61,8 +66,13 @@ def _check_kind(torch: Any, tensor: Any) -> None:
         raise ValueError("a tensor's memory must hold its values: call resolve_conj() or resolve_neg() first")
 
 
-@functools.cache
-def _numpy_dtype(dtype: Any) -> numpy.dtype[Any]:
+def numpy_dtype(dtype: Any) -> numpy.dtype[Any]:
+    if dtype not in NUMPY_DTYPES:
+        NUMPY_DTYPES[dtype] = _find_numpy_dtype(dtype)
+    return NUMPY_DTYPES[dtype]
+
+
+def _find_numpy_dtype(dtype: Any) -> numpy.dtype[Any]:
     name = str(dtype).removeprefix("torch.")
     if hasattr(numpy, name):
         return numpy.dtype(name)

@@ -32,7 +32,7 @@ class ObservedCall:
         size = self.given.get("size")
         return None if size is None else operator.index(size)
 
-    def pes(self) -> range:
+    def pes(self) -> tuple[int, ...]:
         """Returns the world PE of each rank in the call's context."""
         ctx = self.given.get("ctx")
         return TEAM_WORLD._member().pes if ctx is None else ctx._pes

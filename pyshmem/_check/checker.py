@@ -6,7 +6,7 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy
@@ -157,10 +157,10 @@ class Checker:
         compare()
         return result
 
-    def sync(self, pes: range, call: Callable[[], T]) -> T:
+    def sync(self, pes: Sequence[int], call: Callable[[], T]) -> T:
         stamp = self.log.stamp()
         result = self._run_collective(call)
-        self.log.add((stamp, records.SYNC, pes.start, pes.step, len(pes)))
+        self.log.add((stamp, records.SYNC, list(pes)))
         return result
 
     def barrier(self, site: str, call: Callable[[], T]) -> T:

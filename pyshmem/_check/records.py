@@ -8,7 +8,7 @@ from pyshmem._check.regions import Area, Region
 # (stamp, OBSERVE, PE, array, region, condition): a wait, test or fetch ended, and may have seen writes there
 # (stamp, FENCE, context)
 # (stamp, QUIET, context or None for all)
-# (stamp, SYNC, first PE, step, size): a team synchronised
+# (stamp, SYNC, PEs): a team synchronised
 # (stamp, LOCAL, site, accesses): by NumPy or a collective, to the PE's own memory. These do not travel.
 ISSUE, OBSERVE, FENCE, QUIET, SYNC, LOCAL = range(6)
 Record = tuple[Any, ...]

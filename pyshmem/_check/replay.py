@@ -40,7 +40,7 @@ class _Replay:
         self._left = [collections.deque(log) for log in logs]
         self._clocks = [[0] * len(logs) for _ in logs]
         self._contexts: list[dict[int, _Context]] = [collections.defaultdict(_Context) for _ in logs]
-        self._arrivals: dict[range, list[int]] = collections.defaultdict(list)  # who is waiting, by team
+        self._arrivals: dict[tuple[int, ...], list[int]] = collections.defaultdict(list)  # waiting, by team
         self._histories: dict[Place, RegionMap[dict[int, History]]] = collections.defaultdict(RegionMap)
         # By PE and mode, then by region and site: a loop's latest access stands for its earlier ones.
         self._accesses: dict[Place, dict[tuple[int, int], RegionMap[dict[str, Issued]]]] = {}
@@ -167,11 +167,11 @@ class _Replay:
                 issued.ended.setdefault(me, self._clocks[me][me])
             state.pending.clear()
 
-    def _sync_team(self, me: int, first: int, step: int, size: int) -> list[int]:
+    def _sync_team(self, me: int, pes: list[int]) -> list[int]:
         """Returns the PEs that may go on."""
-        team = range(first, first + step * size, step)
+        team = tuple(pes)
         self._arrivals[team].append(me)
-        if len(self._arrivals[team]) < size:
+        if len(self._arrivals[team]) < len(team):
             return []
         joined = [max(times) for times in zip(*(self._clocks[pe] for pe in team), strict=True)]
         for pe in team:

@@ -1,6 +1,8 @@
 """What each public call means for order. A rule makes its call, and notes what that did."""
 
+import functools
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +56,29 @@ def _sync_team(checker: Checker, call: ObservedCall, team: Any) -> Any:
 
 def _sync(checker: Checker, call: ObservedCall) -> Any:
     return _sync_team(checker, call, call.given.get("team"))
+
+
+def _team_of(checker: Checker, call: ObservedCall) -> Any:
+    if len(call.args) + len(call.keywords) != 1 or "pes" not in call.given:
+        return call.run()
+    pes = [operator.index(pe) for pe in call.given["pes"]]  # It may be an iterator.
+    run = functools.partial(call.function, pes)
+    return checker.sync(pes, run) if checker.job.me in pes else run()
+
+
+def _alltoallv(checker: Checker, call: ObservedCall) -> Any:
+    entered = checker.log.latest
+    received = _sync(checker, call)
+    source, target = (require_array(call.given[role], role) for role in ("source", "target"))
+    if on_gpu(as_array(received)):  # Reading the counts would make the host wait.
+        return received
+    read = regions_of(source[: int(as_array(call.given["counts"]).sum())])
+    written = regions_of(target[: int(received.sum())])
+    checker.touch(call.site, read, writing=False)
+    checker.touch(call.site, written, writing=True)
+    if not on_gpu(target):
+        checker.note_operands(entered, call.site, read, written)
+    return received
 
 
 def _collective(checker: Checker, call: ObservedCall) -> None:
@@ -159,7 +184,9 @@ def _rules() -> dict[str, tuple[Rule, tuple[str, ...]]]:
     by_hand: list[tuple[Rule, tuple[str, ...], str]] = [
         (_quiet, ("ctx",), "Ctx.destroy"),
         (_barrier, (), "barrier_all free"),
-        (_sync, ("team",), "Team.split_strided Team.split_2d Team.destroy"),
+        (_sync, ("team",), "Team.split Team.split_strided Team.split_2d Team.destroy"),
+        (_team_of, ("pes",), "Team.of"),
+        (_alltoallv, ("target", "source", "counts", "team"), "alltoallv"),
         (_allocate, (), "empty zeros ones full new_signal"),
         (_allocate, ("obj",), "array"),
         (_not_collective, (), "ShardedArray.with_local dry_run"),

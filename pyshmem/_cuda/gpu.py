@@ -19,14 +19,17 @@ from pyshmem._system.gpus import driver_version
 
 _FIRST_USE = "for the GPU for the first time"
 _KERNELS: dict[str, tuple[str, ...]] = {
-    "shmem/collectives.cu": ("collective",),
-    "shmem/compare.cu": ("compare", "spoil"),
+    "shmem/collectives/streamed.cu": ("collective_streamed",),
+    "shmem/collectives/tagged.cu": ("collective_tagged",),
+    "shmem/collectives/uneven.cu": ("collective_uneven", "write_words"),
+    "shmem/collectives/compare.cu": ("compare", "spoil"),
     "shmem/add_at.cu": ("add_at_check", "add_at"),
     "shmem/transfer.cu": ("transfer_contiguous", "transfer_strided", "transfer_queued"),
     "shmem/words.cu": ("word_atomic", "word_signal", "word_wait"),
     "shmem/sync.cu": ("sync_quiet", "sync_queue", "sync_settle", "sync_barrier", "sync_arrive"),
 }
 _SELF_TEST = {"shmem/self_test.cu": ("self_test",)}
+_HIERARCHY = {"shmem/collectives/hierarchical.cu": ("collective_hierarchical",)}
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,9 @@ def _start(job: Job) -> Gpu:
     sm_share = max(1, min(gpu.sms // count for gpu, count in zip(placements, sharers, strict=True)))
     time_sliced = any(count > 1 and not gpu.under_mps for gpu, count in zip(placements, sharers, strict=True))
     shared = sharers[0] == job.n and not any(gpu.separate for gpu in placements)
-    route, mapped = routes.plan(job, device, placements)
+    route, mapped, cliques = routes.plan(job, device, placements)
+    if 1 < len(set(cliques)) < job.n:
+        kernels |= _load_kernels(cupy, ordinal, _HIERARCHY)
     reserved = _core.gpu_reserved_bytes(route == _core.GpuRoute.DIRECT)
     # With addresses to spare, the gaps that released chunks leave do not keep a large array out.
     stride = round_up(2 * max(gpu.memory_bytes for gpu in placements), GRANULE)
@@ -141,7 +146,9 @@ def _start(job: Job) -> Gpu:
     mapper.add(job.runtime, round_up(reserved + TEAMS_BYTES, GRANULE))
 
     stream_getter = functools.partial(cupy.cuda.get_current_stream, ordinal)
-    job.runtime.start_gpu(device, memory, route, shared, time_sliced, sm_share, kernels, stream_getter)
+    job.runtime.start_gpu(
+        device, memory, route, shared, time_sliced, sm_share, cliques, kernels, stream_getter
+    )
     job.heaps["cuda"] = SymmetricHeap(mapper, job.runtime, reserved)
     if job.settings.check:
         job.runtime.track_arrays()

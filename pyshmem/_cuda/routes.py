@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from pyshmem import _core
 from pyshmem._base.errors import TransportError
@@ -12,11 +13,17 @@ from pyshmem._cuda.placement import Placement
 from pyshmem._runtime.job import Job
 
 
-def plan(job: Job, device: _core.Device, placements: list[Placement]) -> tuple[_core.GpuRoute, list[int]]:
-    """Collective. Returns the route, and the PEs to map."""
+class Routes(NamedTuple):
+    kind: _core.GpuRoute
+    mapped: list[int]  # the PEs whose heaps this one maps
+    cliques: list[int]  # a number for each PE, the same for those that all reach each other by stores
+
+
+def plan(job: Job, device: _core.Device, placements: list[Placement]) -> Routes:
+    """Collective."""
     topology, transport = job.topology, job.settings.transport
     if transport == job.network:
-        return _core.GpuRoute.QUEUED, [job.me]
+        return Routes(_core.GpuRoute.QUEUED, [job.me], list(range(job.n)))
 
     group = job.settings.peer_pes or job.n
     candidates = [pe for pe in topology.neighbours if pe // group == job.me // group]
@@ -45,9 +52,9 @@ def plan(job: Job, device: _core.Device, placements: list[Placement]) -> tuple[_
         _open_local_link(job, [pe for pe in topology.neighbours if pe not in mapped])
 
     if not topology.direct:
-        return _core.GpuRoute.QUEUED, mapped
+        return Routes(_core.GpuRoute.QUEUED, mapped, list(range(job.n)))
     all_direct = all(atomic) and not job.settings.peer_pes and all(len(theirs) == job.n for theirs in reached)
-    return _core.GpuRoute.DIRECT if all_direct else _core.GpuRoute.MIXED, mapped
+    return Routes(_core.GpuRoute.DIRECT if all_direct else _core.GpuRoute.MIXED, mapped, _cliques(reached))
 
 
 def _reach(device: _core.Device, own: Placement, other: Placement) -> tuple[bool, bool]:
@@ -59,6 +66,12 @@ def _reach(device: _core.Device, own: Placement, other: Placement) -> tuple[bool
 
 def _mutual(me: int, reached: Sequence[list[int]]) -> list[int]:
     return [pe for pe in reached[me] if me in reached[pe]]
+
+
+def _cliques(reached: Sequence[list[int]]) -> list[int]:
+    """PEs that reach the same PEs, themselves included, all reach each other."""
+    firsts: dict[frozenset[int], int] = {}
+    return [firsts.setdefault(frozenset([pe, *theirs]), pe) for pe, theirs in enumerate(reached)]
 
 
 def _tested(job: Job, device: _core.Device, reached: Sequence[list[int]]) -> tuple[list[int], ...]:

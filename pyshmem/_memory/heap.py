@@ -15,8 +15,15 @@ from pyshmem._memory.drop_tracker import DropTracker
 
 GRANULE = _core.WINDOW_ALIGNMENT
 # Only all PEs together can allocate, so each heap starts with some memory for every team that there can be.
-_TEAM_BYTES = 1 << 20
-TEAMS_BYTES = _core.MAX_TEAMS * _TEAM_BYTES
+_TEAM_BYTES, _SMALL_TEAM_BYTES = 1 << 20, 64 << 10
+
+
+def _team_offset(slot: int) -> int:
+    small = max(slot - _core.FIRST_SMALL_SLOT, 0)
+    return (slot - small) * _TEAM_BYTES + small * _SMALL_TEAM_BYTES
+
+
+TEAMS_BYTES = _team_offset(_core.MAX_TEAMS)
 # A busy GPU puts reclaiming off to a later call: its kernels may be waiting for this one to end.
 GPU_IDLE_WAIT_NS = 20_000_000
 _WORTHWHILE, _NO_NEW_DROPS = 1, 2  # votes
@@ -87,7 +94,8 @@ class SymmetricHeap:
             self._runtime.reclaim_from(time.monotonic_ns() + RETRY_NS)
 
     def team_block(self, slot: int) -> Block:
-        return Block(self.memory, self.memory.base + self._teams_start + slot * _TEAM_BYTES, _TEAM_BYTES)
+        start, end = _team_offset(slot), _team_offset(slot + 1)
+        return Block(self.memory, self.memory.base + self._teams_start + start, end - start)
 
     def size_at(self, offset: int) -> int | None:
         """Returns the size of the block that starts at `offset`, if one does."""

@@ -12,7 +12,7 @@ from pyshmem import ops
 from tests.spmd.helpers import host, scaled
 from tests.spmd.test_collectives import CALLS, Checker, thinned, time_sliced
 
-MOST_TEAMS = 64
+MOST_TEAMS, FULL_SLOTS = 512, 64
 
 
 def assert_members(team, members):
@@ -143,7 +143,7 @@ def test_no_member_leaves_a_sync_early(n, form):
 def test_a_destroyed_teams_slot_serves_other_members(device, n):
     """Each team leaves its flags at another count, which the next must not take for its own."""
     check = Checker(device)
-    for turn in range(4 if time_sliced(device) else scaled(MOST_TEAMS + 6, 12)):
+    for turn in range(4 if time_sliced(device) else scaled(FULL_SLOTS + 6, 12)):
         with shmem.TEAM_WORLD.split_strided(turn % 3 % n, 1 + turn % 2) as team:
             for count in (1, 2000)[: 1 + turn // 2 % 2]:
                 check("reduce", count, team=team)
@@ -171,7 +171,7 @@ def test_too_many_teams_are_a_memory_error(n):
 
 def test_dropped_teams_are_reclaimed(device, me, n):
     check, kept = Checker(device), shmem.TEAM_WORLD.split_strided()
-    for turn in range(scaled(7000, MOST_TEAMS + 6)):
+    for turn in range(scaled(7000, MOST_TEAMS // 2)):
         row, column = shmem.TEAM_WORLD.split_2d(1 + turn % 2)
         inner = row.split_strided(0, 1, 1)
         if turn % 23 == 0:
@@ -184,7 +184,7 @@ def test_a_team_stays_while_one_pe_or_a_context_holds_it(me, n):
     a, team = shmem.zeros(1, "int64"), shmem.TEAM_WORLD.split_strided(n - 1, -1)
     ctx, team = team.create_ctx(), shmem.TEAM_WORLD.split_strided()
     team = team if me == 0 else None
-    for _ in range(MOST_TEAMS + 6):
+    for _ in range(FULL_SLOTS):
         shmem.TEAM_WORLD.split_strided()
     assert bool(team) == (me == 0)
     shmem.atomic_inc(a, 0, ctx=ctx)
@@ -199,7 +199,7 @@ def test_teams_that_only_cycles_and_their_own_workspaces_hold_are_reclaimed(devi
         for turn in range(MOST_TEAMS + 6):
             cycle = [shmem.TEAM_WORLD.split_strided()]
             cycle.append(cycle)
-            if turn % 16 == 0:
+            if turn % 128 == 0:
                 values = xp.arange(4.0 * n) + turn
                 assert (ops.shard(values, 0, team=cycle[0]).gather() == values).all()
     finally:
@@ -217,7 +217,7 @@ def test_a_graph_keeps_its_team(me, n):
         shmem.sum_reduce(a, a, team=team)
         graph = stream.end_capture()
     member, team = team._member(), None
-    for _ in range(MOST_TEAMS + 6):
+    for _ in range(FULL_SLOTS):
         shmem.TEAM_WORLD.split_strided()
     graph.launch(stream)
     stream.synchronize()

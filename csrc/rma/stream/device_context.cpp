@@ -39,7 +39,7 @@ DeviceContext::DeviceContext(WaitContext& waiter, std::shared_ptr<cuda::Device> 
   state.guard.device_error = seen_by_kernels(me, &health.own().device_error);
   state.guard.timeout_ns = health.timeout_ns();
   state.epoch = transport.fault_injection.first_index;
-  state.world = team({0, 1, pes, me}, 0);
+  state.world = team({0, 1, pes, me}, 0).all;
   state.direct_stride = direct_ ? heap->stride() : 0;
   state.chunks.base = heap->base();
   state.chunks.peers = peers_;

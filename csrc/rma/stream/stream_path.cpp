@@ -10,10 +10,7 @@ namespace {
 
 constexpr u32 kSlots = 4096;
 constexpr u32 kDirectThreads = 256, kQueuedThreads = 512, kUnitsPerThread = 4, kBlocksPerSm = 16;
-// The fewest bytes that are worth another block of a collective.
-constexpr u64 kDirectShare = 2 << 10, kQueuedShare = 256 << 10;
-// More blocks than it takes to saturate memory only add to the cost of starting them.
-constexpr u32 kBulkShare = 64 << 10, kBulkBlocks = 64, kBulkThreads = 512;
+constexpr u32 kPoisonShare = 64 << 10, kPoisonBlocks = 64;
 
 using OwnedEvent = std::unique_ptr<cuda::EventTag, cuda::Result (*)(cuda::Event)>;
 
@@ -39,14 +36,6 @@ u32 widest_unit(const TransferLaunch& args) {
     for (u32 axis = 0; axis < view->rank; ++axis) bits |= view->stride[axis];
   }
   return bits & -bits;
-}
-
-// Whether a collective on the direct path is too large for one round, and could work in place.
-bool needs_stages(const CollectiveLaunch& args) {
-  const u64 bytes = args.operands.bytes;
-  if (args.kind == Collective::Collect || (args.kind == Collective::ReduceScatter && bytes % 16))
-    return false;
-  return bytes > args.team.channels * channel_slot_bytes(args.team, true);
 }
 
 u64 divide_up(u64 a, u64 b) { return (a + b - 1) / b; }
@@ -115,20 +104,24 @@ StreamPath::StreamPath(const DeviceContext& context, TransportManager& transport
       sync_arrive_(cuda::Function(kernels.at("sync_arrive"))),
       add_at_check_(cuda::Function(kernels.at("add_at_check"))),
       add_at_(cuda::Function(kernels.at("add_at"))),
-      collective_(cuda::Function(kernels.at("collective"))),
-      compare_(cuda::Function(kernels.at("compare"))),
+      write_words_(cuda::Function(kernels.at("write_words"))),
       spoil_(cuda::Function(kernels.at("spoil"))),
       log_(*context.device),
       slots_(context.device->allocate_pinned(kSlots * sizeof(u64))) {
+  for (size_t i = 0; i < collectives_.size(); ++i) {
+    if (const auto found = kernels.find(kCollectiveKernelNames[i]); found != kernels.end())
+      collectives_[i] = cuda::Function(found->second);
+  }
   for (u32 i = 0; i < kSlots; ++i) free_slots_.push_back(reinterpret_cast<u64*>(slots_.get()) + i);
 }
 
 template <class... Arguments>
-void StreamPath::launch(cuda::Function kernel, Stream stream, u32 blocks, u32 threads,
+void StreamPath::launch(cuda::Function kernel, Stream stream, Grid grid, u32 threads,
                         const Arguments&... arguments) {
   if (handle_.rings) transport_.expect_kernel();
   void* pointers[] = {const_cast<Arguments*>(&arguments)...};
-  cuda::cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, nullptr);
+  cuda::cuLaunchKernel(kernel, grid.blocks, 1, 1, threads, 1, 1, grid.shared_bytes, stream, pointers,
+                       nullptr);
 }
 
 template <class F>
@@ -179,49 +172,72 @@ bool StreamPath::update(WaitContext& waiter, Stream stream, char* word, const At
 bool StreamPath::add_at(WaitContext& waiter, Stream stream, const Additions& additions) {
   const u64 blocks =
       std::min<u64>(divide_up(additions.count, kAddThreads * kUnitsPerThread), max_blocks_ / 8);
+  PeList list;
+  if (additions.members.list) std::copy_n(additions.members.list, additions.members.size, list.pes);
   return logged(waiter, stream, [&] {
     launch(add_at_check_, stream, blocks, kAddThreads, handle_, additions);
     // Each block sends its own sums, and the engine takes microseconds over each.
-    launch(add_at_, stream, handle_.rings ? 1 : blocks, kAddThreads, handle_, additions);
+    launch(add_at_, stream, handle_.rings ? 1 : blocks, kAddThreads, handle_, additions, list);
   });
 }
 
-void StreamPath::collective(WaitContext& waiter, Stream stream, const CollectiveLaunch& args, Stream previous,
-                            bool logs) {
-  const u64 bytes = args.operands.bytes, channels = args.team.channels;
-  // The members of a collect do not know each other's sizes, yet must launch alike.
-  const u64 wanted = args.kind == Collective::Collect
-                         ? channels
-                         : divide_up(bytes, handle_.rings ? kQueuedShare : kDirectShare);
-  const u64 blocks = std::clamp<u64>(wanted, 1, channels);
-  const u64 threads = args.kind == Collective::Collect
-                          ? kCollectiveThreads
-                          : std::clamp<u64>(std::bit_ceil(bytes / blocks / 4), 32, kCollectiveThreads);
+void StreamPath::write(Stream stream, void* target, const void* data, u64 bytes) {
+  WordsLaunch args;
+  for (u64 done = 0; done < bytes; done += sizeof args.words) {
+    const u64 now = std::min<u64>(sizeof args.words, bytes - done);
+    args.target = static_cast<u64*>(target) + done / sizeof(u64);
+    std::memcpy(args.words, static_cast<const char*>(data) + done, now);
+    launch(write_words_, stream, 1, divide_up(now, sizeof(u64)), args);
+  }
+}
 
+// A captured write happens only when its graph runs, so the next launch must write the list again.
+const TeamLayout& StreamPath::prepare_team(Stream stream, const TeamOnStream& team, bool captured) {
+  TeamState& state = teams_[team.slot];
+  if (!state.layout) state = {context_.team(team.members, team.slot), false};
+  if (team.members.list && !state.has_list)
+    write(stream, state.layout->list, team.members.list, team.members.size * sizeof(u16));
+  state.has_list |= !captured;
+  return *state.layout;
+}
+
+void StreamPath::collective(WaitContext& waiter, Stream stream, const TeamOnStream& team,
+                            CollectiveLaunch args, CollectiveOptions options) {
   const DriverScope scope(*this, waiter);
   const bool captured = capturing(stream);
   if (!captured) {
-    order_after(stream, previous);
+    order_after(stream, team.previous);
     log_.respect_fence(stream);
   }
-  if (args.kind == Collective::Nothing) return launch(compare_, stream, 1, 32, handle_, args);
-  CollectiveLaunch staged = args;
-  if (!handle_.rings && needs_stages(args)) {
-    const u64 parts =
-        std::min<u64>(divide_up(bytes, kBulkShare), std::max(kBulkBlocks, context_.sharing.sm_share));
-    staged.stage = Stage::Offer;
-    launch(collective_, stream, 1, 32, handle_, staged);
-    staged.stage = Stage::Bulk;
-    launch(collective_, stream, std::bit_floor(parts), kBulkThreads, handle_, staged);
-    staged.stage = Stage::Finish;
+  const TeamLayout& layout = prepare_team(stream, team, captured);
+  if (options.host_counts) {
+    const int size = team.members.size;
+    std::vector<i64> counts(args.counts.sent, args.counts.sent + size);
+    counts.insert(counts.end(), args.counts.expected, args.counts.expected + size);
+    write(stream, layout.counts, counts.data(), counts.size() * sizeof(i64));
+    args.counts.sent = layout.counts, args.counts.expected = layout.counts + size,
+    args.counts.received = nullptr;
   }
-  launch(collective_, stream, blocks, threads, handle_, staged);
-  if (logs && !captured) log_.record(stream);
+  const CollectivePlan plan = plan_collective(layout, args);
+  const cuda::Function kernel = collectives_[int(plan.kernel)];
+  if (plan.bulk_blocks) {
+    args.stage = Stage::Offer;
+    launch(kernel, stream, 1, 32, handle_, args);
+    args.stage = Stage::Bulk;
+    launch(kernel, stream, {plan.bulk_blocks, plan.shared_bytes}, plan.threads, handle_, args);
+    args.stage = Stage::Finish;
+  }
+  launch(kernel, stream, {plan.blocks, plan.shared_bytes}, plan.threads, handle_, args);
+  if (options.logs && !captured) log_.record(stream);
+}
+
+void StreamPath::forget_team(int slot) {
+  if (std::exchange(teams_[slot], {}).layout) context_.clear_team(slot);
 }
 
 void StreamPath::poison_on_failure(WaitContext& waiter, Stream stream, char* result, u64 bytes, u8 filler) {
   const DriverScope scope(*this, waiter);
-  const u64 blocks = std::min<u64>(divide_up(bytes, kBulkShare), kBulkBlocks);
+  const u64 blocks = std::min<u64>(divide_up(bytes, kPoisonShare), kPoisonBlocks);
   if (blocks) launch(spoil_, stream, blocks, kPoisonThreads, handle_, result, bytes, filler);
 }
 

@@ -5,11 +5,24 @@
 #include <map>
 #include <span>
 
+#include "collective_plan.h"
 #include "csrc/rma/layout.h"
 #include "device_context.h"
 #include "stream_log.h"
 
 namespace pyshmem::core {
+
+struct TeamOnStream {
+  Members members;
+  int slot;
+  cuda::Stream previous;  // the stream that took its last collective
+};
+
+struct CollectiveOptions {
+  // Only with this can the caller learn when the collective has ended. An event costs as much as a small one.
+  bool logs = false;
+  bool host_counts = false;  // An alltoallv's `sent` and `expected` are in host memory.
+};
 
 class StreamPath {
  public:
@@ -24,16 +37,17 @@ class StreamPath {
   bool transfer(WaitContext& waiter, Stream stream, const Transfer& transfer, int pe, const Segment* scalar);
   bool update(WaitContext& waiter, Stream stream, char* word, const AtomicCall& atomic, int pe, void* result);
   bool add_at(WaitContext& waiter, Stream stream, const Additions& additions);
-  // `previous` is the stream that took the team's last collective. Only if `logs` can the caller learn when
-  // this one has ended, since an event costs as much as a small collective.
-  void collective(WaitContext& waiter, Stream stream, const CollectiveLaunch& job, Stream previous,
-                  bool logs);
+  void collective(WaitContext& waiter, Stream stream, const TeamOnStream& team, CollectiveLaunch args,
+                  CollectiveOptions options);
   bool signal(WaitContext& waiter, Stream stream, const SignalLaunch& signal);
   // Overwrites a result if the job has failed by then.
   void poison_on_failure(WaitContext& waiter, Stream stream, char* result, u64 bytes, u8 filler);
   void enqueue_wait(WaitContext& waiter, Stream stream, const WaitLaunch& wait);
   void enqueue_quiet(WaitContext& waiter, Stream stream);
   void enqueue_barrier(WaitContext& waiter, Stream stream);
+
+  // Leaves the slot ready for another team. No member may be using this one.
+  void forget_team(int slot);
 
   // Launches a graph behind call number `after` and the work of the `previous` streams. Returns its number.
   u64 replay(WaitContext& waiter, Stream stream, cuda::GraphExec graph, u64 after,
@@ -79,11 +93,24 @@ class StreamPath {
   class DriverScope;
   class Slot;
 
+  struct Grid {
+    Grid(u64 blocks, u32 shared_bytes = 0) : blocks(blocks), shared_bytes(shared_bytes) {}
+
+    u32 blocks, shared_bytes;
+  };
+
+  struct TeamState {
+    std::optional<TeamLayout> layout;  // from its first collective on
+    bool has_list = false;
+  };
+
   template <class... Arguments>
-  void launch(cuda::Function kernel, Stream stream, u32 blocks, u32 threads, const Arguments&... arguments);
+  void launch(cuda::Function kernel, Stream stream, Grid grid, u32 threads, const Arguments&... arguments);
   template <class F>
   bool logged(WaitContext& waiter, Stream stream, F enqueue);
   void launch_atomic(Stream stream, char* word, const AtomicCall& atomic, int pe, void* result);
+  void write(Stream stream, void* target, const void* data, u64 bytes);
+  const TeamLayout& prepare_team(Stream stream, const TeamOnStream& team, bool captured);
   void await(WaitContext& waiter, Stream stream);
   void await_fenced(WaitContext& waiter);
 
@@ -93,7 +120,10 @@ class StreamPath {
   const u32 max_blocks_;
   const cuda::Function transfer_contiguous_, transfer_strided_, transfer_queued_, word_atomic_, word_signal_,
       word_wait_, sync_quiet_, sync_queue_, sync_settle_, sync_barrier_, sync_arrive_, add_at_check_, add_at_,
-      collective_, compare_, spoil_;
+      write_words_, spoil_;
+  // A job in which no team can have a hierarchy does without that kernel.
+  std::array<cuda::Function, std::size(kCollectiveKernelNames)> collectives_{};
+  std::array<TeamState, kMaxTeams> teams_;  // by slot
   StreamLog log_;
 
   // Pinned words for results.

@@ -7,7 +7,7 @@ enum class Cmp { Eq, Ne, Gt, Ge, Lt, Le };
 
 enum class Signal { Set, Add };
 
-enum class Reduce { Sum, Prod, Min, Max, And, Or, Xor };
+enum class Reduce { Sum, Prod, Min, Max, And, Or, Xor, Avg };
 
 enum class Atomic { Fetch, Swap, CompareSwap, Add, And, Or, Xor, Min, Max };
 

@@ -21,7 +21,7 @@ enum Action : long { kCopy, kSend, kReceive };
 
 struct Step {
   Action action;
-  long peer, size, first_box, end_box;
+  long peer, pe, size, first_box, end_box;
 };
 
 enum Counter { kArrived, kFreed, kSent, kReceived };
@@ -29,7 +29,7 @@ enum Counter { kArrived, kFreed, kSent, kReceived };
 struct ExchangeArgs {
   Flag* flags;
   char *inbox, *outbox;
-  long lanes, slot_bytes, me, members, first_pe, pe_stride;
+  long lanes, slot_bytes, me, members;
   const long* first_steps;  // of each lane
   const Step* steps;
   const Box* boxes;
@@ -116,7 +116,7 @@ extern "C" __global__ void __launch_bounds__(1024)
       continue;
     }
     const bool sends = step.action == kSend;
-    const int pe = args.first_pe + step.peer * args.pe_stride;
+    const int pe = step.pe;
     Flag* done = args.flag(sends ? kSent : kReceived, step.peer);
     const Flag message = *done;
     const Flag awaited = sends ? max(message + 1, Flag{kDepth}) - kDepth : message + 1;

@@ -14,12 +14,13 @@ __device__ u64 item_step() { return gridDim.x * u64{blockDim.x}; }
 struct Add {
   const Ctx& ctx;
   const Additions& args;
+  Members members;
   u64* shared;
 
   template <class T>
   __device__ bool operator()(T) const {
     const auto add = [&](u64 index, int member, T value) {
-      ctx.atomic_add(reinterpret_cast<T*>(args.address(index)), value, args.members.pe(member));
+      ctx.atomic_add(reinterpret_cast<T*>(args.address(index)), value, members.pe(member));
     };
     if (args.bins() > kSharedBins) {
       for (u64 i = first_item(); i < args.count; i += item_step())
@@ -51,11 +52,12 @@ extern "C" __global__ void add_at_check(DeviceHandle handle, const __grid_consta
 }
 
 extern "C" __global__ void __launch_bounds__(kAddThreads)
-    add_at(DeviceHandle handle, const __grid_constant__ Additions args) {
+    add_at(DeviceHandle handle, const __grid_constant__ Additions args, const __grid_constant__ PeList list) {
   __shared__ u64 shared[kSharedBins];
   if (!__syncthreads_and(handle.state->guard.cached_ok())) return;
   const Ctx ctx(handle);
-  const Add add{ctx, args, shared};
+  Add add{ctx, args, args.members, shared};
+  if (args.members.list) add.members.list = list.pes;
   // Signed integers add as unsigned ones do.
   if (width_of(args.word) == 4) {
     is_float(args.word) ? add(float{}) : add(u32{});

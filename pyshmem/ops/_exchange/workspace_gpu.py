@@ -24,7 +24,7 @@ _SLOT_BYTES = 256 << 10
 # hold enough to keep that busy while the kernel waits for an SM.
 _QUEUE_PAIR_GEOMETRY = Geometry(lanes=4, slot=2 << 20)
 
-_Arguments = numpy.dtype([("words", numpy.int64, 12 + 2 * MAX_FETCHES)])  # `ExchangeArgs` in exchange.cu
+_Arguments = numpy.dtype([("words", numpy.int64, 10 + 2 * MAX_FETCHES)])  # `ExchangeArgs` in exchange.cu
 
 
 class _Program(NamedTuple):
@@ -45,7 +45,7 @@ class DeviceWorkspace(Workspace):
             limit = Geometry(min(lanes, gpu.sm_share), slot)  # Blocks that wait must all be resident.
         super().__init__(team, "cuda", limit)
         addresses = [0] * 3 if alone else [array.data.ptr for array in (self.flags, self.inbox, self.outbox)]
-        self._constants = (*addresses, *self.geometry, self.me, len(self.pes), self.pes.start, self.pes.step)
+        self._constants = (*addresses, *self.geometry, self.me, len(self.pes))
         # The priority puts an exchange ahead of the arithmetic that it overlaps.
         self._stream = cupy.cuda.Stream(non_blocking=True, priority=-1)
         self._caller, self._event = self._stream, cupy.cuda.Event(disable_timing=True)
@@ -55,7 +55,10 @@ class DeviceWorkspace(Workspace):
         ends = itertools.accumulate(len(step.boxes) for step in steps)
         tables = (
             [0, *itertools.accumulate(map(len, lanes))],
-            [(*step[:3], end - len(step.boxes), end) for step, end in zip(steps, ends, strict=True)],
+            [
+                (step.action, step.peer, self.pes[step.peer], step.size, end - len(step.boxes), end)
+                for step, end in zip(steps, ends, strict=True)
+            ],
             [_flat(box) for step in steps for box in step.boxes],
         )
         return _Program(len(lanes), [upload_table(numpy.array(rows, numpy.int64)) for rows in tables])

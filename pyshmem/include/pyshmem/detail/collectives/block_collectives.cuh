@@ -1,8 +1,8 @@
 // Collectives on the world team for one block of each PE, as Ctx offers them.
 #pragma once
 
-#include <pyshmem/detail/collectives/folds.cuh>
-#include <pyshmem/detail/collectives/moves.cuh>
+#include <pyshmem/detail/collectives/block_folds.cuh>
+#include <pyshmem/detail/collectives/block_moves.cuh>
 
 namespace pyshmem::core {
 
@@ -42,29 +42,27 @@ PYSHMEM_FN Operands operands_of(const DeviceHandle& handle, const BlockCall& cal
           clear && heap.covers(call.source, source_bytes)};
 }
 
-PYSHMEM_FN Channel channel_for(const DeviceHandle& handle, const BlockCall& call) {
+PYSHMEM_FN BlockChannel channel_for(const DeviceHandle& handle, const BlockCall& call) {
   const u64 what =
       mix(mix(u64(call.kind) << 32 | call.element, u64(call.op) << 32 | u32(call.root)), call.bytes);
-  return {handle, handle.state->world, 0, u32(what)};
+  return {handle, u32(what)};
 }
 
 PYSHMEM_COLD bool block_move(const DeviceHandle& handle, const BlockCall& call) {
   keep_on_stack(handle, call);
   if (u32(call.root) >= u32(handle.pes)) return handle.state->guard.report(Cause::BadPe, call.root, 0), false;
   const Operands operands = operands_of(handle, call);
-  Channel channel = channel_for(handle, call);
-  return move_pieces(channel, call.kind, operands, call.root, {call.bytes, 0, 1});
+  BlockChannel channel = channel_for(handle, call);
+  return move_pieces(channel, call.kind, operands, call.root);
 }
 
 template <class T>
 PYSHMEM_COLD bool block_reduce(const DeviceHandle& handle, const BlockCall& call) {
   keep_on_stack(handle, call);
-  const auto reducer = [](const FoldArgs& args) { fold_with_few_registers<T>(args); };
   const Operands operands = operands_of(handle, call);
-  Channel channel = channel_for(handle, call);
-  const Share share(call.bytes, 0, 1);
-  keep_on_stack(channel, operands, share);
-  return Reduction(channel, operands, reducer, call.op, share).run(false);
+  BlockChannel channel = channel_for(handle, call);
+  keep_on_stack(channel, operands);
+  return BlockReduction<T>(channel, operands, call.op).run();
 }
 
 }  // namespace pyshmem::core

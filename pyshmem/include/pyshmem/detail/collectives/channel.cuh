@@ -11,42 +11,23 @@
 
 namespace pyshmem::core {
 
-// One address for each member of a team.
-struct MemberPointers {
-  char* base;
-  i64 step;
-  const u64* offsets;  // if not null, a further offset in each member's flag packet
-
-  PYSHMEM_FN char* operator[](int member) const {
-    return global(base + member * step +
-                  (offsets ? offsets[member * (sizeof(FlagPacket) / sizeof(u64))] : 0));
-  }
-  PYSHMEM_FN MemberPointers operator+(u64 bytes) const { return {base + bytes, step, offsets}; }
-};
-
-// The block copies between any two addresses in global memory.
-PYSHMEM_COLD void block_copy(char* to, const char* from, u64 bytes) {
-  may_change_stack();
-  if (to == from) return;
-  const u64 bits = reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from) | bytes;
-  if (bits % 4) return copy<1>(to, from, bytes, Block::rank(), Block::size());
-  copy<4>(to, from, bytes, Block::rank(), Block::size());
-}
-
+// All of it is inline, so that the library's own kernels keep it in registers.
 class Channel {
  public:
   PYSHMEM_FN Channel(const DeviceHandle& handle, const GpuTeam& team, u32 index, u32 fingerprint)
       : members(team.members),
-        slot_bytes(channel_slot_bytes(team, !handle.rings)),
+        slot_bytes(team.slot_bytes),
+        direct(team.direct),
         handle_(handle),
         memory_(team.memory + u64{index} * team.channel_bytes),
+        tagged_slot_bytes_(team.tagged_slot_bytes),
         fingerprint_(fingerprint),
         epoch_(load(reinterpret_cast<u32*>(memory_))) {}
 
   const Members members;
-  const u64 slot_bytes;
+  const u32 slot_bytes;
+  const bool direct;
 
-  PYSHMEM_FN bool direct() const { return !handle_.rings; }
   PYSHMEM_FN SpinGuard* guard() const { return &handle_.state->guard; }
 
   // Where to write the next round's data for a member. If stores reach the member, that is its own slot.
@@ -54,59 +35,74 @@ class Channel {
     if (char* there = peer_ptr(member, slot(epoch_ + 1, members.rank))) return there;
     return slot(epoch_ + 1, member) + 2 * members.size * slot_bytes;
   }
-
-  PYSHMEM_FN MemberPointers incoming() const { return {slot(epoch_, 0), i64(slot_bytes), nullptr}; }
+  // What a member sent in the last round.
+  PYSHMEM_FN char* incoming(int member) const { return slot(epoch_, member); }
   PYSHMEM_FN const FlagPacket* packets() const { return packet(0); }
 
-  // On the direct path, each member's heap at the offset that this word of its flag packet gives.
-  PYSHMEM_FN MemberPointers peer_operands(const u64& word) const {
-    return {peer_ptr(0, handle_.heap), members.stride * i64(handle_.stride), &word};
-  }
-  PYSHMEM_FN u64 offset_of(const char* symmetric) const { return symmetric - handle_.heap; }
-
-  // A word that outlives the kernel, for the next kernel on this channel.
-  PYSHMEM_FN u32* persistent_word() const { return reinterpret_cast<u32*>(memory_) + 1; }
-
-  // Ends a round, in which `bytes` of each outgoing slot were filled. False if the job has failed, as it
-  // does when a member is in another call.
-  PYSHMEM_FN bool exchange(u64 bytes, u64 first = 0, u64 second = 0) {
-    start_exchange(bytes, first, second);
-    return finish_exchange();
+  // This PE's tagged slot for what a member sends in the next round.
+  PYSHMEM_FN char* tagged_slot(int member) const {
+    return memory_ + channel_header_bytes(members.size) + in_bank(epoch_ + 1, member) * tagged_slot_bytes_;
   }
 
-  // The two halves of `exchange`. The first waits for no member, and the second may be left to a later
-  // kernel.
-  PYSHMEM_FN void start_exchange(u64 bytes, u64 first, u64 second) {
-    keep_on_stack(*this, bytes, first, second);
-    if (send(first, second) && !direct()) post(bytes, first, second);
-  }
-
-  PYSHMEM_FN bool finish_exchange() {
-    if (!receive()) return false;
-    return !handle_.needs_flush || by_leader<Block>([&] { return queue_consistency(handle_.state); });
-  }
-
- private:
   // A member's copy of a symmetric address, or null if stores do not reach it.
   template <class T>
   PYSHMEM_FN T* peer_ptr(int member, T* address) const {
     return member == members.rank ? address : handle_.peer_ptr(members.pe(member), address);
   }
 
-  PYSHMEM_FN FlagPacket* packet(int member, u32 ahead = 0) const {
-    return reinterpret_cast<FlagPacket*>(memory_ + 128) + (epoch_ + ahead) % 2 * members.size + member;
+  // Flag packets give an operand's place as an offset, which is this if peers cannot reach it.
+  static constexpr u64 kInaccessible = ~u64{0};
+  PYSHMEM_FN u64 offset_of(const char* operand, bool accessible) const {
+    return accessible ? operand - handle_.heap : kInaccessible;
+  }
+  PYSHMEM_FN char* peer_operand(int member, u64 offset) const {
+    return peer_ptr(member, handle_.heap) + offset;
   }
 
-  PYSHMEM_FN char* slot(u32 epoch, int member) const {
-    return memory_ + channel_header_bytes(members.size) + (epoch % 2 * members.size + member) * slot_bytes;
+  // A word that outlives the kernel, for the next kernel on this channel.
+  PYSHMEM_FN u32* persistent_word() const { return reinterpret_cast<u32*>(memory_) + 1; }
+
+  // Ends a round, in which `bytes_for(member)` of each outgoing slot were filled. False if the job has
+  // failed, as it does when a member is in another call.
+  template <class BytesFor>
+  PYSHMEM_FN bool exchange_pieces(BytesFor bytes_for, u64 first = 0, u64 second = 0) {
+    start_exchange(bytes_for, first, second);
+    return finish_exchange();
+  }
+  PYSHMEM_FN bool exchange(u32 bytes, u64 first = 0, u64 second = 0) {
+    return exchange_pieces([=](int) { return bytes; }, first, second);
   }
 
-  PYSHMEM_FN u64 flag() const { return u64{epoch_ + 1} << 32 | fingerprint_; }
+  // The two halves of an exchange. The first waits for no member, and the second may be left to a later
+  // kernel.
+  template <class BytesFor>
+  PYSHMEM_FN void start_exchange(BytesFor bytes_for, u64 first, u64 second) {
+    if (!send(first, second) || direct) return;
+    PYSHMEM_NO_UNROLL
+    for (int member = Block::rank(); member < members.size; member += Block::size())
+      post(member, bytes_for(member), first, second);
+  }
+  PYSHMEM_FN bool finish_exchange() { return receive() && flush(); }
 
-  // Sends the flag packet to the members that stores reach. After a failure none is sent, because it might
-  // pair this call with a peer's earlier one.
-  PYSHMEM_COLD bool send(u64 first, u64 second) {
-    healthy_ = guard()->cached_ok();
+  // Starts the exchange of a round whose data shows its own arrival, and so needs no fence. False if this
+  // thread must send nothing. The team is direct, and has no more members than the block has threads.
+  PYSHMEM_FN bool announce() {
+    const int member = Block::rank();
+    if (check_health() && member < members.size)
+      store(&peer_ptr(member, packet(members.rank, 1))->flag, flag());
+    return healthy_;
+  }
+
+  // Ends a round without a look at the flags. Every thread has seen data of this call from every member.
+  PYSHMEM_FN void advance() {
+    ++epoch_;
+    if (Block::rank() == 0) store(reinterpret_cast<u32*>(memory_), epoch_);
+  }
+
+ protected:
+  // Sends the flag packet to the members that stores reach.
+  PYSHMEM_FN bool send(u64 first, u64 second) {
+    check_health();
     __syncthreads();
     PYSHMEM_NO_UNROLL
     for (int member = Block::rank(); healthy_ && member < members.size; member += Block::size()) {
@@ -114,37 +110,56 @@ class Channel {
       if (!there) continue;
       store(&there->first, first);
       store(&there->second, second);
-      fence(handle_.fence_scope);
+      store_fence(handle_.fence_scope);
       store(&there->flag, flag());
     }
     return healthy_;
   }
 
-  // Posts the round's data and flag packet to the members that stores do not reach.
-  PYSHMEM_FN void post(const u64& bytes, const u64& first, const u64& second) const {
-    int member = thread_;
-    keep_on_stack(member);
+  // Posts the round's data and flag packet to a member, unless stores reach it.
+  template <class Bytes>
+  PYSHMEM_FN void post(const int& member, const Bytes& bytes, const u64& first, const u64& second) const {
     const auto queue = [&] { return handle_.queue(members.pe(member)); };
-    PYSHMEM_NO_UNROLL
-    for (; member < members.size; member += threads_) {
-      if (peer_ptr(member, memory_)) continue;
-      if (bytes)
-        queue_copy(queue(), Direction::Put, slot(epoch_ + 1, members.rank), outgoing(member), bytes, kDefer);
-      queue_store(queue(), packet(members.rank, 1), {first, second}, 2 * sizeof(u64), kDefer);
-      queue_flag(queue(), &packet(members.rank, 1)->flag, flag(), 0);
-    }
+    if (peer_ptr(member, memory_)) return;
+    if (bytes)
+      queue_copy(queue(), Direction::Put, slot(epoch_ + 1, members.rank), outgoing(member), bytes, kDefer);
+    queue_store(queue(), packet(members.rank, 1), {first, second}, 2 * sizeof(u64), kDefer);
+    queue_flag(queue(), &packet(members.rank, 1)->flag, flag(), 0);
   }
 
-  PYSHMEM_COLD bool receive() {
+  PYSHMEM_FN bool receive() {
     const u64 mine = flag();
-    ++epoch_;
-    if (Block::rank() == 0) store(reinterpret_cast<u32*>(memory_), epoch_);
+    advance();
     bool ok = healthy_;
     PYSHMEM_NO_UNROLL
     for (int member = Block::rank(); ok && member < members.size; member += Block::size())
       ok = receive(member, mine);
     return __syncthreads_and(ok);
   }
+
+  PYSHMEM_FN bool flush() const {
+    return direct || !handle_.needs_flush ||
+           by_leader<Block>([&] { return queue_consistency(handle_.state); });
+  }
+
+  const DeviceHandle handle_;
+
+ private:
+  PYSHMEM_FN u32 in_bank(u32 epoch, int member) const { return epoch % 2 * members.size + member; }
+
+  PYSHMEM_FN FlagPacket* packet(int member, u32 ahead = 0) const {
+    return reinterpret_cast<FlagPacket*>(memory_ + 128) + in_bank(epoch_ + ahead, member);
+  }
+
+  PYSHMEM_FN char* slot(u32 epoch, int member) const {
+    return memory_ + (channel_header_bytes(members.size) + 2 * members.size * tagged_slot_bytes_ +
+                      in_bank(epoch, member) * slot_bytes);
+  }
+
+  PYSHMEM_FN u64 flag() const { return u64{epoch_ + 1} << 32 | fingerprint_; }
+
+  // After a failure nothing is sent, because it might pair this call with a peer's earlier one.
+  PYSHMEM_FN bool check_health() { return healthy_ = guard()->cached_ok(); }
 
   PYSHMEM_FN bool receive(int member, u64 mine) const {
     SpinGuard::Spin spin(guard(), Awaited::Collective, members.pe(member), u32(mine));
@@ -159,9 +174,8 @@ class Channel {
     return theirs == mine;
   }
 
-  const int thread_ = Block::rank(), threads_ = Block::size();
-  const DeviceHandle handle_;
   char* const memory_;
+  const u32 tagged_slot_bytes_;
   const u32 fingerprint_;
   u32 epoch_;            // of the last round. It lives in GPU memory, so a replayed graph still counts.
   bool healthy_ = true;  // as this round began
@@ -179,32 +193,11 @@ struct Share {
 
   // The length of a full share.
   PYSHMEM_FN static u64 length(u64 total, u32 parts) { return ((total + parts - 1) / parts + 15) / 16 * 16; }
-
-  // How many of the share's bytes go in the round that starts `done` bytes into it.
-  PYSHMEM_FN u64 in_round(u64 done, u64 at_most) const {
-    return done < bytes ? smaller(at_most, bytes - done) : 0;
-  }
 };
 
-// Stands in a flag packet for the offset of an operand that peers cannot reach.
-constexpr u64 kInaccessible = ~u64{0};
-
-// Tells the team where the operands are, and returns whether every member's are accessible. They must be
-// 16-byte aligned.
-PYSHMEM_FN bool all_accessible(Channel& channel, const Operands& operands, bool target_too, bool& ok) {
-  const auto offer = [&](const char* address, bool accessible) {
-    return accessible && reinterpret_cast<u64>(address) % 16 == 0 ? channel.offset_of(address)
-                                                                  : kInaccessible;
-  };
-  ok = channel.exchange(0, offer(operands.source, operands.source_accessible),
-                        target_too ? offer(operands.target, operands.target_accessible) : 0);
-  bool accessible = ok;
-  PYSHMEM_NO_UNROLL
-  for (int member = 0; accessible && member < channel.members.size; ++member) {
-    accessible =
-        channel.packets()[member].first != kInaccessible && channel.packets()[member].second != kInaccessible;
-  }
-  return accessible;
+// How many of `total` bytes go in the round that starts `done` bytes into them.
+PYSHMEM_FN u32 in_round(u64 total, u64 done, u32 at_most) {
+  return done < total ? u32(smaller<u64>(at_most, total - done)) : 0;
 }
 
 }  // namespace pyshmem::core

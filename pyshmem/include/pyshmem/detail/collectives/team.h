@@ -1,21 +1,45 @@
 // What the host and kernels both need to know of a team and its collectives.
 #pragma once
 
-#include <pyshmem/detail/platform/platform.h>
+#include <pyshmem/detail/collectives/tree.h>
 
 namespace pyshmem::core {
 
-constexpr int kMaxTeams = 64;  // A set of teams fits the one word that `agree` combines.
+// A team's scratch memory lies at the same place on all its members, which its slot gives. Only all PEs
+// together can allocate, so every slot's is set aside at the start, and the later slots are small.
+constexpr int kMaxTeams = 512, kFirstSmallSlot = 64;
+constexpr int kMaxSmallSlotMembers = 64;
 
-// Every split is strided, so every team is an arithmetic progression of the job's PEs.
+// A team's PEs: evenly spaced ones of the job or, if there is a `list`, evenly spaced entries of that.
 struct Members {
   int start, stride, size;
   int rank;  // this PE's
+  const u16* list = nullptr;
 
-  PYSHMEM_FN int pe(int member) const { return start + member * stride; }
+  PYSHMEM_FN int pe(int member) const {
+    const int at = start + member * stride;
+    return list ? list[at] : at;
+  }
 };
 
-enum class Collective : u32 { Nothing, Broadcast, Collect, FCollect, AllToAll, Reduce, ReduceScatter };
+// clang-format off
+enum class Collective : u32 {
+  Nothing, Broadcast, Collect, FCollect, AllToAll, AllToAllV,
+  Reduce, ReduceScatter, InclusiveScan, ExclusiveScan,
+};
+// clang-format on
+
+PYSHMEM_FN constexpr bool is_reduction(Collective kind) { return kind >= Collective::Reduce; }
+
+// Whether members learn the sizes of each other's pieces only during the call.
+PYSHMEM_FN constexpr bool is_uneven(Collective kind) {
+  return kind == Collective::Collect || kind == Collective::AllToAllV;
+}
+
+// How many members, from rank 0 on, contribute to a rank's result of a reduction.
+PYSHMEM_FN constexpr int contributors(Collective kind, int rank, int members) {
+  return kind == Collective::InclusiveScan ? rank + 1 : kind == Collective::ExclusiveScan ? rank : members;
+}
 
 // How a collective's operands divide into blocks, each of which is what one PE has for another.
 struct CollectiveShape {
@@ -39,13 +63,30 @@ struct Operands {
   bool target_accessible, source_accessible;
 };
 
+// The rows that an alltoallv sends to each member, and receives from each.
+struct RowCounts {
+  u64 row_bytes;
+  u64 source_rows, target_rows;
+  const i64* sent;
+  i64* received;        // may be null
+  const i64* expected;  // If not null, any other `received` fails the job.
+};
+
 // A team's memory in the GPU heap: a channel for each block that can take part in a collective.
+//
+// A channel holds its epoch, and two banks each of flag packets, tagged slots and slots, with one of each to
+// receive from every member. Unless the team is direct, two more banks of slots are for sending.
 struct GpuTeam {
   Members members;
   char* memory;
   u32 channels;
-  u32 channel_bytes;
+  u32 channel_bytes, tagged_slot_bytes, slot_bytes;
+  bool direct;  // Loads and stores reach between all members.
 };
+
+// Through queue pairs, a reduction's second phase must save a block about this much to be worth its round
+// trip.
+constexpr u64 kMinSavedBytes = 512 << 10;
 
 // A flag, and the two words that travel with it.
 struct alignas(32) FlagPacket {
@@ -53,15 +94,9 @@ struct alignas(32) FlagPacket {
   u64 flag;  // epoch << 32 | fingerprint; stored last
 };
 
-// A channel holds its epoch, two banks of flag packets, and two banks of slots: one to receive from each
-// member and, off the direct path, one to send to each.
-PYSHMEM_FN u64 channel_header_bytes(int members) {
-  return (128 + 2 * members * sizeof(FlagPacket) + 127) / 128 * 128;
-}
-
-PYSHMEM_FN u64 channel_slot_bytes(const GpuTeam& team, bool direct) {
-  const u64 slots = (direct ? 2 : 4) * team.members.size;
-  return (team.channel_bytes - channel_header_bytes(team.members.size)) / slots / 16 * 16;
+// The size of a channel's epoch and flag packets.
+PYSHMEM_FN u32 channel_header_bytes(int members) {
+  return (128 + 2 * members * u32(sizeof(FlagPacket)) + 127) / 128 * 128;
 }
 
 PYSHMEM_FN constexpr u64 mix(u64 hash, u64 value) {

@@ -163,6 +163,8 @@ PYSHMEM_FN void back_off(u32 ns = 200) { __nanosleep(ns); }
 
 PYSHMEM_FN u32 trailing_ones(u64 v) { return __clzll(__brevll(~v)); }
 
+PYSHMEM_FN int count_ones(u32 v) { return __popc(v); }
+
 PYSHMEM_FN u32 big_endian(u32 v) { return __byte_perm(v, 0, 0x0123); }
 
 template <class To, class From>
@@ -299,6 +301,8 @@ inline u64 clock_ns() {
 inline void back_off(u32 = 0) { sched_yield(); }
 
 inline u32 trailing_ones(u64 v) { return ~v ? __builtin_ctzll(~v) : 64; }
+
+inline int count_ones(u32 v) { return __builtin_popcount(v); }
 
 inline u32 big_endian(u32 v) { return __builtin_bswap32(v); }
 

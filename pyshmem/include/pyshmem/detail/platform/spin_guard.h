@@ -22,17 +22,19 @@ enum class Awaited : u32 {
 
 enum class Cause : u32 {
   None,
-  Timeout,       // detail: a collective's fingerprint << 32 | an Awaited
-  Completion,    // detail: the CQE's vendor syndrome << 16 | its opcode << 8 | its syndrome
-  Mismatch,      // detail: our call's fingerprint << 32 | the peer's
-  BadPe,         // pe: the number given
-  NotSymmetric,  // detail: the address
-  Misaligned,    // detail: the address
-  BadIndex,      // detail: the index
-  Overflow,      // detail: the bytes that a collect's target lacks room for
-  NoSuchOp,      // detail: a Reduce
-  BadGrid,       // pe: the axis; detail: its extent
-  Misuse,        // see DeviceError::misuse
+  Timeout,         // detail: a collective's fingerprint << 32 | an Awaited
+  Completion,      // detail: the CQE's vendor syndrome << 16 | its opcode << 8 | its syndrome
+  Mismatch,        // detail: our call's fingerprint << 32 | the peer's
+  BadPe,           // pe: the number given
+  NotSymmetric,    // detail: the address
+  Misaligned,      // detail: the address
+  BadIndex,        // detail: the index
+  Overflow,        // detail: the bytes that a target lacks room for
+  BadCounts,       // detail: the rows of an alltoallv's source
+  UnexpectedRows,  // pe: their sender; detail: their number
+  NoSuchOp,        // detail: a Reduce
+  BadGrid,         // pe: the axis; detail: its extent
+  Misuse,          // see DeviceError::misuse
 };
 
 // A wait that has lasted this long may be for a PE that has left.

@@ -8,8 +8,7 @@
 
 namespace pyshmem::core {
 
-constexpr int kMaxPes = 1024;
-constexpr int kMaxRounds = 10;  // of a dissemination barrier among that many
+constexpr int kMaxRounds = 10;  // of a dissemination barrier among kMaxPes
 
 // The value of a PE's gate while its stream is in a barrier that runs without a kernel. See GateLaunch.
 constexpr u64 kGateClosed = 1;

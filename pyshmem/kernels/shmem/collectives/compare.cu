@@ -30,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(32)
   Channel channel(handle, args.team, 0, args.fingerprint);
   const u64 layout = args.replicas.layout;
   if (args.stage != Stage::Finish)
-    channel.start_exchange(0, layout ? fingerprint_values(args.replicas) : 0, layout);
+    channel.start_exchange([](int) { return 0; }, layout ? fingerprint_values(args.replicas) : 0, layout);
   if (args.stage == Stage::Offer || !channel.finish_exchange() || !layout) return;
   const FlagPacket* packets = channel.packets();
   for (int member = threadIdx.x; member < channel.members.size; member += blockDim.x) {

@@ -1,0 +1,132 @@
+#include "collective_plan.h"
+
+#include <bit>
+#include <cstdlib>
+
+namespace pyshmem::core {
+namespace {
+
+u64 knob(const char* name, u64 standard) {
+  const char* text = getenv(name);
+  return text ? atoll(text) : standard;
+}
+
+// Tags double what travels, which pays up to this much from all the other members.
+#define kMaxTaggedBytes knob("K_TAGGED", 512 << 10)
+// The fewest bytes that are worth another block.
+#define kDirectShare knob("K_SHARE", 8 << 10)
+constexpr u64 kQueuedShare = 256 << 10;
+// What a block sends in a round on the direct path. With more, the slots would no longer stay in L2.
+#define kDirectRoundBytes knob("K_ROUND", 64 << 10)
+// On the direct path, a second phase must save this much to be worth its exchange.
+#define kMinDirectSavedBytes knob("K_SAVED", 1 << 20)
+// Below this, finding out whether operands can be used in place takes longer than it saves.
+#define kMinInPlaceBytes knob("K_INPLACE", 2 << 20)
+// This many blocks saturate memory. A team with under half as many channels leaves long work to a wider
+// launch.
+constexpr u32 kBulkBlocks = 64;
+constexpr u64 kMinBulkBytesPerChannel = 256 << 10;
+// Below this much from all members together, a hierarchy's extra exchanges cost more than it saves.
+constexpr u64 kMinHierarchyBytes = 128 << 10;
+
+constexpr u64 divide_up(u64 a, u64 b) { return (a + b - 1) / b; }
+
+u32 shared_bytes(const CollectiveLaunch& args) {
+  return (args.team.members.size + 1) * kSharedBytesPerMember;
+}
+
+// Sets the step so that all rounds are about as long, and returns the number of blocks. A block's tile has
+// `slices` steps.
+u32 choose_step(CollectiveLaunch& args, u32 channels, u64 share, u32 slices, u64 longest_step) {
+  const u64 bytes = std::max<u64>(args.operands.bytes, 1), unit = longest_step >= 4096 ? 512 : kPackBytes;
+  const u64 blocks = std::min<u64>(divide_up(bytes, share), channels);
+  const u64 rounds = divide_up(bytes, blocks * slices * (longest_step / unit * unit));
+  args.step = divide_up(bytes, blocks * slices * rounds * unit) * unit;
+  return std::min(blocks, divide_up(bytes, u64{slices} * args.step));
+}
+
+std::optional<CollectivePlan> plan_tagged(const CollectiveLaunch& args) {
+  const GpuTeam& team = args.team;
+  const u64 packs = divide_up(args.operands.bytes, kPackBytes);
+  const u64 threads = std::max<u64>(divide_up(packs, 32 * team.channels) * 32,
+                                    std::min<u64>(knob("K_THREADS", 32), divide_up(packs, 32) * 32));
+  if (!packs || threads * kTaggedPackBytes > team.tagged_slot_bytes ||
+      args.operands.bytes * (team.members.size - 1) > kMaxTaggedBytes)
+    return {};
+  return CollectivePlan{CollectiveKernel::Tagged, u32(divide_up(packs, threads)), u32(threads)};
+}
+
+// The most subtrees that a host folds, each into a partial result.
+u32 most_subtrees(int members, int per_host) {
+  u32 most = 0;
+  for (int first = 0, limit = per_host; first < members; limit += per_host) {
+    u32 count = 0;
+    for (; first < limit; ++count) first = subtree_end(first, limit, members);
+    most = std::max(most, count);
+  }
+  return most;
+}
+
+std::optional<CollectivePlan> plan_hierarchical(const GpuHierarchy& hierarchy, CollectiveLaunch& args) {
+  const Collective kind = args.kind;
+  const bool sends_sums = kind == Collective::Reduce || kind == Collective::ReduceScatter;
+  const int members = args.team.members.size;
+  if (!(sends_sums || kind == Collective::Broadcast || kind == Collective::FCollect) ||
+      args.operands.bytes * members < kMinHierarchyBytes)
+    return {};
+  const auto& [host, rail] = hierarchy;
+  const u32 partials = sends_sums && !is_integer(args.data_type)
+                           ? most_subtrees(members, host.members.size) * widening(args.data_type)
+                           : 1;
+  const u32 longest_step = std::min(host.slot_bytes / (kind == Collective::Broadcast ? 1 : rail.members.size),
+                                    rail.slot_bytes / partials);
+  if (longest_step < kPackBytes) return {};
+  args.hierarchy = hierarchy;
+  const u32 blocks =
+      choose_step(args, host.channels, kQueuedShare, slices_per_tile(kind, hierarchy), longest_step);
+  return CollectivePlan{CollectiveKernel::Hierarchical, blocks, kCollectiveThreads, shared_bytes(args)};
+}
+
+CollectivePlan plan_streamed(CollectiveLaunch& args) {
+  const GpuTeam& team = args.team;
+  const u64 bytes = args.operands.bytes, members = team.members.size, others = std::max<u64>(members - 1, 1);
+  const CollectiveShape shape = shape_of(args.kind);
+  const u64 pieces = shape.block_per_receiver || shape.block_per_sender ? members : 1;
+  const u64 saved = bytes * (others - 1);
+  args.two_phases = args.kind == Collective::Reduce &&
+                    saved > (team.direct ? kMinDirectSavedBytes : kMinSavedBytes * team.channels);
+
+  const u32 slices = args.two_phases ? members : 1;
+  u64 longest_step = team.slot_bytes / (args.two_phases ? 2 : 1);
+  if (team.direct)
+    longest_step =
+        std::min(longest_step, std::max<u64>(kDirectRoundBytes / (args.two_phases ? members : others), 4096));
+  const u64 share = team.direct ? divide_up(kDirectShare, pieces) : kQueuedShare;
+  CollectivePlan plan{CollectiveKernel::Streamed,
+                      choose_step(args, team.channels, share, slices, longest_step), kCollectiveThreads,
+                      shared_bytes(args)};
+
+  const bool is_scan = args.kind == Collective::InclusiveScan || args.kind == Collective::ExclusiveScan;
+  const bool is_long = bytes * pieces >= kMinInPlaceBytes || bytes > u64{plan.blocks} * slices * args.step;
+  args.tries_in_place =
+      team.direct && is_long && !is_scan && !(is_reduction(args.kind) && bytes % kPackBytes);
+  if (args.tries_in_place && 2 * team.channels < kBulkBlocks &&
+      bytes * pieces >= team.channels * kMinBulkBytesPerChannel)
+    plan.bulk_blocks = kBulkBlocks;
+  if (knob("K_BULK", 0) && args.tries_in_place) plan.bulk_blocks = knob("K_BULK", 0);
+  return plan;
+}
+
+}  // namespace
+
+CollectivePlan plan_collective(const TeamLayout& layout, CollectiveLaunch& args) {
+  args.team = layout.all;
+  if (args.kind == Collective::Nothing) return {CollectiveKernel::Compare, 1, 32};
+  if (is_uneven(args.kind))
+    return {CollectiveKernel::Uneven, args.team.channels, kCollectiveThreads, shared_bytes(args)};
+  if (const auto plan = layout.hierarchy ? plan_hierarchical(*layout.hierarchy, args) : plan_tagged(args))
+    return *plan;
+  return plan_streamed(args);
+}
+
+}  // namespace pyshmem::core

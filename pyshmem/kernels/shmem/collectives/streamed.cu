@@ -1,0 +1,193 @@
+// Collectives that stream through the slots of the team's channels, or work on symmetric operands in place.
+//
+// In each round, the grid takes the next tiles of the operands, one for each block. No target is written
+// before the first exchange has shown that all members are in the same call.
+#include "shmem/collectives/folds.cuh"
+
+using namespace pyshmem;
+using namespace pyshmem::core;
+
+namespace {
+
+#ifndef PYSHMEM_REREAD
+#define PYSHMEM_REREAD Soon
+#endif
+
+class Streamed {
+ public:
+  PYSHMEM_FN Streamed(Channel& channel, const CollectiveLaunch& args)
+      : channel_(channel), args_(args), shape_(shape_of(args.kind)) {}
+
+  // Tells the team where the operands are, and returns whether every member's are accessible.
+  PYSHMEM_FN bool offer(bool& ok) const {
+    const Operands& operands = args_.operands;
+    const auto offset = [&](const char* operand, bool accessible) {
+      return channel_.offset_of(operand, accessible && !(is_reduction(args_.kind) && misalignment(operand)));
+    };
+    const bool needs_source = !shape_.rooted || rank() == args_.root;
+    // Peers write the target of a reduce, and a fold needs that of a reduce-scatter aligned.
+    const bool good_target = args_.kind != Collective::Reduce || operands.target_accessible;
+    ok = channel_.exchange(0, needs_source ? offset(operands.source, operands.source_accessible) : 0,
+                           offset(operands.target, good_target));
+    bool accessible = ok;
+    for (int member = threadIdx.x; member < size(); member += blockDim.x)
+      accessible &=
+          source_offset(member) != Channel::kInaccessible && target_offset(member) != Channel::kInaccessible;
+    return __syncthreads_and(accessible);
+  }
+
+  PYSHMEM_FN void in_place() const {
+    const Share share(total(), blockIdx.x, gridDim.x);
+    const auto source_of = [&](int member) {
+      return channel_.peer_operand(member, source_offset(member)) + source_start(rank());
+    };
+    if (!is_reduction(args_.kind)) {
+      return copy_pieces(senders(), share.bytes, Reuse::Soon, Reuse::Once, [&](int i) {
+        return Piece{target(sender(i), share.begin), source_of(sender(i)) + share.begin, share.bytes};
+      });
+    }
+    // In a reduce, each member folds a slice into all the targets.
+    const bool to_all = args_.kind == Collective::Reduce;
+    const Share slice(share.bytes, to_all ? rank() : 0, to_all ? size() : 1);
+    const u64 at = share.begin + slice.begin;
+    fill_table(size(), [&](int member) {
+      char* const output =
+          to_all ? channel_.peer_operand(member, target_offset(member)) : args_.operands.target;
+      fold_table[member] = row_for(member, source_of(member) + at, Reuse::Once, output + at, Reuse::Once);
+    });
+    fold_table_rows(AnyReduction(args_), {size(), 0, to_all ? size() : 1, slice.bytes / kPackBytes});
+  }
+
+  PYSHMEM_FN void through_slots() const { args_.two_phases ? in_two_phases() : in_one_phase(); }
+
+ private:
+  PYSHMEM_FN int rank() const { return channel_.members.rank; }
+  PYSHMEM_FN int size() const { return channel_.members.size; }
+  PYSHMEM_FN int peer(int i) const { return nth_peer(channel_.members, i); }
+  PYSHMEM_FN u64 total() const { return args_.operands.bytes; }
+  PYSHMEM_FN u64 source_offset(int member) const { return load(&channel_.packets()[member].first); }
+  PYSHMEM_FN u64 target_offset(int member) const { return load(&channel_.packets()[member].second); }
+
+  PYSHMEM_FN int senders() const { return shape_.rooted ? 1 : size(); }
+  PYSHMEM_FN int sender(int i) const { return shape_.rooted ? args_.root : peer(i); }
+  PYSHMEM_FN u64 source_start(int receiver) const {
+    return shape_.block_per_receiver ? receiver * total() : 0;
+  }
+  PYSHMEM_FN const char* source(int receiver, u64 at) const {
+    return args_.operands.source + source_start(receiver) + at;
+  }
+  PYSHMEM_FN char* target(int sender, u64 at) const {
+    return args_.operands.target + (shape_.block_per_sender ? sender * total() : 0) + at;
+  }
+
+  // Folds take only whole, aligned packs. Other operands pass through this PE's slot to itself.
+  PYSHMEM_FN bool uses_own_slot() const {
+    return is_reduction(args_.kind) &&
+           (misalignment(args_.operands.source) | misalignment(args_.operands.target) | total() % kPackBytes);
+  }
+
+  // Every member gets all that it needs of every source, and folds or places that itself.
+  PYSHMEM_FN void in_one_phase() const {
+    const bool own_slot = uses_own_slot(), sends = !shape_.rooted || rank() == args_.root;
+    const u64 stride = u64{gridDim.x} * args_.step;
+    u64 at = u64{blockIdx.x} * args_.step;
+    do {
+      const u32 bytes = in_round(total(), at, args_.step);
+      const auto bytes_for = [&](int member) {
+        return sends && rank() < contributors(args_.kind, member, size()) ? bytes : 0;
+      };
+      copy_pieces(size() - !own_slot, bytes, shape_.block_per_receiver ? Reuse::Once : Reuse::PYSHMEM_REREAD,
+                  Reuse::Soon, [&](int i) {
+                    return Piece{channel_.outgoing(peer(i)), source(peer(i), at), bytes_for(peer(i))};
+                  });
+      if (sends && threadIdx.x < (shape_.block_per_receiver ? size() : 1))
+        prefetch(source(threadIdx.x, at + stride), in_round(total(), at + stride, args_.step));
+      if (!channel_.exchange_pieces(bytes_for)) return;
+      is_reduction(args_.kind) ? fold_tile(at, bytes, own_slot) : place_tile(at, bytes);
+      at += stride;
+    } while (at < total());
+  }
+
+  PYSHMEM_FN void place_tile(u64 at, u32 bytes) const {
+    copy_in(senders(), bytes, [&](int i) {
+      const int from = sender(i);
+      return Piece{target(from, at), from == rank() ? source(from, at) : channel_.incoming(from), bytes};
+    });
+  }
+
+  PYSHMEM_FN void fold_tile(u64 at, u32 bytes, bool own_slot) const {
+    fill_table(size(), [&](int member) {
+      char* const slot = channel_.incoming(member);
+      fold_table[member] = member != rank() || own_slot
+                               ? row_for(member, slot, Reuse::Soon, slot, Reuse::Soon)
+                               : row_for(member, source(member, at), Reuse::Once, target(0, at), Reuse::Once);
+    });
+    fold_table_rows(AnyReduction(args_),
+                    {contributors(args_.kind, rank(), size()), rank(), rank() + 1, packs_in(bytes)});
+    if (!own_slot) return;
+    __syncthreads();
+    copy_in(1, bytes, [&](int) { return Piece{target(0, at), channel_.incoming(rank()), bytes}; });
+  }
+
+  // A tile has a slice for each member to fold. One exchange carries this tile's slices to their members and,
+  // behind them in the slots, the last tile's results to all.
+  PYSHMEM_FN void in_two_phases() const {
+    const bool own_slot = uses_own_slot();
+    const u32 step = args_.step, tile = size() * step;
+    const u64 first = u64{blockIdx.x} * tile, stride = u64{gridDim.x} * tile;
+    const auto start = [&](u64 tile_at, int member) { return tile_at + member * step; };
+    const auto length = [&](u64 tile_at, int member) {
+      return in_round(total(), start(tile_at, member), step);
+    };
+    for (u64 at = first;; at += stride) {
+      const u64 last = at - stride;
+      const u32 slices = at < total() ? step : 0, results = at > first ? step : 0;
+      copy_out(size() - !own_slot, slices, [&](int i) {
+        return Piece{channel_.outgoing(peer(i)), source(0, start(at, peer(i))), length(at, peer(i))};
+      });
+      if (threadIdx.x == 0) prefetch(source(0, at + stride), in_round(total(), at + stride, tile));
+      if (results) {
+        fill_table(size(), [&](int member) {
+          const u64 own = start(last, member);
+          fold_table[member] =
+              member != rank() || own_slot
+                  ? row_for(member, channel_.incoming(member), Reuse::Soon,
+                            channel_.outgoing(member) + slices, Reuse::Soon)
+                  : row_for(member, source(0, own), Reuse::Once, target(0, own), Reuse::Once);
+        });
+        fold_table_rows(AnyReduction(args_), {size(), 0, size(), packs_in(length(last, rank()))});
+      }
+      if (!channel_.exchange(slices + results)) return;
+      copy_in(size() - !own_slot, results, [&](int i) {
+        return Piece{target(0, start(last, peer(i))), channel_.incoming(peer(i)) + slices,
+                     length(last, peer(i))};
+      });
+      if (!slices) return;
+    }
+  }
+
+  Channel& channel_;
+  const CollectiveLaunch& args_;
+  const CollectiveShape shape_;
+};
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(kCollectiveThreads, kCollectiveBlocksPerSm)
+    collective_streamed(DeviceHandle handle, const __grid_constant__ CollectiveLaunch args) {
+  const Stage stage = args.stage;
+  bool in_place = stage > Stage::Offer && *Channel(handle, args.team, 0, 0).persistent_word(), ok = true;
+  if (stage == Stage::Bulk ? !in_place : in_place && blockIdx.x > 0) return;
+
+  Channel channel(handle, args.team, in_place ? 0 : blockIdx.x, args.fingerprint);
+  const Streamed streamed(channel, args);
+  if (stage <= Stage::Offer && args.tries_in_place) in_place = streamed.offer(ok);
+  if (stage == Stage::Offer) {
+    *channel.persistent_word() = in_place;
+  } else if (in_place) {
+    if (stage != Stage::Finish) streamed.in_place();
+    if (stage != Stage::Bulk) channel.exchange(0);
+  } else if (ok) {
+    streamed.through_slots();
+  }
+}
