@@ -112,7 +112,7 @@ class Runtime {
   static cuda::Stream pointer_of(nb::handle stream);
   // Within a StreamScope, the call's stream.
   nb::object call_stream() const {
-    const nb::handle stream = StreamScope::stream_unknown_to_cupy();
+    const nb::handle stream = StreamScope::chosen_stream();
     return stream ? nb::borrow(stream) : stream_getter();
   }
   cuda::Stream current_stream() const { return pointer_of(call_stream()); }

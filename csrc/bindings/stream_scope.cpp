@@ -16,7 +16,7 @@ bool StreamScope::may_differ() {
   return !choosing && is_imported(torch);
 }
 
-nb::handle StreamScope::stream_unknown_to_cupy() { return choosing ? choosing->stream_ : nb::handle(); }
+nb::handle StreamScope::chosen_stream() { return choosing ? choosing->stream_ : nb::handle(); }
 
 // These are the cases in which no other stream needs ordering with the call.
 bool StreamScope::choose_without_python(unsigned libraries) {
@@ -24,16 +24,16 @@ bool StreamScope::choose_without_python(unsigned libraries) {
   const Runtime* const runtime = CurrentRuntime::if_any();
   if (!torch || !torch->uses_gpu() || !runtime || !runtime->job.gpu) return false;
   TorchInterface::Stream stream = torch->current_stream(runtime->job.gpu->context.device->ordinal());
-  const cuda::Stream cupy_stream = Runtime::pointer_of(runtime->stream_getter());
-  if (StreamPath::capturing(stream.pointer)) return false;
-  if (stream.pointer == cupy_stream) return true;
-  if (cupy_stream || libraries != kTorch) return false;
-  stream_ = std::move(stream.for_core), choosing = this;
+  nb::object of_cupy = runtime->stream_getter();
+  const cuda::Stream cupy_stream = Runtime::pointer_of(of_cupy);
+  const bool same = stream.pointer == cupy_stream;
+  if (StreamPath::capturing(stream.pointer) || (!same && (cupy_stream || libraries != kTorch))) return false;
+  stream_ = std::move(same ? of_cupy : stream.for_core), choosing = this;
   return true;
 }
 
 void StreamScope::share_with_cupy() {
-  if (!stream_unknown_to_cupy()) return;
+  if (!chosen_stream()) return;
   StreamScope& scope = *std::exchange(choosing, nullptr);
   scope.stream_.reset();
   scope.open(nb::int_(unsigned{kTorch}));

@@ -25,8 +25,8 @@ class StreamScope {
     if (stream_ || ending_) close();
   }
 
-  // The call's stream if that is not CuPy's current one, and otherwise null.
-  static nb::handle stream_unknown_to_cupy();
+  // The call's stream, or null if it is whichever is CuPy's current one.
+  static nb::handle chosen_stream();
 
   // The callbacks that make temporary copies. They work on CuPy's current stream, so this makes it the
   // call's.

@@ -20,7 +20,7 @@ from pyshmem._system.gpus import driver_version
 _FIRST_USE = "for the GPU for the first time"
 _KERNELS: dict[str, tuple[str, ...]] = {
     "shmem/collectives/streamed.cu": ("collective_streamed",),
-    "shmem/collectives/tagged.cu": ("collective_tagged",),
+    "shmem/collectives/tagged.cu": ("collective_tagged_2", "collective_tagged_4", "collective_tagged_8"),
     "shmem/collectives/uneven.cu": ("collective_uneven", "write_words"),
     "shmem/collectives/compare.cu": ("compare", "spoil"),
     "shmem/add_at.cu": ("add_at_check", "add_at"),

@@ -44,6 +44,10 @@ MISMATCHES = {
     "(shmem.alltoall if odd else shmem.fcollect)(t, s, 5000)": ["alltoall", "fcollect"],
     "shmem.reduce_scatter(t, s, size=70 + odd, team=team)": ["70", "71"],
     "shmem.collect(t.view('uint64' if odd else 'int64'), [1] * me)": ["uint64", "int64"],
+    "(shmem.sum_inscan if odd else shmem.sum_exscan)(t, s, 3)": ["sum_inscan", "sum_exscan"],
+    "shmem.reduce(t.view('float64'), s.view('float64'), 'avg' if odd else 'sum', 3)": ["avg", "sum"],
+    "shmem.alltoallv(*(a.reshape(-1, 2 + odd) for a in (t, s)), [1] * n, expected=[1] * n)": ["alltoallv"],
+    "shmem.alltoallv(t, s, [1 + odd] * n, expected=[1] * n)": ["2 rows", "expects"],
 }
 HOST_MISMATCHES = {
     "shmem.barrier_all() if odd else shmem.sum_reduce(t, s, 1)": ["barrier_all", "reduce"],
@@ -51,6 +55,8 @@ HOST_MISMATCHES = {
     "team.sync() if odd else shmem.fcollect(t, s, 9, team)": ["sync", "fcollect"],
     "shmem.TEAM_WORLD.split_strided(0, 1 + odd)": ["split_strided"],
     "shmem.TEAM_WORLD.split_2d(1 + odd)": ["split_2d"],
+    "shmem.Team.of(sorted(range(n), reverse=odd))": ["Team.of", "another order"],
+    "shmem.TEAM_WORLD.split(0) if odd else shmem.sync_all()": ["split", "sync"],
     "team.destroy() if odd else team.sync()": ["destroy", "sync"],
     "shmem.broadcast(*(a[:2].view('M8[s]' if odd else 'M8[ms]') for a in (t, s)), 0)": ["broadcast"],
     "(outcome(shmem.sum_reduce, t, s, team=0) if odd else 0, shmem.sum_reduce(t, s, 1))": [],
@@ -64,6 +70,7 @@ BAD_ARGUMENTS = {
     "shmem.alltoall(t, s.view('float64') if odd else s, 500, team)": "TypeError",
     "shmem.reduce(private, s, 'mean' if odd else 'sum', 1)": "ValueError",
     "shmem.fcollect(t, None if odd else 1)": "TypeError",
+    "shmem.alltoallv(t, s, [1 - 2 * odd] * n, expected=[1] * n)": "ValueError",
 }
 
 
@@ -91,11 +98,11 @@ def test_disagreements(job, device, transport):
             assert all(word in first for word in words), (call, said)
 
 
-def test_disagreement_between_hosts(job, monkeypatch):
+def test_disagreement_between_hosts(job, monkeypatch, device):
     """The odd PE is not its host's leader, and the other host must hear of it too."""
     monkeypatch.setenv("PYSHMEM_TEST_HOST_PES", "2")
-    for call, said in outcomes(job, 4, list(MISMATCHES)[:4], "cpu", "auto").items():
-        assert all(first.startswith("MismatchError") for first, _ in said), (call, said)
+    for call, said in outcomes(job, 4, list(MISMATCHES)[:4], device, "auto").items():
+        assert all(pair[device == "cuda"].startswith("MismatchError") for pair in said), (call, said)
 
 
 def test_one_pe_on_the_cpu_and_one_on_the_gpu(job, gpu):
@@ -111,6 +118,16 @@ def test_a_collect_that_overflows_one_target_writes_to_none(job, device):
             assert re.match("ValueError.* 10 .* 9", first) and later == "no error", said
         else:
             assert re.match("KernelError|PeerError", later), said
+
+
+def test_bad_counts_on_the_gpu_write_to_no_target(job, gpu):
+    calls = {
+        "shmem.alltoallv(t, s, cupy.array([1, 1 - 2 * odd]))": "negative count",
+        "shmem.alltoallv(t, s[:5], cupy.array([2, 3 + odd]))": "the 5 rows",
+        "shmem.alltoallv(t[: 10 - odd], s, cupy.array([5, 5]))": "more than its target holds",
+    }
+    for call, said in outcomes(job, 2, calls, "cuda", "direct", "import cupy").items():
+        assert all(re.match(f"(Kernel|Peer)Error.*{calls[call]}", later) for _, later in said), said
 
 
 @both_transports

@@ -6,7 +6,7 @@ from tests.support import ROOT, require_gpu, whole
 from tests.support.suites import FAULT_INJECTION, run_suite, spmd_files
 
 # Eight PEs share few cores, so `make test` runs only the files that depend most on the number of PEs.
-MANY_PES = spmd_files(["atomics", "collectives", "locks", "reductions", "teams"])
+MANY_PES = spmd_files(["atomics", "collectives", "locks", "reductions", "repeatable_sums", "teams"])
 LARGE = {"PYSHMEM_TEST_LARGE": 1}
 SEPARATE_GPUS = {"PYSHMEM_TEST_SEPARATE_GPUS": 1}
 
@@ -55,7 +55,9 @@ def test_attention_on_four_pes():
 
 def test_collectives_between_hosts():
     """Two hosts of two PEs and one of one, over a link that demands all it may and promises nothing."""
-    files = spmd_files(["collectives", "reductions", "teams", "ordering", "rma"])
+    files = spmd_files(
+        ["collectives", "reductions", "repeatable_sums", "alltoallv", "teams", "ordering", "rma"]
+    )
     run_suite(5, "auto", "cpu", files=files, PYSHMEM_TEST_HOST_PES=2, **FAULT_INJECTION)
 
 

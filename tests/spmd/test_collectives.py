@@ -13,7 +13,16 @@ import pyshmem as shmem
 from pyshmem._cuda.gpu import current_gpu
 from tests.spmd.helpers import all_direct, host, scaled
 
-CALLS = ["broadcast", "collect", "fcollect", "alltoall", "reduce", "reduce_scatter"]
+CALLS = [
+    "broadcast",
+    "collect",
+    "fcollect",
+    "alltoall",
+    "reduce",
+    "reduce_scatter",
+    "sum_inscan",
+    "sum_exscan",
+]
 UFUNCS = {
     "sum": numpy.add,
     "prod": numpy.multiply,
@@ -25,7 +34,7 @@ UFUNCS = {
 }
 HALVES = [numpy.dtype("float16"), numpy.dtype(ml_dtypes.bfloat16)]
 PLACES = ["symmetric", "private", "one operand each", "by PE", "different offsets"]
-SCRATCH = 1 << 20  # of a team other than the world, on either device
+SCRATCH = 1 << 20  # of a team on the CPU. A few times as much is more than any but the world has on the GPU.
 GUARD, FILLER = 64, 0xA5
 PERIOD = 1009  # Long sources repeat, at a distance that no block size shares.
 
@@ -76,8 +85,9 @@ def case(name, seed, rank, n, count, dtype, root=0, op="sum"):
         return parts[rank], numpy.concatenate(parts), []
     if name in ("fcollect", "alltoall"):
         return source, numpy.concatenate([repeated(row, count, start) for row in rows]), []
-    total = UFUNCS[op].reduce(rows, dtype="float32" if rows.dtype in HALVES else rows.dtype.type)
-    return source, repeated(total.astype(dtype), count, start), [op]
+    terms = rows[: {"sum_inscan": rank + 1, "sum_exscan": rank}.get(name)]
+    total = UFUNCS[op].reduce(terms, dtype="float32" if rows.dtype in HALVES else rows.dtype.type)
+    return source, repeated(total.astype(dtype), count, start), [] if "scan" in name else [op]
 
 
 class Region:
@@ -170,7 +180,7 @@ def everyone():
 
 def block_for(name, total, n):
     """The block with which the call's larger operand has about `total` elements."""
-    return total if name in ("broadcast", "reduce") else total // n
+    return total if name in ("broadcast", "reduce", "sum_inscan", "sum_exscan") else total // n
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -202,6 +212,13 @@ def test_in_place_and_overlapping(check, everyone, device, me, n, name):
         own_block = {"fcollect": me * count, "reduce_scatter": -me * count}.get(name, me)
         shift = {"same": 0, "ahead": 1, "behind": -1, "own block": own_block}[how]
         check(name, count, "int32", place, shift=shift, team=everyone, root=n - 1)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_large_operands_at_any_byte(check, device, n, name):
+    cases = itertools.product(PLACES[:2], [(0, 0), (1, 0), (0, 7), (13, 2), (5, 5)], [0, 3])
+    for place, skews, odd in random.Random(name).sample(list(cases), 1 if time_sliced(device) else 4):
+        check(name, block_for(name, 5 * SCRATCH // 2, n) // 16 * 16 + odd, "uint8", place, skews, root=n - 1)
 
 
 def test_elements_need_no_alignment_on_the_cpu():
@@ -329,7 +346,7 @@ def test_a_graph_of_collectives_replays_between_other_calls(everyone, me, n, wor
 
     check, stream = Checker("cuda"), cupy.cuda.Stream(non_blocking=True)
     team = shmem.TEAM_WORLD if world else everyone
-    steps = [*zip(CALLS, [5000, 40, 1, 300, 2, 9], strict=True), ("reduce", SCRATCH // 3)]
+    steps = [*zip(CALLS, [5000, 40, 1, 300, 2, 9, 70, 3], strict=True), ("reduce", SCRATCH // 3)]
     steps = thinned(steps, "cuda", 3)
 
     def cases(replay):

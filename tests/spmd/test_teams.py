@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import itertools
+import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -58,6 +60,61 @@ def test_a_split_counts_in_its_parents_ranks(n):
             assert team.translate_pe(team=backwards) == 2 * team.my_pe()
             with team.split_strided(team.n_pes() - 1) as last:
                 assert_members(last, [(n - 1) % 2])
+
+
+def test_splits_by_color_and_key(me, n):
+    rng = random.Random(0)
+    for _ in range(6):
+        colors, keys = rng.choices([None, 0, -5, 2**62], k=n), rng.choices([-1, 0, 7], k=n)
+        with (
+            shmem.TEAM_WORLD.split_strided(n - 1, -1) as backwards,
+            backwards.split(colors[me], keys[me]) as team,
+        ):
+            same = [pe for pe in reversed(range(n)) if colors[pe] == colors[me] is not None]
+            assert_members(team, sorted(same, key=keys.__getitem__))
+
+
+def shuffled(seed, n, size=None):
+    return random.Random(seed).sample(range(n), size or n)
+
+
+def test_teams_of_any_pes_are_made_by_their_members_alone(device, me, n):
+    check = Checker(device)
+    for seed in thinned(range(8), device, 2):
+        pes = shuffled(seed, n, max(1, n - seed % 3))
+        if me in pes or seed % 2:
+            with shmem.Team.of(iter(pes)) as team:
+                assert_members(team, pes)
+                check.seeds = itertools.count(seed)
+                check(CALLS[seed], 700, team=team, root=len(pes) - 1)
+                check(CALLS[-seed], 90_000 // n, team=team)
+
+
+def test_contexts_and_operations_on_a_team_of_any_pes(device, xp, me, n):
+    a, pes = shmem.zeros(n + 1, "int64", device=device), [*range(1, n), 0]
+    with shmem.Team.of(pes) as team:
+        ctx, rank = team.create_ctx(), team.my_pe()
+        values = xp.arange(6.0 * n).reshape(-1, 2)
+        assert (ops.shard(values, 0, team=team).gather() == values).all()
+    with ctx, shmem.Team.of(shuffled(1, n)):  # The new team takes the slot, but not the context's PEs.
+        shmem.put(a[n:], rank, (rank + 1) % n, ctx=ctx)
+        shmem.atomic_add_at(a, xp.full(n, rank), xp.arange(n) + 1, xp.arange(n), ctx=ctx)
+    shmem.barrier_all()
+    assert host(a).tolist() == [rank + 1] * n + [(rank - 1) % n]
+
+
+def test_bad_members_colors_and_keys_leave_the_job_running(me, n):
+    for pes, error, text in [
+        ([me, n], ValueError, "range"),
+        ([me, me], ValueError, "once"),
+        ([0.5], TypeError, "float"),
+    ]:
+        with pytest.raises(error, match=text):
+            shmem.Team.of(pes)
+    for arguments, error in [(["red"], TypeError), ([0, None], TypeError), ([2**63], ValueError)]:
+        with pytest.raises(error):
+            shmem.TEAM_WORLD.split(*arguments)
+    assert not shmem.Team.of([])
 
 
 def test_a_team_outlives_its_parent(n):
@@ -158,13 +215,18 @@ def test_pes_that_hold_different_teams_can_form_another(device, n):
             check("fcollect", 2, team=team)
 
 
-def test_too_many_teams_are_a_memory_error(n):
-    check = Checker("cpu")
+def test_every_slot_serves_and_one_more_team_is_a_memory_error(device, xp, n):
+    check = Checker(device)
     with contextlib.ExitStack() as stack:
-        teams = [stack.enter_context(shmem.TEAM_WORLD.split_strided()) for _ in range(MOST_TEAMS - 2)]
-        with pytest.raises(MemoryError, match=str(MOST_TEAMS)):
-            shmem.TEAM_WORLD.split_strided()
-        check("reduce", 5, team=teams[-1])
+        teams = [stack.enter_context(shmem.Team.of(shuffled(seed, n))) for seed in range(MOST_TEAMS - 2)]
+        for make in (shmem.TEAM_WORLD.split_strided, lambda: shmem.Team.of(range(n))):
+            with pytest.raises(MemoryError, match=str(MOST_TEAMS)):
+                make()
+        for name, team in thinned(zip(CALLS, itertools.cycle(teams[40::230]), strict=False), device, 2):
+            check(name, 5, team=team)
+            check(name, 50_000 // n, "float32", "private", team=team)
+        values = xp.arange(30_000.0)
+        assert (ops.shard(values, 0, team=teams[-1]).gather() == values).all()
         teams[10].destroy()
         check("reduce", 5, team=stack.enter_context(shmem.TEAM_WORLD.split_strided(n - 1, -1)))
 
@@ -259,5 +321,30 @@ def test_large_collectives_of_three_teams_in_any_order(me, n):
     cupy.cuda.Device().synchronize()
     shmem.quiet()
     assert all((a.get() == sum(range(n)) + k * n).all() for k, a in enumerate(arrays))
+    for team in teams[1:]:
+        team.destroy()
+
+
+@pytest.mark.gpu
+def test_a_late_pe_finds_a_whole_sm_while_the_others_wait_in_three_teams(me, n):
+    import cupy
+
+    source = 'extern "C" __global__ void hog(int* done) { extern __shared__ int s[]; *done = s[0] = 1; }'
+    hog, done = cupy.RawKernel(source, "hog"), cupy.zeros(1, "int32")
+    hog.max_dynamic_shared_size_bytes = shared = cupy.cuda.Device().attributes["MaxSharedMemoryPerBlockOptin"]
+    teams = [shmem.TEAM_WORLD, *(shmem.TEAM_WORLD.split_strided() for _ in range(2))]
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in teams]
+    arrays = [cupy.ones(3 << 17, "int32") for _ in teams]
+    shmem.barrier_all()
+    if me == 0:
+        time.sleep(0.1)
+        hog((1,), (1024,), (done,), shared_mem=shared)
+        assert done.get()[0] == 1
+    for team, stream, array in zip(teams, streams, arrays, strict=True):
+        with stream:
+            shmem.sum_reduce(array, array, team=team)
+    cupy.cuda.Device().synchronize()
+    shmem.quiet()
+    assert all((array.get() == n).all() for array in arrays)
     for team in teams[1:]:
         team.destroy()

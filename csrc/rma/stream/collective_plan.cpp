@@ -1,27 +1,22 @@
 #include "collective_plan.h"
 
 #include <bit>
-#include <cstdlib>
 
 namespace pyshmem::core {
 namespace {
 
-u64 knob(const char* name, u64 standard) {
-  const char* text = getenv(name);
-  return text ? atoll(text) : standard;
-}
-
 // Tags double what travels, which pays up to this much from all the other members.
-#define kMaxTaggedBytes knob("K_TAGGED", 512 << 10)
+constexpr u64 kMaxTaggedBytes = 512 << 10;
+constexpr u64 kTaggedThreads = 128;  // in a block, unless the channels are too few or their slots too small
 // The fewest bytes that are worth another block.
-#define kDirectShare knob("K_SHARE", 8 << 10)
-constexpr u64 kQueuedShare = 256 << 10;
-// What a block sends in a round on the direct path. With more, the slots would no longer stay in L2.
-#define kDirectRoundBytes knob("K_ROUND", 64 << 10)
+constexpr u64 kDirectShare = 8 << 10, kQueuedShare = 256 << 10;
+// What a PE sends in a round on the direct path, for each SM that it can count on. With more, the slots of a
+// long message would no longer stay in L2.
+constexpr u64 kRoundBytesPerSm = 64 << 10;
 // On the direct path, a second phase must save this much to be worth its exchange.
-#define kMinDirectSavedBytes knob("K_SAVED", 1 << 20)
+constexpr u64 kMinDirectSavedBytes = 1 << 20;
 // Below this, finding out whether operands can be used in place takes longer than it saves.
-#define kMinInPlaceBytes knob("K_INPLACE", 2 << 20)
+constexpr u64 kMinInPlaceBytes = 1 << 20;
 // This many blocks saturate memory. A team with under half as many channels leaves long work to a wider
 // launch.
 constexpr u32 kBulkBlocks = 64;
@@ -48,12 +43,16 @@ u32 choose_step(CollectiveLaunch& args, u32 channels, u64 share, u32 slices, u64
 std::optional<CollectivePlan> plan_tagged(const CollectiveLaunch& args) {
   const GpuTeam& team = args.team;
   const u64 packs = divide_up(args.operands.bytes, kPackBytes);
-  const u64 threads = std::max<u64>(divide_up(packs, 32 * team.channels) * 32,
-                                    std::min<u64>(knob("K_THREADS", 32), divide_up(packs, 32) * 32));
-  if (!packs || threads * kTaggedPackBytes > team.tagged_slot_bytes ||
-      args.operands.bytes * (team.members.size - 1) > kMaxTaggedBytes)
-    return {};
-  return CollectivePlan{CollectiveKernel::Tagged, u32(divide_up(packs, threads)), u32(threads)};
+  const u64 warps = divide_up(packs, 32), room = team.tagged_slot_bytes / kTaggedPackBytes;
+  const u64 threads =
+      std::max(32 * divide_up(warps, team.channels), std::min({32 * warps, room, kTaggedThreads}));
+  const int members = team.members.size;
+  if (!packs || threads > room || args.operands.bytes * (members - 1) > kMaxTaggedBytes) return {};
+  using enum CollectiveKernel;
+  return CollectivePlan{members <= 2   ? Tagged2
+                        : members <= 4 ? Tagged4
+                                       : Tagged8,
+                        u32(divide_up(packs, threads)), u32(threads)};
 }
 
 // The most subtrees that a host folds, each into a partial result.
@@ -87,7 +86,7 @@ std::optional<CollectivePlan> plan_hierarchical(const GpuHierarchy& hierarchy, C
   return CollectivePlan{CollectiveKernel::Hierarchical, blocks, kCollectiveThreads, shared_bytes(args)};
 }
 
-CollectivePlan plan_streamed(CollectiveLaunch& args) {
+CollectivePlan plan_streamed(CollectiveLaunch& args, u32 sm_share) {
   const GpuTeam& team = args.team;
   const u64 bytes = args.operands.bytes, members = team.members.size, others = std::max<u64>(members - 1, 1);
   const CollectiveShape shape = shape_of(args.kind);
@@ -98,9 +97,11 @@ CollectivePlan plan_streamed(CollectiveLaunch& args) {
 
   const u32 slices = args.two_phases ? members : 1;
   u64 longest_step = team.slot_bytes / (args.two_phases ? 2 : 1);
-  if (team.direct)
+  if (team.direct && bytes > team.channels * slices * longest_step) {
+    const u64 round_bytes = std::bit_floor(sm_share) * kRoundBytesPerSm / team.channels;
     longest_step =
-        std::min(longest_step, std::max<u64>(kDirectRoundBytes / (args.two_phases ? members : others), 4096));
+        std::min(longest_step, std::max<u64>(round_bytes / (args.two_phases ? members : others), 4096));
+  }
   const u64 share = team.direct ? divide_up(kDirectShare, pieces) : kQueuedShare;
   CollectivePlan plan{CollectiveKernel::Streamed,
                       choose_step(args, team.channels, share, slices, longest_step), kCollectiveThreads,
@@ -113,7 +114,6 @@ CollectivePlan plan_streamed(CollectiveLaunch& args) {
   if (args.tries_in_place && 2 * team.channels < kBulkBlocks &&
       bytes * pieces >= team.channels * kMinBulkBytesPerChannel)
     plan.bulk_blocks = kBulkBlocks;
-  if (knob("K_BULK", 0) && args.tries_in_place) plan.bulk_blocks = knob("K_BULK", 0);
   return plan;
 }
 
@@ -126,7 +126,7 @@ CollectivePlan plan_collective(const TeamLayout& layout, CollectiveLaunch& args)
     return {CollectiveKernel::Uneven, args.team.channels, kCollectiveThreads, shared_bytes(args)};
   if (const auto plan = layout.hierarchy ? plan_hierarchical(*layout.hierarchy, args) : plan_tagged(args))
     return *plan;
-  return plan_streamed(args);
+  return plan_streamed(args, layout.sm_share);
 }
 
 }  // namespace pyshmem::core

@@ -6,11 +6,16 @@
 
 namespace pyshmem::core {
 
-enum class CollectiveKernel { Compare, Tagged, Streamed, Uneven, Hierarchical };
+enum class CollectiveKernel { Compare, Tagged2, Tagged4, Tagged8, Streamed, Uneven, Hierarchical };
 
 // In the order of CollectiveKernel.
-constexpr const char* kCollectiveKernelNames[] = {"compare", "collective_tagged", "collective_streamed",
-                                                  "collective_uneven", "collective_hierarchical"};
+constexpr const char* kCollectiveKernelNames[] = {"compare",
+                                                  "collective_tagged_2",
+                                                  "collective_tagged_4",
+                                                  "collective_tagged_8",
+                                                  "collective_streamed",
+                                                  "collective_uneven",
+                                                  "collective_hierarchical"};
 
 struct CollectivePlan {
   CollectiveKernel kernel;

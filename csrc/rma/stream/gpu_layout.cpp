@@ -8,9 +8,6 @@ namespace {
 // Through queue pairs, few large WQEs beat many small. A hierarchy needs more blocks for its work on the
 // host.
 constexpr u32 kDirectChannels = 64, kQueuedChannels = 4, kHierarchyChannels = 16;
-// The world has a block for each SM that a PE can count on, which takes half of it. The waiting blocks of
-// this many other teams fit in the other halves.
-constexpr u32 kTeamsBesideWorld = 8;
 constexpr u64 kMinChannelBytesPerMember = 4096;
 constexpr u32 kWarpTaggedBytes = 32 * kTaggedPackBytes;
 
@@ -19,6 +16,14 @@ constexpr u64 round_down(u64 bytes, u64 unit) { return bytes / unit * unit; }
 u32 channels_in(u64 bytes, int members, u32 at_most) {
   return std::bit_floor(
       std::clamp<u64>(bytes / (kMinChannelBytesPerMember * members), 1, std::max(at_most, 1u)));
+}
+
+// A block that waits for its twin holds an SM, however small it is, and a PE that is late needs whole SMs for
+// its other kernels. So the world keeps to a PE's share. Other teams take so few that two of them fit beside
+// it: the more PEs share a GPU, the less the late one's share can spare for each.
+u32 most_blocks(int slot, u32 sm_share) {
+  if (!slot) return sm_share;
+  return sm_share / (slot < GpuLayout::kFirstMediumSlot && sm_share >= 32 ? 8 : 16);
 }
 
 GpuTeam divide(Members members, char* memory, u64 bytes, u32 channels, bool direct, bool tagged) {
@@ -52,14 +57,17 @@ TeamLayout GpuLayout::team(char* heap, Members members, int slot, bool direct, u
                            const std::vector<int>& cliques) {
   char* memory = heap + team_offset(slot, direct);
   const int size = members.size, per_host = ranks_per_clique(members, cliques);
-  TeamLayout layout{
-      reinterpret_cast<u16*>(memory + 2 * size * sizeof(i64)), reinterpret_cast<i64*>(memory), {}, {}};
+  TeamLayout layout{reinterpret_cast<u16*>(memory + 2 * size * sizeof(i64)),
+                    reinterpret_cast<i64*>(memory),
+                    {},
+                    {},
+                    sm_share};
   if (members.list) members.list = layout.list;
   const u64 tables = round_down(size * (2 * sizeof(i64) + sizeof(u16)) + 255, 256);
   u64 bytes = team_bytes(slot, direct) - tables;
   memory += tables;
 
-  const u32 blocks = slot ? sm_share / kTeamsBesideWorld : sm_share;
+  const u32 blocks = most_blocks(slot, sm_share);
   if (per_host > 1 && per_host < size) {
     const u64 quarter = round_down(bytes / 4, 256);
     const u32 channels = channels_in(quarter, size, std::min(blocks, kHierarchyChannels));

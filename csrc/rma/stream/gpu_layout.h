@@ -16,6 +16,7 @@ struct TeamLayout {
   i64* counts;  // room for an alltoallv's sent and expected counts, if they come from the host
   GpuTeam all;
   std::optional<GpuHierarchy> hierarchy;
+  u32 sm_share;
 };
 
 struct GpuLayout {

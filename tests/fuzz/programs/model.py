@@ -67,5 +67,8 @@ class Model:
         if call == "alltoall":
             blocks = numpy.reshape(sources, (len(sources), len(sources), -1))
             return [blocks[:, rank].ravel() for rank in range(len(sources))]
+        if call in ("sum_inscan", "sum_exscan"):
+            sums = numpy.cumsum(sources, axis=0, dtype=sources[0].dtype)
+            return list(sums if call == "sum_inscan" else sums - sources)
         total = REDUCTIONS[argument].reduce(sources, dtype=sources[0].dtype)
         return numpy.split(total, len(sources)) if call == "reduce_scatter" else [total] * len(sources)

@@ -15,6 +15,7 @@ LOG_BUDGET = 2 << 20  # The rest of the log is for the step in hand and the roun
 GRANULE, WIDE_BYTES, WIDE_REGION = 2 << 20, 10 << 20, 520_000
 ARRAYS = tuple("abcde")
 COLLECTIVES = ("broadcast", "collect", "fcollect", "alltoall", "reduce", "reduce", "reduce_scatter")
+COLLECTIVES += ("sum_inscan", "sum_exscan")
 
 
 class Program(Traffic):

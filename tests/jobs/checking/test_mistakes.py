@@ -307,6 +307,8 @@ COLLECTIVES = {
     "fcollect": (lambda target, source: shmem.fcollect(target, source[:1]), 0, 2),  # B
     "alltoall": (lambda target, source: shmem.alltoall(target, source, size=1), 2, 2),  # B
     "reduce_scatter": (lambda target, source: shmem.reduce_scatter(target[:1], source[:3]), 2, 0),  # B
+    "sum_inscan": (lambda target, source: shmem.sum_inscan(target, source, size=2), 1, 1),  # B
+    "alltoallv": (lambda target, source: shmem.alltoallv(target, source, [0, 1, 1]), 1, 2),  # B
 }
 
 

@@ -7,7 +7,7 @@ using namespace pyshmem;
 template <class T>
 __device__ bool run(Ctx ctx, void* target, const void* source, long count, long call, long argument) {
   const Reduce ops[] = {Reduce::Sum, Reduce::Prod, Reduce::Min, Reduce::Max,
-                        Reduce::And, Reduce::Or,   Reduce::Xor};
+                        Reduce::And, Reduce::Or,   Reduce::Xor, Reduce::Avg};
   T* dst = static_cast<T*>(target);
   const T* src = static_cast<const T*>(source);
   if (call == 0) return ctx.broadcast(dst, src, count, argument);

@@ -37,30 +37,31 @@ struct Fold {
 };
 
 // For up to `Width` inputs, whose loads are all in flight together.
-template <int Width, int Depth, class PackArithmetic>
+template <int Width, class PackArithmetic>
 PYSHMEM_COLD void fold_few(PackArithmetic arithmetic, Fold fold) {
+  constexpr int kDepth = kLoadsInFlight / Width;
   PYSHMEM_NO_UNROLL
-  for (u64 at = threadIdx.x; at < fold.packs; at += Depth * kCollectiveThreads) {
-    const u32 left = in_round(fold.packs, at, Depth * kCollectiveThreads);
-    Pack packs[Depth][Width] = {}, results[Depth];
+  for (u64 at = threadIdx.x; at < fold.packs; at += kDepth * kCollectiveThreads) {
+    const u32 left = in_round(fold.packs, at, kDepth * kCollectiveThreads);
+    Pack packs[kDepth][Width] = {}, results[kDepth];
     PYSHMEM_UNROLL
     for (int i = 0; i < Width; ++i) {
       if (i >= fold.inputs) break;
       const Pack* const input = fold_table[i].input + at;
       const Cached cached(fold_table[i].input_reuse);
       PYSHMEM_UNROLL
-      for (int k = 0; k < Depth; ++k) {
+      for (int k = 0; k < kDepth; ++k) {
         if (k * kCollectiveThreads < left) packs[k][i] = cached.load(input + k * kCollectiveThreads);
       }
     }
     PYSHMEM_UNROLL
-    for (int k = 0; k < Depth; ++k) results[k] = fold_packs(arithmetic, packs[k], fold.inputs);
+    for (int k = 0; k < kDepth; ++k) results[k] = fold_packs(arithmetic, packs[k], fold.inputs);
     PYSHMEM_NO_UNROLL
     for (int i = fold.first_output; i < fold.end_output; ++i) {
       Pack* const output = fold_table[i].output + at;
       const Cached cached(fold_table[i].output_reuse);
       PYSHMEM_UNROLL
-      for (int k = 0; k < Depth; ++k) {
+      for (int k = 0; k < kDepth; ++k) {
         if (k * kCollectiveThreads < left) cached.store(output + k * kCollectiveThreads, results[k]);
       }
     }
@@ -105,14 +106,14 @@ PYSHMEM_COLD void fold_many(AnyReduction reduction, Fold fold, Form form) {
 
 template <class T>
 PYSHMEM_FN void fold_ranks(InlineSum<T> sum, Fold fold) {
-  if (fold.inputs <= 2) return fold_few<2, kLoadsInFlight / 2>(sum, fold);
-  if (fold.inputs <= 4) return fold_few<4, kLoadsInFlight / 4>(sum, fold);
-  fold_few<8, kLoadsInFlight / 8>(sum, fold);
+  if (fold.inputs <= 2) return fold_few<2>(sum, fold);
+  if (fold.inputs <= 4) return fold_few<4>(sum, fold);
+  fold_few<8>(sum, fold);
 }
 
-// Its calls leave fewer registers for loads.
+// Its folds are mostly calls, so another width would only take longer to compile.
 PYSHMEM_FN void fold_ranks(AnyReduction reduction, Fold fold) {
-  fold.inputs <= 2 ? fold_few<2, 4>(reduction, fold) : fold_few<8, 1>(reduction, fold);
+  fold.inputs <= 2 ? fold_few<2>(reduction, fold) : fold_few<8>(reduction, fold);
 }
 
 // Each input is one rank's.

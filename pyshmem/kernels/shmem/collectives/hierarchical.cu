@@ -153,7 +153,7 @@ class Hierarchical {
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kCollectiveThreads, kCollectiveBlocksPerSm)
+extern "C" __global__ void __launch_bounds__(kCollectiveThreads, 1)
     collective_hierarchical(DeviceHandle handle, const __grid_constant__ CollectiveLaunch args) {
   // A member that is in another call waits on the whole team's first channel, and would notice nothing else.
   if (blockIdx.x == 0 && !Channel(handle, args.team, 0, args.fingerprint).exchange(0)) return;

@@ -5,14 +5,10 @@
 
 #include <pyshmem/detail/collectives/channel.cuh>
 
-#ifndef PYSHMEM_LOADS
-#define PYSHMEM_LOADS 16
-#endif
-
 namespace pyshmem::core {
 
 using Pack = uint4;
-constexpr int kLoadsInFlight = PYSHMEM_LOADS;
+constexpr int kLoadsInFlight = 8;
 
 // Operands pass through L2 once, while slots are used in every other round. Marking the operands as the first
 // to be evicted keeps the slots in L2, so that they cost no traffic to memory.
@@ -21,7 +17,7 @@ enum class Reuse : u32 { Once, Soon };
 // Accesses to L2 with one such priority. They pass by the SM's cache, which does not see other PEs' stores.
 class Cached {
  public:
-#if __CUDA_ARCH__ >= 800 && !defined(PYSHMEM_NO_HINTS)
+#if __CUDA_ARCH__ >= 800
   PYSHMEM_FN explicit Cached(Reuse reuse) {
     u64 once, soon;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
@@ -53,16 +49,6 @@ class Cached {
 };
 
 PYSHMEM_FN u32 misalignment(const void* address) { return reinterpret_cast<u64>(address) % kPackBytes; }
-
-// Has L2 fetch the next round's data while this round's flags travel.
-PYSHMEM_FN void prefetch([[maybe_unused]] const char* address, [[maybe_unused]] u32 bytes) {
-#if __CUDA_ARCH__ >= 900 && defined(PYSHMEM_PREFETCH)
-  if (bytes < kPackBytes) return;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
-               :
-               : "l"(address - misalignment(address)), "r"(bytes / kPackBytes * kPackBytes));
-#endif
-}
 
 // The pack that starts `skip` bytes into `low`.
 PYSHMEM_FN Pack shifted(Pack low, Pack high, u32 skip) {

@@ -9,31 +9,25 @@ using namespace pyshmem::core;
 
 namespace {
 
-#ifndef PYSHMEM_REREAD
-#define PYSHMEM_REREAD Soon
-#endif
-
 class Streamed {
  public:
   PYSHMEM_FN Streamed(Channel& channel, const CollectiveLaunch& args)
       : channel_(channel), args_(args), shape_(shape_of(args.kind)) {}
 
-  // Tells the team where the operands are, and returns whether every member's are accessible.
-  PYSHMEM_FN bool offer(bool& ok) const {
+  // Whether this PE's operands would do for work in place. Peers write the target of a reduce.
+  PYSHMEM_FN bool can_offer() const {
     const Operands& operands = args_.operands;
-    const auto offset = [&](const char* operand, bool accessible) {
-      return channel_.offset_of(operand, accessible && !(is_reduction(args_.kind) && misalignment(operand)));
-    };
-    const bool needs_source = !shape_.rooted || rank() == args_.root;
-    // Peers write the target of a reduce, and a fold needs that of a reduce-scatter aligned.
-    const bool good_target = args_.kind != Collective::Reduce || operands.target_accessible;
-    ok = channel_.exchange(0, needs_source ? offset(operands.source, operands.source_accessible) : 0,
-                           offset(operands.target, good_target));
-    bool accessible = ok;
-    for (int member = threadIdx.x; member < size(); member += blockDim.x)
-      accessible &=
-          source_offset(member) != Channel::kInaccessible && target_offset(member) != Channel::kInaccessible;
-    return __syncthreads_and(accessible);
+    if (shape_.rooted && rank() != args_.root) return true;
+    return operands.source_accessible && !uses_own_slot() &&
+           (args_.kind != Collective::Reduce || operands.target_accessible);
+  }
+
+  // Tells the team where the operands are, and returns whether every member has done so.
+  PYSHMEM_FN bool offer(bool& ok) const {
+    const u64 source =
+        shape_.rooted && rank() != args_.root ? 0 : channel_.offset_of(args_.operands.source, can_offer());
+    ok = channel_.exchange(0, source, channel_.offset_of(args_.operands.target, true));
+    return ok && !any_member([&](int member) { return source_offset(member) == Channel::kInaccessible; });
   }
 
   PYSHMEM_FN void in_place() const {
@@ -58,7 +52,15 @@ class Streamed {
     fold_table_rows(AnyReduction(args_), {size(), 0, to_all ? size() : 1, slice.bytes / kPackBytes});
   }
 
-  PYSHMEM_FN void through_slots() const { args_.two_phases ? in_two_phases() : in_one_phase(); }
+  // A member that cannot offer its operands knows the outcome, so it sends data in the round in which others
+  // may make offers. If any did, that round has to be repeated.
+  PYSHMEM_FN void through_slots(bool others_may_offer) {
+    others_may_offer_ = others_may_offer;
+    do {
+      repeats_ = false;
+      args_.two_phases ? in_two_phases() : in_one_phase();
+    } while (repeats_);
+  }
 
  private:
   PYSHMEM_FN int rank() const { return channel_.members.rank; }
@@ -67,6 +69,23 @@ class Streamed {
   PYSHMEM_FN u64 total() const { return args_.operands.bytes; }
   PYSHMEM_FN u64 source_offset(int member) const { return load(&channel_.packets()[member].first); }
   PYSHMEM_FN u64 target_offset(int member) const { return load(&channel_.packets()[member].second); }
+
+  template <class Holds>
+  PYSHMEM_FN bool any_member(Holds holds) const {
+    bool found = false;
+    for (int member = threadIdx.x; member < size(); member += blockDim.x) found |= holds(member);
+    return __syncthreads_or(found);
+  }
+
+  // Returns whether the round's data has come.
+  template <class BytesFor>
+  PYSHMEM_FN bool exchange(BytesFor bytes_for) {
+    if (!channel_.exchange_pieces(bytes_for, Channel::kInaccessible)) return false;
+    repeats_ = others_may_offer_ &&
+               any_member([&](int member) { return source_offset(member) != Channel::kInaccessible; });
+    others_may_offer_ = false;
+    return !repeats_;
+  }
 
   PYSHMEM_FN int senders() const { return shape_.rooted ? 1 : size(); }
   PYSHMEM_FN int sender(int i) const { return shape_.rooted ? args_.root : peer(i); }
@@ -87,7 +106,7 @@ class Streamed {
   }
 
   // Every member gets all that it needs of every source, and folds or places that itself.
-  PYSHMEM_FN void in_one_phase() const {
+  PYSHMEM_FN void in_one_phase() {
     const bool own_slot = uses_own_slot(), sends = !shape_.rooted || rank() == args_.root;
     const u64 stride = u64{gridDim.x} * args_.step;
     u64 at = u64{blockIdx.x} * args_.step;
@@ -96,13 +115,10 @@ class Streamed {
       const auto bytes_for = [&](int member) {
         return sends && rank() < contributors(args_.kind, member, size()) ? bytes : 0;
       };
-      copy_pieces(size() - !own_slot, bytes, shape_.block_per_receiver ? Reuse::Once : Reuse::PYSHMEM_REREAD,
-                  Reuse::Soon, [&](int i) {
-                    return Piece{channel_.outgoing(peer(i)), source(peer(i), at), bytes_for(peer(i))};
-                  });
-      if (sends && threadIdx.x < (shape_.block_per_receiver ? size() : 1))
-        prefetch(source(threadIdx.x, at + stride), in_round(total(), at + stride, args_.step));
-      if (!channel_.exchange_pieces(bytes_for)) return;
+      copy_out(size() - !own_slot, bytes, [&](int i) {
+        return Piece{channel_.outgoing(peer(i)), source(peer(i), at), bytes_for(peer(i))};
+      });
+      if (!exchange(bytes_for)) return;
       is_reduction(args_.kind) ? fold_tile(at, bytes, own_slot) : place_tile(at, bytes);
       at += stride;
     } while (at < total());
@@ -131,63 +147,64 @@ class Streamed {
 
   // A tile has a slice for each member to fold. One exchange carries this tile's slices to their members and,
   // behind them in the slots, the last tile's results to all.
-  PYSHMEM_FN void in_two_phases() const {
+  PYSHMEM_FN void in_two_phases() {
     const bool own_slot = uses_own_slot();
     const u32 step = args_.step, tile = size() * step;
     const u64 first = u64{blockIdx.x} * tile, stride = u64{gridDim.x} * tile;
-    const auto start = [&](u64 tile_at, int member) { return tile_at + member * step; };
-    const auto length = [&](u64 tile_at, int member) {
-      return in_round(total(), start(tile_at, member), step);
-    };
     for (u64 at = first;; at += stride) {
       const u64 last = at - stride;
       const u32 slices = at < total() ? step : 0, results = at > first ? step : 0;
       copy_out(size() - !own_slot, slices, [&](int i) {
-        return Piece{channel_.outgoing(peer(i)), source(0, start(at, peer(i))), length(at, peer(i))};
+        const u64 start = at + peer(i) * step;
+        return Piece{channel_.outgoing(peer(i)), source(0, start), in_round(total(), start, step)};
       });
-      if (threadIdx.x == 0) prefetch(source(0, at + stride), in_round(total(), at + stride, tile));
-      if (results) {
-        fill_table(size(), [&](int member) {
-          const u64 own = start(last, member);
-          fold_table[member] =
-              member != rank() || own_slot
-                  ? row_for(member, channel_.incoming(member), Reuse::Soon,
-                            channel_.outgoing(member) + slices, Reuse::Soon)
-                  : row_for(member, source(0, own), Reuse::Once, target(0, own), Reuse::Once);
-        });
-        fold_table_rows(AnyReduction(args_), {size(), 0, size(), packs_in(length(last, rank()))});
-      }
-      if (!channel_.exchange(slices + results)) return;
+      if (results) fold_slice(last + rank() * step, slices, own_slot);
+      if (!exchange([&](int) { return slices + results; })) return;
       copy_in(size() - !own_slot, results, [&](int i) {
-        return Piece{target(0, start(last, peer(i))), channel_.incoming(peer(i)) + slices,
-                     length(last, peer(i))};
+        const u64 start = last + peer(i) * step;
+        return Piece{target(0, start), channel_.incoming(peer(i)) + slices, in_round(total(), start, step)};
       });
       if (!slices) return;
     }
   }
 
+  // The result goes `offset` into every outgoing slot. Leaving it in one, for all to read, is slower.
+  PYSHMEM_FN void fold_slice(u64 start, u32 offset, bool own_slot) const {
+    fill_table(size(), [&](int member) {
+      fold_table[member] =
+          member != rank() || own_slot
+              ? row_for(member, channel_.incoming(member), Reuse::Soon, channel_.outgoing(member) + offset,
+                        Reuse::Soon)
+              : row_for(member, source(0, start), Reuse::Once, target(0, start), Reuse::Once);
+    });
+    fold_table_rows(AnyReduction(args_), {size(), 0, size(), packs_in(in_round(total(), start, args_.step))});
+  }
+
   Channel& channel_;
   const CollectiveLaunch& args_;
   const CollectiveShape shape_;
+  bool others_may_offer_ = false, repeats_ = false;
 };
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kCollectiveThreads, kCollectiveBlocksPerSm)
+extern "C" __global__ void __launch_bounds__(kCollectiveThreads, 1)
     collective_streamed(DeviceHandle handle, const __grid_constant__ CollectiveLaunch args) {
   const Stage stage = args.stage;
   bool in_place = stage > Stage::Offer && *Channel(handle, args.team, 0, 0).persistent_word(), ok = true;
   if (stage == Stage::Bulk ? !in_place : in_place && blockIdx.x > 0) return;
 
   Channel channel(handle, args.team, in_place ? 0 : blockIdx.x, args.fingerprint);
-  const Streamed streamed(channel, args);
-  if (stage <= Stage::Offer && args.tries_in_place) in_place = streamed.offer(ok);
+  Streamed streamed(channel, args);
+  const bool undecided = stage == Stage::Whole && args.tries_in_place;
+  const bool offers = stage == Stage::Offer || (undecided && streamed.can_offer());
+  if (offers) in_place = streamed.offer(ok);
   if (stage == Stage::Offer) {
     *channel.persistent_word() = in_place;
   } else if (in_place) {
     if (stage != Stage::Finish) streamed.in_place();
     if (stage != Stage::Bulk) channel.exchange(0);
   } else if (ok) {
-    streamed.through_slots();
+    streamed.through_slots(undecided && !offers);
   }
 }

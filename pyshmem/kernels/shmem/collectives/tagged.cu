@@ -20,24 +20,26 @@ PYSHMEM_COLD Pack load_bytes(const char* from, u32 bytes) {
 }
 
 PYSHMEM_COLD void store_bytes(char* to, Pack pack, u32 bytes) {
-  const u32 words[] = {pack.x, pack.y, pack.z, pack.w};
-  const bool whole_words = (misalignment(to) | bytes) % 4 == 0;
-  PYSHMEM_UNROLL
-  for (u32 i = 0; i < kPackBytes; i += 4) {
-    if (whole_words && i < bytes) reinterpret_cast<u32*>(to)[i / 4] = words[i / 4];
-    PYSHMEM_NO_UNROLL
-    for (u32 k = i; !whole_words && k < smaller(i + 4, bytes); ++k) to[k] = char(words[i / 4] >> k % 4 * 8);
-  }
+  const auto halves = bit_cast<ulonglong2>(pack);
+  PYSHMEM_NO_UNROLL
+  for (u32 i = 0; i < bytes; ++i) to[i] = char((i < 8 ? halves.x : halves.y) >> i % 8 * 8);
 }
 
+// A scalar, such as a loss or a norm, is among the commonest operands, so whole words are inline too.
 PYSHMEM_FN Pack load_operand(const char* from, u32 bytes) {
-  if (bytes < kPackBytes || misalignment(from)) return load_bytes(from, bytes);
-  return __ldcg(reinterpret_cast<const Pack*>(from));
+  if (bytes == kPackBytes && !misalignment(from)) return __ldcg(reinterpret_cast<const Pack*>(from));
+  if ((misalignment(from) | bytes) % 4) return load_bytes(from, bytes);
+  const auto word = [&](u32 at) { return at < bytes ? __ldcg(reinterpret_cast<const u32*>(from + at)) : 0; };
+  return {word(0), word(4), word(8), word(12)};
 }
 
 PYSHMEM_FN void store_operand(char* to, Pack pack, u32 bytes) {
-  if (bytes < kPackBytes || misalignment(to)) return store_bytes(to, pack, bytes);
-  __stcg(reinterpret_cast<Pack*>(to), pack);
+  if (bytes == kPackBytes && !misalignment(to)) return __stcg(reinterpret_cast<Pack*>(to), pack);
+  if ((misalignment(to) | bytes) % 4) return store_bytes(to, pack, bytes);
+  const auto word = [&](u32 at, u32 value) {
+    if (at < bytes) __stcg(reinterpret_cast<u32*>(to + at), value);
+  };
+  word(0, pack.x), word(4, pack.y), word(8, pack.z), word(12, pack.w);
 }
 
 // A thread's place in a tagged slot. Its halves lie a block's width apart, so that a warp's accesses
@@ -158,8 +160,14 @@ PYSHMEM_FN void run(const DeviceHandle& handle, const CollectiveLaunch& args) {
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kCollectiveThreads, kCollectiveBlocksPerSm)
-    collective_tagged(DeviceHandle handle, const __grid_constant__ CollectiveLaunch args) {
-  __builtin_assume(args.team.direct);
-  args.team.members.size <= 2 ? run<2>(handle, args) : run<kMaxTaggedMembers>(handle, args);
-}
+// A small call's time is that of its instructions, so each width has a kernel with nothing else in it.
+#define PYSHMEM_TAGGED_KERNEL(width)                                                                  \
+  extern "C" __global__ void __launch_bounds__(kCollectiveThreads, 1)                                 \
+      collective_tagged_##width(DeviceHandle handle, const __grid_constant__ CollectiveLaunch args) { \
+    __builtin_assume(args.team.direct);                                                               \
+    run<width>(handle, args);                                                                         \
+  }
+PYSHMEM_TAGGED_KERNEL(2)
+PYSHMEM_TAGGED_KERNEL(4)
+PYSHMEM_TAGGED_KERNEL(8)
+static_assert(kMaxTaggedMembers == 8);

@@ -107,7 +107,7 @@ class Uneven {
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kCollectiveThreads, kCollectiveBlocksPerSm)
+extern "C" __global__ void __launch_bounds__(kCollectiveThreads, 1)
     collective_uneven(DeviceHandle handle, const __grid_constant__ CollectiveLaunch args) {
   Channel channel(handle, args.team, blockIdx.x, args.fingerprint);
   Uneven(channel, args).run();

@@ -22,7 +22,8 @@ class Channel {
         memory_(team.memory + u64{index} * team.channel_bytes),
         tagged_slot_bytes_(team.tagged_slot_bytes),
         fingerprint_(fingerprint),
-        epoch_(load(reinterpret_cast<u32*>(memory_))) {}
+        epoch_(load(reinterpret_cast<u32*>(memory_))),
+        healthy_(handle.state->guard.cached_ok()) {}
 
   const Members members;
   const u32 slot_bytes;
@@ -88,8 +89,7 @@ class Channel {
   // thread must send nothing. The team is direct, and has no more members than the block has threads.
   PYSHMEM_FN bool announce() {
     const int member = Block::rank();
-    if (check_health() && member < members.size)
-      store(&peer_ptr(member, packet(members.rank, 1))->flag, flag());
+    if (healthy_ && member < members.size) store(&peer_ptr(member, packet(members.rank, 1))->flag, flag());
     return healthy_;
   }
 
@@ -102,7 +102,6 @@ class Channel {
  protected:
   // Sends the flag packet to the members that stores reach.
   PYSHMEM_FN bool send(u64 first, u64 second) {
-    check_health();
     __syncthreads();
     PYSHMEM_NO_UNROLL
     for (int member = Block::rank(); healthy_ && member < members.size; member += Block::size()) {
@@ -158,9 +157,6 @@ class Channel {
 
   PYSHMEM_FN u64 flag() const { return u64{epoch_ + 1} << 32 | fingerprint_; }
 
-  // After a failure nothing is sent, because it might pair this call with a peer's earlier one.
-  PYSHMEM_FN bool check_health() { return healthy_ = guard()->cached_ok(); }
-
   PYSHMEM_FN bool receive(int member, u64 mine) const {
     SpinGuard::Spin spin(guard(), Awaited::Collective, members.pe(member), u32(mine));
     const u64* flag = &packet(member)->flag;
@@ -177,8 +173,9 @@ class Channel {
   char* const memory_;
   const u32 tagged_slot_bytes_;
   const u32 fingerprint_;
-  u32 epoch_;            // of the last round. It lives in GPU memory, so a replayed graph still counts.
-  bool healthy_ = true;  // as this round began
+  u32 epoch_;  // of the last round. It lives in GPU memory, so a replayed graph still counts.
+  // After a failure nothing is sent, because it might pair this call with a peer's earlier one.
+  const bool healthy_;
 };
 
 // The part of `bytes` that falls to one of `parts`, on 16-byte bounds.

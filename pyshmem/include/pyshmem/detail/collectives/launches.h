@@ -6,8 +6,8 @@
 
 namespace pyshmem::core {
 
-// A block takes half of an SM, and each of its threads keeps many loads in flight.
-constexpr u32 kCollectiveThreads = 256, kCollectiveBlocksPerSm = 2;
+// A block has an SM's registers to itself, so that each thread can keep many loads in flight.
+constexpr u32 kCollectiveThreads = 512;
 
 // A thread of a tagged collective sends one pack of 16 bytes to each member. With its tags, that takes twice
 // as many.
