@@ -58,6 +58,42 @@ def test_collectives_on_tensors_that_require_grad(torch, device, me, n, name):
     assert weights.tolist() == [n * (n + 1) // 2] * 3000 and weights.requires_grad
 
 
+def test_a_default_device_changes_nothing(torch, device, me, n):
+    """It is a mode that sees every call on a tensor, and which the core turns off while it reads one."""
+    with torch.device(device):
+        for _ in range(2):  # The core reads a tensor by itself once it has seen the dtype.
+            total, rows = torch.nn.Parameter(torch.zeros(())), torch.zeros(n, 2)
+            shmem.sum_reduce(total, torch.tensor(me + 1.0))
+            shmem.fcollect(rows.T[1], total)
+            assert rows.tolist() == [[0, n * (n + 1) // 2]] * n and total._version == rows._version == 1
+        assert torch.empty(0).device.type == device
+
+
+def test_alltoallv_returns_a_tensor_for_a_tensor(torch, device, me, n):
+    source, target = (
+        torch.full((n * me, 2), me, device=device),
+        torch.zeros(n * n, 2, dtype=torch.int64, device=device),
+    )
+    for counts in (torch.full((n,), me, dtype=torch.int32, device=device), torch.full((n,), me)):
+        received = shmem.alltoallv(target, source, counts)
+        assert (received.device, received.dtype, received.tolist()) == (
+            counts.device,
+            torch.int64,
+            [*range(n)],
+        )
+        assert target[: received.sum(), 1].tolist() == received.repeat_interleave(received).tolist()
+
+
+def test_sums_keep_subnormal_numbers_that_pytorch_flushes(torch, n):
+    tiny = torch.ones(3, dtype=torch.int32).view(torch.float32)
+    torch.set_flush_denormal(True)
+    try:
+        shmem.sum_reduce(tiny, tiny)
+    finally:
+        torch.set_flush_denormal(False)
+    assert tiny.view(torch.int32).tolist() == [n] * 3
+
+
 def test_tensors_in_atomics(torch, device, right):
     a, fetch = shmem.array([5, 0, 0], device=device), torch.tensor([0]).to(device)
     shmem.atomic_fetch_inc_nbi(fetch, a[:1], right)

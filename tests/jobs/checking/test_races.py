@@ -81,6 +81,9 @@ MEETINGS = {
     "sum_reduce": lambda xp: shmem.sum_reduce(xp.zeros(1), xp.ones(1)),
     "allocation": lambda xp: shmem.zeros(1),
     "split": lambda xp: shmem.TEAM_WORLD.split_strided().destroy(),
+    "Team.of": lambda xp: shmem.Team.of(iter([1, 2, 0])),
+    "split by color": lambda xp: shmem.TEAM_WORLD.split(None),
+    "alltoallv": lambda xp: shmem.alltoallv(xp.zeros(3), xp.ones(3), [1, 1, 1]),
     "operation": lambda xp: ops.shard(numpy.ones(3)).gather(),
 }
 
