@@ -96,6 +96,8 @@ def test_contexts_and_operations_on_a_team_of_any_pes(device, xp, me, n):
         ctx, rank = team.create_ctx(), team.my_pe()
         values = xp.arange(6.0 * n).reshape(-1, 2)
         assert (ops.shard(values, 0, team=team).gather() == values).all()
+    with shmem.Team.of([pes[0], *pes[:0:-1]]) as team:  # Its rank 0 has the same plan, but other peers.
+        assert (ops.shard(values, 0, team=team).gather() == values).all()
     with ctx, shmem.Team.of(shuffled(1, n)):  # The new team takes the slot, but not the context's PEs.
         shmem.put(a[n:], rank, (rank + 1) % n, ctx=ctx)
         shmem.atomic_add_at(a, xp.full(n, rank), xp.arange(n) + 1, xp.arange(n), ctx=ctx)

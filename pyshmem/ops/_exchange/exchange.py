@@ -66,7 +66,7 @@ class ExchangeSequence:
 
 
 class _Programs:
-    """The programs of consecutive exchanges, and their results' shapes, cached by workspace geometry."""
+    """The programs of consecutive exchanges, and their results' shapes, cached by team and geometry."""
 
     def __init__(self, exchanges: Sequence[Exchange]) -> None:
         self._fetches = [exchange.fetches for exchange in exchanges]
@@ -77,7 +77,7 @@ class _Programs:
     ) -> PendingExchange:
         device = device_of(parts[0])
         space = workspace(team, device)
-        key = (device, space.me, space.geometry, into is None)
+        key = (device, space.me, space.pes, space.geometry, into is None)
         if key not in self._loaded:
             self._loaded[key] = list(self._load(space, may_alias_parts=into is None))
         shapes, program = self._loaded[key][index]
