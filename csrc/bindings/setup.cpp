@@ -133,6 +133,10 @@ void bind_runtime(nb::class_<Runtime>& runtime) {
       .def("overdue", [](const Runtime& self, u64 since) { return self.job.health.overdue(since); })
       .def_prop_ro("reported", [](const Runtime& self) { return self.job.health.reported(); })
       .def("fail", [](Runtime& self, const std::string& why) { self.job.health.fail(ErrorKind::Peer, why); })
+      .def("fail_with_mismatch",
+           [](Runtime& self, const std::string& why) { self.job.health.fail(ErrorKind::Mismatch, why); })
+      .def("has_left",
+           [](const Runtime& self, int pe) { return self.job.health.pe_state(pe) >= PeState::Leaving; })
       .def("leave", leave, nb::arg("for_good") = true)
       .def("complete_calls", [](Runtime& self) { complete_calls(self, [](WaitContext&) {}); })
       .def("close", [](Runtime& self) { self.job.close(); }, ReleaseGil());
