@@ -19,7 +19,9 @@ class _Unloaded(_types.ModuleType):
     """This module's class until a name is first used, so that `pyshmem doctor` runs without the core."""
 
     def __getattr__(self, name: str) -> object:
-        if name in ("compat", "external", "ops", "qp") or (name.startswith("_") and name != "__all__"):
+        if name in ("compat", "external", "ops", "qp", "torch") or (
+            name.startswith("_") and name != "__all__"
+        ):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         _load()
         return getattr(self, name)

@@ -354,7 +354,9 @@ def test_gpu_a_wait_for_a_peer_ends_when_a_kernels_signal_to_it_has_failed(job, 
         shmem.barrier_all()
     """
     result = job(2, program, "--transport", "mlx5", **nic("fail-after=1200"))
-    assert re.search("TransportError: .*a kernel's .* failed: retries exhausted", result.stderr), result.stderr
+    assert re.search("TransportError: .*a kernel's .* failed: retries exhausted", result.stderr), (
+        result.stderr
+    )
 
 
 @pytest.mark.parametrize("route", ["dc", "mixed-mlx5", "mixed-dc"])

@@ -1,0 +1,151 @@
+"""Sends and receives."""
+
+import datetime
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.jobs.pytorch.helpers import WORLD, ahead_of_others, blank, same, strided, values
+from tests.support import eventually
+
+LONG = 3_000_001  # floats: several times what the buffers between two ranks hold
+
+
+def ramp(rank, count, device):
+    return torch.arange(count, device=device) + float(rank)
+
+
+def wait(works):
+    for work in works:
+        work.wait()
+
+
+@pytest.mark.parametrize("size", [0, 1, 17, 4099, 256 << 10, (256 << 10) + 1, 1 << 20, (5 << 20) + 3])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_every_rank_sends_first(device, size, offset, me, left, right):
+    def data(rank):
+        return (torch.arange(size + offset, device=device) % 251 + rank).byte()[offset:]
+
+    room = blank(size + 2 * offset + 1, device, torch.uint8)
+    got = room[2 * offset : -1]
+    wait([dist.isend(data(me), right), dist.irecv(got, left)])
+    assert torch.equal(got, data(left)) and room[-1] == 99 and (room[: 2 * offset] == 99).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.complex128])
+def test_a_chain_of_blocking_calls_on_strided_tensors(device, dtype, me, n):
+    x = strided(values(me, (30, 7), device, dtype))
+    if me:
+        assert dist.recv(x, me - 1) == me - 1
+    if me < n - 1:
+        dist.send(x, me + 1)
+    same(x, values(0, (30, 7), device, dtype))
+
+
+def test_tags_match_in_any_order(device, me, left, right):
+    sizes = {-5: 3, 0: LONG, 7: 1000, 2**31 - 1: 300_000} | {tag: tag for tag in range(10, 40)}
+    sends = [dist.isend(ramp(me + tag % 97, size, device), right, tag=tag) for tag, size in sizes.items()]
+    for tag, size in reversed(sizes.items()):
+        dist.recv(got := blank(size, device), left, tag=tag)
+        assert torch.equal(got, ramp(left + tag % 97, size, device))
+    wait(sends)
+
+
+@pytest.mark.parametrize("receives_first", [False, True])
+def test_messages_with_one_tag_keep_their_order(device, receives_first, me, left, right):
+    sizes = [5, 200_000, 5, 5, 200_000] * 8
+    got = [blank(size, device) for size in sizes]
+    steps = [
+        lambda: [dist.isend(ramp(me + i, size, device), right) for i, size in enumerate(sizes)],
+        lambda: [dist.irecv(tensor, left) for tensor in got],
+    ]
+    works = steps[receives_first]()
+    WORLD.Barrier()
+    wait(reversed(works + steps[not receives_first]()))
+    same(got, [ramp(left + i, size, device) for i, size in enumerate(sizes)])
+
+
+def test_a_long_stream_of_messages(device, me):
+    numbers = torch.arange(600, device=device)
+    got = torch.zeros_like(numbers)
+    if me < 2:
+        wait([dist.irecv(got[i], 0) if me else dist.isend(numbers[i], 1) for i in range(len(numbers))])
+    same(got, numbers * (me == 1))
+
+
+def test_a_batch_with_every_rank_itself_included(device, me, n):
+    got = [blank(400_000, device) for _ in range(n)]
+    sends = [dist.P2POp(dist.isend, ramp(me * n + rank, 400_000, device), rank) for rank in range(n)]
+    wait(dist.batch_isend_irecv(sends + [dist.P2POp(dist.irecv, got[rank], rank) for rank in range(n)]))
+    assert all(torch.equal(got[rank], ramp(rank * n + me, 400_000, device)) for rank in range(n))
+
+
+def test_groups_keep_their_messages_apart(device, me, left, right):
+    group, got = dist.new_group(), [blank(4, device), blank(4, device)]
+    sends = [dist.isend(ramp(me, 4, device), right), dist.isend(-ramp(me, 4, device), right, group)]
+    wait([dist.irecv(got[1], left, group), dist.irecv(got[0], left), *sends])
+    same(got, [ramp(left, 4, device), -ramp(left, 4, device)])
+    dist.destroy_process_group(group)
+
+
+def test_a_send_goes_on_while_its_rank_is_in_a_collective(device, me, n):
+    x, count = ramp(me, LONG, device), torch.ones(1, device=device)
+    works = [dist.isend(x, 1)] if me == 0 else []
+    if me == 1:
+        dist.recv(x, 0)
+    dist.all_reduce(count)
+    wait(works)
+    assert count.item() == n and torch.equal(x, ramp(0 if me < 2 else me, LONG, device))
+
+
+def test_a_receive_finishes_unattended(device, me, left, right):
+    got, sent = blank(LONG, device), ramp(me, LONG, device)
+    wait([dist.isend(sent[:1], right), dist.irecv(got[:1], left)])
+    with ahead_of_others():
+        receive = dist.irecv(got, left)
+        if me == 0:
+            with pytest.raises(dist.DistBackendError, match="still pending"):
+                receive.wait(datetime.timedelta(milliseconds=20))
+            if device == "cuda":
+                torch.cuda.synchronize()  # A pending message does not hold up the GPU.
+    send = dist.isend(sent, right)
+    assert eventually(lambda: receive.is_completed() and send.is_completed())
+    assert torch.equal(got, ramp(left, LONG, device))
+
+
+def test_objects(device, me, n):
+    objects = [{"from": me}, "x" * 500_000 * me]
+    if me == 1:
+        dist.send_object_list(objects, 0, device=torch.device(device))
+    if me == 0:
+        dist.recv_object_list(objects, 1, device=torch.device(device))
+        assert objects == [{"from": 1}, "x" * 500_000]
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.parametrize("size", [3, 200_000])
+def test_from_any_source(device, size, me, n):
+    if me:
+        dist.send(ramp(me, size, device), 0, tag=3)
+        return
+    got = [blank(size, device) for _ in range(1, n)]
+    sources = [dist.recv(tensor, tag=3) for tensor in got]
+    assert sorted(sources) == list(range(1, n))
+    same(got, [ramp(source, size, device) for source in sources])
+
+
+@pytest.mark.only("cuda")
+def test_the_host_waits_for_nothing(device, me, left, right):
+    got, sent = blank(LONG, device), ramp(me, LONG, device)
+    wait([dist.isend(sent, right), dist.irecv(got, left)])
+    sent += 1
+    with ahead_of_others():
+        wait([dist.isend(sent, right), dist.irecv(got, left)])
+    assert torch.equal(got, ramp(left + 1, LONG, device))
+
+
+@pytest.mark.only("cuda")
+def test_a_receive_on_the_gpu_needs_a_source(device):
+    with pytest.raises(ValueError, match="must name its source"):
+        dist.recv(blank(1, device))

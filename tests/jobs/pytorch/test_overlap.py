@@ -1,0 +1,128 @@
+"""Asynchronous calls: that they return early, finish by themselves, and keep their order."""
+
+import datetime
+import gc
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import pyshmem as shmem
+from tests.jobs.pytorch.helpers import WORLD, ahead_of_others, blank, same, values
+from tests.support import eventually
+
+
+@pytest.fixture(autouse=True)
+def started(device):
+    """A group's first call on the GPU waits for the others."""
+    dist.all_reduce(torch.ones(1, device=device))
+
+
+def test_a_call_returns_before_the_others_make_it_and_finishes_unattended(device, me, n):
+    x = torch.ones(100_000, device=device)
+    with ahead_of_others():
+        work = dist.all_reduce(x, async_op=True)
+        if me == 0:
+            assert not work.is_completed()
+            with pytest.raises(dist.DistBackendError, match="still pending"):
+                work.wait(datetime.timedelta(milliseconds=20))
+    assert eventually(work.is_completed)
+    work.wait()
+    assert x.unique().tolist() == [n]
+
+
+def test_the_future_holds_the_tensors(device, me, n):
+    future = dist.all_reduce(torch.ones(1000, device=device), async_op=True).get_future()
+    gc.collect()
+    litter = [blank(1000, device) for _ in range(10)]
+    same(future.then(lambda done: done.value()[0] + 1).wait(), torch.full_like(litter[0], n + 1))
+
+
+def test_calls_keep_their_order_whichever_are_asynchronous(device, me, n):
+    x, works = torch.ones(3000, device=device, dtype=torch.float64), []
+    for step in range(24):
+        works.append(dist.all_reduce(x, async_op=(step + me) % 3 > 0))
+    for work in filter(None, reversed(works)):
+        work.wait()
+    same(x, torch.full_like(x, n**24))
+
+
+def test_a_callback_may_make_a_collective_and_wait_for_it(device, me, n):
+    def again(future):
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
+
+    tensors = [torch.ones(size, device=device) for size in range(1, 20)]
+    futures = [dist.all_reduce(x, async_op=True).get_future().then(again) for x in tensors]
+    same([future.wait() for future in futures], [torch.full_like(x, n * n) for x in tensors])
+
+
+def test_groups_do_not_wait_for_each_other(device, me, n):
+    groups, tensors = [dist.new_group(), dist.new_group()], [values(me, 9, device, salt=i) for i in range(2)]
+    for group in groups:
+        dist.all_reduce(torch.ones(1, device=device), group=group)
+    order = [0, 1] if me % 2 or device == "cuda" else [1, 0]  # Streams may share a hardware queue.
+    for work in [dist.all_reduce(tensors[i], group=groups[i], async_op=True) for i in order]:
+        work.wait()
+    same(tensors, [sum(values(rank, 9, device, salt=i) for rank in range(n)) for i in range(2)])
+    for group in groups:
+        dist.destroy_process_group(group)
+
+
+def test_pyshmems_own_collectives_may_come_between(device, me, n):
+    x, count = torch.ones(100_000), torch.ones(1, device=device)
+    work = dist.all_reduce(x, async_op=True)
+    shmem.barrier_all()
+    shmem.sum_reduce(count, count)
+    work.wait()
+    assert x.unique().tolist() == count.tolist() == [n]
+
+
+def test_a_barrier_holds_back_the_first_rank(device, me):
+    with ahead_of_others():
+        work = dist.barrier(async_op=True)
+        assert me or not eventually(work.is_completed, 0.05)
+    work.wait()
+    assert work.is_completed()
+
+
+@pytest.mark.only("cuda")
+def test_the_current_stream_goes_on_during_a_call(device, me, n):
+    x, y = torch.ones(1 << 20, device=device), torch.zeros(8, device=device) + 0  # The kernel is now loaded.
+    with ahead_of_others():
+        work = dist.all_reduce(x, async_op=True)
+        assert (y + 1).tolist() == [1] * 8
+    work.wait()
+    assert x.unique().tolist() == [n]
+
+
+@pytest.mark.only("cuda")
+@pytest.mark.parametrize("async_op", [False, True])
+def test_calls_follow_their_stream(device, async_op, me, n):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.zeros(1 << 20, device=device)
+        torch.cuda._sleep(20_000_000 * (me + 1))
+        if work := dist.all_reduce(x.add_(1), async_op=async_op):
+            work.wait()
+        assert (x * 2).unique().tolist() == [2 * n]
+
+
+@pytest.mark.only("cuda")
+def test_a_cuda_graph(device, me, n, left, right):
+    x, y, passed = (torch.zeros(n, 5000, device=device) for _ in range(3))
+    gathered, swapped = [torch.zeros_like(x) for _ in range(n)], torch.zeros_like(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y.copy_(x)
+        work = dist.all_reduce(y, async_op=True)
+        dist.all_gather(gathered, x)
+        work.wait()
+        dist.all_to_all_single(swapped, x, [1] * n, [1] * n)
+        for message in [dist.isend(x, right), dist.irecv(passed, left)]:
+            message.wait()
+    for salt in range(3):
+        everyones = [values(rank, x.shape, device, salt=salt) for rank in range(n)]
+        x.copy_(everyones[me])
+        WORLD.Barrier()
+        graph.replay()
+        same((y, gathered, passed), (sum(everyones), everyones, everyones[left]))
+        same(swapped, torch.stack(everyones)[:, me])

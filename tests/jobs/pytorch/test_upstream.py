@@ -1,0 +1,54 @@
+"""The distributed tests in PyTorch's wheel, on the CPU. They need 4 ranks, and expecttest.
+
+PyTorch starts new processes for each. Here they share the job, which takes a twentieth of the time.
+"""
+
+import os
+import unittest
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+from tests.jobs.pytorch.helpers import WORLD
+
+# The tests choose themselves by the backend's name as they are imported, and Gloo's choice is the widest.
+with mock.patch.dict(os.environ, BACKEND="gloo", WORLD_SIZE=str(WORLD.size)):
+    from torch.testing._internal.common_distributed import TEST_SKIPS
+    from torch.testing._internal.distributed import distributed_test
+
+# The words in the names of tests that do not apply.
+LEFT_OUT = {
+    "monitored_barrier": "PyTorch refuses it for every backend but Gloo",
+    "sparse": "the backend refuses sparse tensors",
+    "barrier_timeout": "a timeout fails the job, which the tests here share",
+}
+
+
+class Upstream(distributed_test.DistributedTest._DistTestBase, distributed_test.TestDistBackend):
+    def _barrier(self, *_, **__):
+        WORLD.Barrier()
+
+
+def applies(name):
+    skipped = getattr(getattr(Upstream, name), "__unittest_skip__", False)
+    return not (skipped or any(word in name for word in LEFT_OUT))
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.parametrize("name", list(filter(applies, unittest.TestLoader().getTestCaseNames(Upstream))))
+def test_upstream(device, name, monkeypatch, tmp_path, me, n):
+    monkeypatch.setattr(distributed_test, "BACKEND", "pyshmem")
+    for variable, value in {"BACKEND": "pyshmem", "WORLD_SIZE": n, "TEMP_DIR": WORLD.bcast(tmp_path)}.items():
+        monkeypatch.setenv(variable, str(value))
+    case = Upstream(name)
+    case.rank = me
+    try:
+        getattr(Upstream, name)(case)
+    except SystemExit as stop:
+        pytest.skip(
+            next(f"{why} {skip.message}" for why, skip in TEST_SKIPS.items() if skip.exit_code == stop.code)
+        )
+    finally:
+        for group in set(dist.distributed_c10d._world.pg_map) - {dist.group.WORLD}:
+            dist.destroy_process_group(group)
