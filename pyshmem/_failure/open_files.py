@@ -60,11 +60,12 @@ def _call_each(method: str, files: Iterable[Any]) -> None:
 def _find() -> _OpenFiles:
     """Looks only at the objects' types, since `isinstance` may run a proxy's code."""
     gc.unfreeze()  # The garbage collector does not list frozen objects.
-    bases = tuple(getattr(sys.modules.get(module), name, ()) for module, name in _BASES)
+    # No tuple is made from a generator, which fails if another thread lists the objects meanwhile.
+    bases = tuple([getattr(sys.modules.get(module), name, ()) for module, name in _BASES])
     objects = gc.get_objects()
     types = {kind for kind in set(map(type, objects)) if issubclass(kind, bases)}
     found = [each for each in objects if type(each) in types]
-    return _OpenFiles(*([each for each in found if issubclass(type(each), base)] for base in bases))
+    return _OpenFiles(*[[each for each in found if issubclass(type(each), base)] for base in bases])
 
 
 def _is_written_archive(archive: Any) -> bool:
