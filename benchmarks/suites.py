@@ -54,6 +54,7 @@ _KERNELS = Launch(equal_shares=True)
 _ONE_PE = Launch(pes=(1,), fixed_pes=True, mps=False)
 _TWO_ON_DIRECT = Launch(transports=_DIRECT, fixed_pes=True, fixed_transport=True)
 _IDLE = Launch(transports=_BOTH, fixed_pes=True)
+_BESIDE_GLOO = Launch(transports=_DIRECT, env={"GLOO_SOCKET_IFNAME": "lo"})
 
 
 def _scale(**env: str) -> Benchmark:
@@ -148,6 +149,8 @@ EXTENDED = (
     Benchmark("dense", "cuda", ("ops.dense:tables",), _ONE_PE),
     Benchmark("dense-split", "cuda", ("ops.dense:split",), Launch(transports=_DIRECT)),
     Benchmark("ops-split", "cuda", ("ops.split:all_shapes",), Launch((2, 4), _DIRECT)),
+    Benchmark("torch", "cpu", ("pytorch.tables:tables",), _BESIDE_GLOO),
+    Benchmark("torch", "cuda", ("pytorch.tables:tables",), _BESIDE_GLOO),
     # These are last, since they fail where pyshmem was built without libfabric.
     Benchmark(
         "fabric",

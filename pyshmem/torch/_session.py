@@ -73,6 +73,8 @@ class Session:
 
     def abort(self) -> None:
         self._job.runtime.fail(f"PE {self._job.me} aborted a process group")
+        with contextlib.suppress(shmem.Error):
+            self._job.runtime.check()  # finalize would raise a failure that the program had not seen.
 
     @contextlib.contextmanager
     def allocating(self, device: torch.device) -> Iterator[None]:

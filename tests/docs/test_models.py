@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import ROOT, missing, run_job, snippets
+from tests.support import ROOT, missing, run, run_job, snippets
 
 device = snippets.device
 
@@ -169,3 +169,36 @@ def test_distilgpt2(gpt2, n, text, device, tmp_path):
 def test_an_empty_folder_is_refused(torch, tmp_path):
     job = run_job(2, EXAMPLES / "resnet18.py", "--weights", tmp_path, PYTHONPATH=PATH)
     assert job.returncode != 0 and f"{tmp_path} lacks model.safetensors" in job.stderr
+
+
+def test_finetuning_gives_the_losses_of_one_process(gpt2, trained, torch, device, tmp_path):
+    """The trained model runs under DDP, and the random one under FSDP2."""
+    from transformers import AutoTokenizer, GPT2LMHeadModel
+
+    from tests.jobs.test_torchrun import torchrun
+
+    folder = trained_folder("distilgpt2")[0] if trained else gpt2[0][1]
+    (text := tmp_path / "text.txt").write_text(TEXT)
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(folder).encode(TEXT))
+    model, expected = GPT2LMHeadModel.from_pretrained(folder), []
+    optimizer, sampler = torch.optim.AdamW(model.parameters(), lr=1e-4), torch.Generator().manual_seed(0)
+    for _ in range(3):
+        starts = torch.randint(len(tokens) - 15, (4,), generator=sampler)
+        batch = torch.stack([tokens[start : start + 16] for start in starts])
+        with torch.enable_grad():
+            (loss := model(batch, labels=batch).loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        expected.append(loss.item())
+    assert expected[-1] < expected[0]
+
+    options = [text, "--weights", folder, "--device", device, "--steps=3", "--batch=4", "--tokens=16"]
+    job = run(
+        [*torchrun(2), EXAMPLES / "finetune_gpt2.py", *options, *([] if trained else ["--fsdp"])],
+        300,
+        PYTHONPATH=PATH,
+    )
+    assert job.returncode == 0, job.stdout + job.stderr
+    assert [float(loss) for loss in re.findall(r"loss (\S+)", job.stdout)] == pytest.approx(
+        expected, abs=2e-3
+    )

@@ -8,10 +8,12 @@ import unittest
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from tests.jobs.pytorch.helpers import WORLD
 
+torch.manual_seed(0)  # They make some of their models as they are imported.
 # The tests choose themselves by the backend's name as they are imported, and Gloo's choice is the widest.
 with mock.patch.dict(os.environ, BACKEND="gloo", WORLD_SIZE=str(WORLD.size)):
     from torch.testing._internal.common_distributed import TEST_SKIPS
@@ -26,6 +28,8 @@ LEFT_OUT = {
 
 
 class Upstream(distributed_test.DistributedTest._DistTestBase, distributed_test.TestDistBackend):
+    __test__ = False  # pytest would run its methods itself.
+
     def _barrier(self, *_, **__):
         WORLD.Barrier()
 
@@ -38,11 +42,14 @@ def applies(name):
 @pytest.mark.only("cpu")
 @pytest.mark.parametrize("name", list(filter(applies, unittest.TestLoader().getTestCaseNames(Upstream))))
 def test_upstream(device, name, monkeypatch, tmp_path, me, n):
-    monkeypatch.setattr(distributed_test, "BACKEND", "pyshmem")
+    (tmp_path / "test_dir").mkdir()
+    if "accumulate_gradients" not in name:  # These make a model only for a backend that they know.
+        monkeypatch.setattr(distributed_test, "BACKEND", "pyshmem")
     for variable, value in {"BACKEND": "pyshmem", "WORLD_SIZE": n, "TEMP_DIR": WORLD.bcast(tmp_path)}.items():
         monkeypatch.setenv(variable, str(value))
     case = Upstream(name)
     case.rank = me
+    torch.manual_seed(0)
     try:
         getattr(Upstream, name)(case)
     except SystemExit as stop:
@@ -52,3 +59,4 @@ def test_upstream(device, name, monkeypatch, tmp_path, me, n):
     finally:
         for group in set(dist.distributed_c10d._world.pg_map) - {dist.group.WORLD}:
             dist.destroy_process_group(group)
+    assert dist.get_backend() == "pyshmem"

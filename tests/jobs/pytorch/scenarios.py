@@ -1,0 +1,218 @@
+"""Jobs that start or end in ways of their own: `python -m tests.jobs.pytorch.scenarios DEVICE NAME...`
+
+Each runs on 3 ranks, which are forked, so that PyTorch is imported once for all. A line tells how it ended.
+"""
+
+import datetime
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import pyshmem as shmem
+import pyshmem.torch
+
+RANKS, LIMIT_SECONDS = 3, 90
+
+
+class Rank:
+    def __init__(self, me, device, folder):
+        self.me, self.device, self._folder, self._starts = me, device, folder, 0
+
+    def store(self):
+        self._starts += 1
+        return dist.FileStore(f"{self._folder}/{self._starts}", RANKS)
+
+    def start(self, backend="pyshmem", seconds=60):
+        timeout = datetime.timedelta(seconds=seconds) if seconds else None
+        dist.init_process_group(backend, store=self.store(), rank=self.me, world_size=RANKS, timeout=timeout)
+        if self.device == "cuda":
+            torch.cuda.set_device(self.me % torch.cuda.device_count())
+
+    def ones(self, count=1, **keywords):
+        return torch.ones(count, device=self.device, **keywords)
+
+    def count(self, group=None):
+        dist.all_reduce(x := self.ones(), group=group)
+        return x.item()
+
+    def fails(self, error, text, call):
+        """On the GPU, the error comes from a later call."""
+        with pytest.raises(error, match=text):
+            call()
+            dist.barrier()
+        dist.destroy_process_group()
+
+
+def starting_again(rank):
+    for _ in range(2):
+        rank.start()
+        assert (shmem.my_pe(), shmem.n_pes(), rank.count(), rank.count(dist.new_group())) == (
+            rank.me,
+            3,
+            3,
+            3,
+        )
+        pending = dist.all_reduce(x := rank.ones(), async_op=True)
+        dist.destroy_process_group()
+        assert pending.wait() and x.item() == 3
+        with pytest.raises(RuntimeError, match="not running"):
+            shmem.my_pe()
+    assert rank.device == "cuda" or not torch.cuda.is_initialized()
+
+
+def joining_a_running_job(rank):
+    shmem.init(store=rank.store(), rank=rank.me, n_pes=RANKS)
+    x = pyshmem.torch.ones(1, device=rank.device)
+    with pytest.raises(ValueError, match=f"running with it as PE {rank.me} of 3"):
+        dist.init_process_group("pyshmem", store=dist.HashStore(), rank=0, world_size=1)
+    for total in (3, 9):
+        rank.start(seconds=None)
+        dist.all_reduce(x)
+        dist.destroy_process_group()
+        assert x.item() == total
+    shmem.barrier_all()
+    shmem.finalize()
+
+
+def beside_gloo(rank):
+    rank.start("gloo")
+    if rank.me:
+        with pytest.raises(ValueError, match="must have all ranks"):
+            dist.new_group([1, 2], backend="pyshmem", use_local_synchronization=True)
+    assert rank.count(dist.new_group(backend="pyshmem")) == 3
+    dist.destroy_process_group()
+
+
+def a_send_comes_first(rank):
+    """The third rank goes straight to the end, and must stay to help the others start the GPU."""
+    rank.start()
+    if rank.me < 2:
+        time.sleep(0.2)
+        x = rank.ones(1000) * rank.me
+        dist.send(x, 0) if rank.me else dist.recv(x, 1)
+        assert x.sum() == 1000 and ("cuda" in shmem._runtime.job.current_job().heaps) == x.is_cuda
+    dist.destroy_process_group()
+
+
+def a_subgroup_comes_first(rank):
+    """The third rank is in an allocation meanwhile."""
+    rank.start()
+    group = dist.new_group([0, 1])
+    if rank.me < 2:
+        assert rank.count(group) == 2 and ("cuda" in shmem._runtime.job.current_job().heaps) == (
+            rank.device == "cuda"
+        )
+    assert pyshmem.torch.ones(2).sum() == 2 and rank.count() == 3
+    dist.destroy_process_group()
+
+
+def disagreeing(rank):
+    x, odd = rank.ones(6), rank.me == 1
+    for text, call in [
+        ("reduce", lambda: dist.all_reduce(x[odd:])),
+        (
+            "reduce",
+            lambda: dist.all_reduce(x, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM, async_op=True).wait(),
+        ),
+        ("broadcast", lambda: dist.broadcast(x, 0) if odd else dist.all_reduce(x)),
+        ("root", lambda: dist.reduce(x, int(odd))),
+        (
+            "expects another|rows",
+            lambda: dist.all_to_all_single(x + 0, x, [2] * 3, [1, 2, 3] if odd else [2] * 3),
+        ),
+    ]:
+        rank.start()
+        rank.count()
+        rank.fails(shmem.MismatchError, text, call)
+
+
+def disagreeing_on_a_message(rank):
+    rank.start()
+    rank.count()
+    calls = [
+        lambda: dist.send(rank.ones(5), 1, tag=-7),
+        lambda: dist.recv(rank.ones(5).int(), 0, tag=-7),
+        dist.barrier,
+    ]
+    text = (
+        "PE 0 sends 5 elements of torch.float32 with tag -7 to PE 1, which expects 5 elements of torch.int32"
+    )
+    rank.fails(shmem.MismatchError, text, calls[rank.me])
+
+
+def one_rank_has_an_unsupported_dtype(rank):
+    rank.start()
+    x = rank.ones().to(torch.float8_e5m2 if rank.me == 1 else torch.float32)
+    expected = (TypeError, "float8_e5m2") if rank.me == 1 else (shmem.MismatchError, "bad argument")
+    with pytest.raises(expected[0], match=expected[1]):
+        dist.all_reduce(x)
+        dist.barrier()
+    rank.fails(shmem.MismatchError, "bad argument", dist.barrier)
+
+
+def a_future_carries_the_error(rank):
+    rank.start()
+    future = dist.all_reduce(torch.ones(1 + rank.me), async_op=True).get_future()
+    with pytest.raises(RuntimeError, match="MismatchError"):
+        future.wait()
+    rank.fails(shmem.MismatchError, "reduce", dist.barrier)
+
+
+def timing_out(rank):
+    rank.start(seconds=2)
+    if rank.me == 2:
+        time.sleep(3)
+    rank.fails(
+        shmem.TimeoutError, "timed out after 2 s waiting for PE 2", lambda: dist.all_reduce(torch.ones(1))
+    )
+
+
+def a_sender_has_left(rank):
+    rank.start()
+    rank.count()
+    with pytest.raises(shmem.PeerError, match="PE 1 left the job while PE 0 waited in recv"):
+        dist.destroy_process_group() if rank.me else dist.recv(torch.ones(1), 1)
+
+
+def aborting(rank):
+    rank.start()
+    rank.count()
+    if rank.me == 1:
+        time.sleep(0.2)
+        return dist.distributed_c10d._abort_process_group()
+    rank.fails(shmem.PeerError, "PE 1 aborted a process group", rank.count)
+
+
+def run(scenario, rank):
+    try:
+        scenario(rank)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def main(device, *names):
+    torch.set_num_threads(1)
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            ranks = [Rank(me, device, folder) for me in range(RANKS)]
+            fork = multiprocessing.get_context("fork")
+            processes = [fork.Process(target=run, args=(globals()[name], rank)) for rank in ranks]
+            deadline = time.monotonic() + LIMIT_SECONDS
+            for process in processes:
+                process.start()
+            for process in processes:
+                process.join(max(deadline - time.monotonic(), 0))
+                process.kill()
+            print(name, [process.exitcode for process in processes], flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

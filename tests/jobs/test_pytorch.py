@@ -1,0 +1,119 @@
+"""The backend for torch.distributed, in real jobs. Each launch imports PyTorch, so all these tests are long."""
+
+import os
+import re
+import sys
+import textwrap
+
+import pytest
+
+from tests.jobs.failures.jobs import PROMISED_SECONDS
+from tests.jobs.test_torchrun import torchrun
+from tests.support import PYTHONPATH, missing, require_gpu, run, whole
+from tests.support.suites import FAULT_INJECTION, TWO_HOSTS, run_suite, suite_files
+
+pytest.importorskip("torch")
+pytestmark = whole
+
+CALLS = ("groups", "collectives", "overlap", "messages", "tensors")
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+SCENARIOS = (
+    *(
+        "starting_again",
+        "joining_a_running_job",
+        "beside_gloo",
+        "a_send_comes_first",
+        "a_subgroup_comes_first",
+    ),
+    *(
+        "disagreeing",
+        "disagreeing_on_a_message",
+        "one_rank_has_an_unsupported_dtype",
+        "a_future_carries_the_error",
+    ),
+    *("timing_out", "a_sender_has_left", "aborting"),
+)
+
+
+@pytest.fixture(scope="module", params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        require_gpu()
+    return request.param
+
+
+@pytest.mark.parametrize(
+    ("n", "transport", "names", "env"),
+    [
+        (3, "direct", (*CALLS, "training"), {}),
+        (2, "loopback", CALLS, FAULT_INJECTION),
+        (4, "auto", (*CALLS, "training"), TWO_HOSTS),
+    ],
+    ids=["direct", "loopback", "two-hosts"],
+)
+def test_the_suite(device, n, transport, names, env):
+    run_suite(n, transport, device, files=suite_files("pytorch", names), limit=240, **ON_LOOPBACK, **env)
+
+
+def test_pytorchs_own_tests():
+    from importlib.util import find_spec
+
+    if not find_spec("expecttest"):
+        missing("expecttest is not installed")
+    job = run_suite(4, "direct", "cpu", files=suite_files("pytorch", ["upstream"]), limit=240, **ON_LOOPBACK)
+    assert int(re.search(r"(\d+) passed", job.stdout)[1]) >= 80
+
+
+@pytest.fixture(scope="module")
+def scenarios(device):
+    return run([sys.executable, "-m", "tests.jobs.pytorch.scenarios", device, *SCENARIOS], 400, **ON_LOOPBACK)
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_a_scenario(scenarios, name):
+    assert f"{name} [0, 0, 0]" in scenarios.stdout.splitlines(), scenarios.stdout + scenarios.stderr
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(program):
+        (path := tmp_path / "program.py").write_text(textwrap.dedent(program))
+        return path
+
+    return write
+
+
+def test_a_killed_rank_ends_the_job_with_its_name(device, script, tmp_path):
+    program = f"""
+    import os, pathlib, time, torch, torch.distributed as dist, pyshmem.torch
+    dist.init_process_group("pyshmem")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8, device="{device}"))
+    for step in range(100):
+        loss = model(torch.ones(8, device="{device}")).sum()
+        if (step, dist.get_rank()) == (3, 1):
+            pathlib.Path("{tmp_path}/killed").touch()
+            os.kill(os.getpid(), 9)
+        loss.backward()
+    """
+    job = run([*torchrun(2), script(program)], PYTHONPATH=PYTHONPATH)
+    (tmp_path / "ended").touch()
+    assert job.returncode and job.stderr.startswith("pyshmem: PE 1 was killed by SIGKILL"), job.stderr
+    assert os.path.getmtime(tmp_path / "ended") - os.path.getmtime(tmp_path / "killed") < PROMISED_SECONDS
+
+
+def test_the_name_alone_is_enough_under_spawn_and_pending_calls_finish_at_exit(script, tmp_path):
+    program = f"""
+    import sys, torch, torch.distributed as dist
+
+    def main(rank):
+        assert "pyshmem" not in sys.modules
+        dist.init_process_group("pyshmem", "file://{tmp_path}/store", rank=rank, world_size=2)
+        work = dist.all_reduce(x := torch.ones(1 << 20), async_op=True)
+        if rank:
+            print(work.wait(), x.unique().item(), flush=True)
+
+    if __name__ == "__main__":
+        torch.multiprocessing.spawn(main, nprocs=2)
+    """
+    job = run([sys.executable, script(program)], PYTHONPATH=PYTHONPATH)
+    assert (job.returncode, job.stdout) == (0, "True 2.0\n"), job.stderr
