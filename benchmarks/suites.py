@@ -149,8 +149,8 @@ EXTENDED = (
     Benchmark("dense", "cuda", ("ops.dense:tables",), _ONE_PE),
     Benchmark("dense-split", "cuda", ("ops.dense:split",), Launch(transports=_DIRECT)),
     Benchmark("ops-split", "cuda", ("ops.split:all_shapes",), Launch((2, 4), _DIRECT)),
-    Benchmark("torch", "cpu", ("pytorch.tables:tables",), _BESIDE_GLOO),
-    Benchmark("torch", "cuda", ("pytorch.tables:tables",), _BESIDE_GLOO),
+    Benchmark("torch", "cpu", ("pytorch.suite:tables",), _BESIDE_GLOO),
+    Benchmark("torch", "cuda", ("pytorch.suite:tables",), _BESIDE_GLOO),
     # These are last, since they fail where pyshmem was built without libfabric.
     Benchmark(
         "fabric",

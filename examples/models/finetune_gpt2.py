@@ -2,7 +2,7 @@
 
 torchrun --nproc-per-node 2 examples/models/finetune_gpt2.py [--fsdp] [text.txt]
 
-It is an ordinary PyTorch program: only the import and the backend's name are pyshmem's. Ranks may share a GPU.
+Only the import and the backend's name are pyshmem's. Ranks may share a GPU.
 """
 
 import argparse

@@ -19,7 +19,7 @@ from pyshmem.torch._operands import FLOAT_DTYPES, INTEGER_DTYPES, copy, movable
 Tensors = Sequence[torch.Tensor]
 Collective = Callable[[], None]
 
-# Lists of tensors pass through a buffer of this size. Few lengths are multiples of it, and need an empty piece.
+# Lists of tensors pass through a buffer of this size. It is no power of two, so few lengths divide by it.
 STAGING_BYTES = 15 << 20
 
 _NUMBERS = INTEGER_DTYPES | FLOAT_DTYPES

@@ -114,6 +114,8 @@ class Communicator:
     def close(self) -> None:
         """Destroying the team would wait for its members. Once all have dropped it, it is reclaimed."""
         self._host.close()
+        if self._streams:
+            self._streams.close()
         self._team = self._own_team = shmem.Team()
         self._closed = True
 

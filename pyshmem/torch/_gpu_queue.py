@@ -76,6 +76,9 @@ class GpuQueue:
         """Returns events that follow the group's calls so far, and the current stream's work."""
         return [stream.record_event() for stream in {self._last, torch.cuda.current_stream(self.device)}]
 
+    def close(self) -> None:
+        self._last.synchronize()
+
     def _change_stream(self) -> None:
         """A team's kernels must not overlap. The core sees to that, except between the streams of a graph."""
         stream = torch.cuda.current_stream(self.device)

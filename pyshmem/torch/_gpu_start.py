@@ -26,7 +26,7 @@ def start_on(job: Job, device: torch.device | None) -> torch.device:
     with contextlib.ExitStack() as scope:
         if device is not None and not gpu_if_started(job):
             scope.enter_context(torch.cuda.device(device))
-            torch.cuda.synchronize()  # This makes the device's context current, which is what pyshmem goes by.
+            torch.cuda.synchronize()  # This makes its context current, which is what pyshmem goes by.
         return torch.device("cuda", current_gpu().ordinal)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from pyshmem.torch import _collectives, _dispatcher
@@ -15,7 +16,6 @@ from pyshmem.torch._work import Timeout, Work
 
 NAME = "pyshmem"
 
-Tensor = torch.Tensor
 Tensors = list[Tensor]
 
 # PyTorch's own groups use these if a caller passes no options.

@@ -27,7 +27,7 @@ class HostQueue:
         self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False ends the worker.
         self._worker: threading.Thread | None = None
 
-    def run(self, collective: Callable[[], None]) -> None:
+    def run(self, collective: Callable[[], object]) -> None:
         """Runs the collective on this thread, after the pending ones."""
         with self._turn:
             while self._pending and self._runner is None:

@@ -30,4 +30,7 @@ class Envelope(NamedTuple):
 
 def describe_mismatch(sender: int, sent: Envelope, receiver: int, expected: Envelope) -> str:
     tag = (sent.key + 2**31) % 2**32 - 2**31
-    return f"PE {sender} sends {sent.contents()} with tag {tag} to PE {receiver}, which expects {expected.contents()}"
+    return (
+        f"PE {sender} sends {sent.contents()} with tag {tag} to PE {receiver}, "
+        f"which expects {expected.contents()}"
+    )

@@ -29,7 +29,7 @@ class Session:
         self._job = job = current_job()
         if (job.me, job.n) != (rank, size):
             raise ValueError(
-                f"this process is rank {rank} of {size}, but pyshmem is running with it as PE {job.me} of {job.n}"
+                f"this process is rank {rank} of {size}, but pyshmem has it as PE {job.me} of {job.n}"
             )
         self.check_timeout(timeout)
         self._messages, self._gpu = HostMessages(job), GpuStart(job)
@@ -46,7 +46,7 @@ class Session:
     def check_timeout(self, timeout: datetime.timedelta) -> None:
         if (asked := _chosen_seconds(timeout)) not in (None, own := self._job.settings.timeout):
             warnings.warn(
-                f"pyshmem has one timeout for the whole job, so this group's is {own:g} s and not {asked:g} s. "
+                f"pyshmem has one timeout for the whole job, so this group's is {own:g} s, not {asked:g} s. "
                 "Give the timeout to the call that starts pyshmem, which is usually init_process_group.",
                 stacklevel=2,
             )
@@ -97,9 +97,11 @@ class Session:
         if self._job is not running_job():
             return
         with contextlib.ExitStack() as closing:
-            for part in (self._gpu, self._messages, self.default, *self._open):
-                closing.callback(part.close)
-            # A rank that is still at work may need this one to start the GPU. One that fails waits for nobody.
+            closing.callback(self._gpu.close)
+            closing.callback(self._messages.close)
+            for communicator in {self.default, *self._open}:
+                closing.callback(communicator.close)
+            # A rank still at work may need this one to start the GPU. One that fails waits for nobody.
             failing = sys.exception() or exit_hooks.uncaught() or self._job.runtime.reported
             if self._may_be_summoned() and not failing:
                 self.default.meet("destroy_process_group()")

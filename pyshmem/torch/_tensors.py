@@ -6,7 +6,7 @@ own. A tensor's memory is used again once every PE has dropped all its views of 
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -16,7 +16,7 @@ from pyshmem.torch._gpu_start import check_device, start_on
 from pyshmem.torch._session import Session
 
 Size = int | Sequence[int]
-Device = torch.device | str | int | None
+Device: TypeAlias = torch.device | str | int | None
 
 
 def empty(

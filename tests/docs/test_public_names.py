@@ -19,6 +19,7 @@ PAGES = {
     "pyshmem.ops": ["ops"],
     "pyshmem.qp": ["reference"],
     "pyshmem.external": ["vulkan"],
+    "pyshmem.torch": ["pytorch"],
     "pyshmem.compat": ["migrating"],
     "pyshmem.compat.shmem": ["migrating", "reference"],
 }
@@ -42,6 +43,8 @@ def members(cls):
 @pytest.fixture(params=PAGES)
 def module(request, monkeypatch):
     monkeypatch.setitem(vars(rc), "initialize", False)  # or importing compat's shmem would start a job
+    if request.param == "pyshmem.torch":
+        pytest.importorskip("torch")
     return importlib.import_module(request.param)
 
 

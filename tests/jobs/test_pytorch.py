@@ -1,4 +1,4 @@
-"""The backend for torch.distributed, in real jobs. Each launch imports PyTorch, so all these tests are long."""
+"""The backend for torch.distributed, in real jobs. Each imports PyTorch, so all these tests are long."""
 
 import os
 import re
@@ -61,7 +61,7 @@ def test_pytorchs_own_tests():
     if not find_spec("expecttest"):
         missing("expecttest is not installed")
     job = run_suite(4, "direct", "cpu", files=suite_files("pytorch", ["upstream"]), limit=240, **ON_LOOPBACK)
-    assert int(re.search(r"(\d+) passed", job.stdout)[1]) >= 80
+    assert int(re.search(r"(\d+) passed", job.stdout)[1]) >= 106
 
 
 @pytest.fixture(scope="module")

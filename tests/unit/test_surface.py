@@ -17,7 +17,8 @@ def test_no_promise_is_broken():
 
 def test_nothing_is_public_by_accident():
     assert not set(surface.lines()) - PROMISED, "make these private, or add them to tests/data/surface.txt"
-    assert surface.public_modules() == {*surface.MODULES, "pyshmem.compat", "pyshmem.compat.shmem"}
+    others = "pyshmem.compat", "pyshmem.compat.shmem", "pyshmem.torch"
+    assert surface.public_modules() == {*surface.MODULES, *others}
 
 
 @pytest.mark.parametrize("name", surface.MODULES)

@@ -70,7 +70,7 @@ def starting_again(rank):
 def joining_a_running_job(rank):
     shmem.init(store=rank.store(), rank=rank.me, n_pes=RANKS)
     x = pyshmem.torch.ones(1, device=rank.device)
-    with pytest.raises(ValueError, match=f"running with it as PE {rank.me} of 3"):
+    with pytest.raises(ValueError, match=f"has it as PE {rank.me} of 3"):
         dist.init_process_group("pyshmem", store=dist.HashStore(), rank=0, world_size=1)
     for total in (3, 9):
         rank.start(seconds=None)

@@ -45,7 +45,8 @@ def test_upstream(device, name, monkeypatch, tmp_path, me, n):
     (tmp_path / "test_dir").mkdir()
     if "accumulate_gradients" not in name:  # These make a model only for a backend that they know.
         monkeypatch.setattr(distributed_test, "BACKEND", "pyshmem")
-    for variable, value in {"BACKEND": "pyshmem", "WORLD_SIZE": n, "TEMP_DIR": WORLD.bcast(tmp_path)}.items():
+    # Unless this variable says "mpi", the tests of subgroups ask for 8 ranks, though they use 3.
+    for variable, value in {"BACKEND": "mpi", "WORLD_SIZE": n, "TEMP_DIR": WORLD.bcast(tmp_path)}.items():
         monkeypatch.setenv(variable, str(value))
     case = Upstream(name)
     case.rank = me
@@ -53,9 +54,8 @@ def test_upstream(device, name, monkeypatch, tmp_path, me, n):
     try:
         getattr(Upstream, name)(case)
     except SystemExit as stop:
-        pytest.skip(
-            next(f"{why} {skip.message}" for why, skip in TEST_SKIPS.items() if skip.exit_code == stop.code)
-        )
+        reason = next(skip.message for skip in TEST_SKIPS.values() if skip.exit_code == stop.code)
+        pytest.skip(reason.replace("CUDA", "GPU"))
     finally:
         for group in set(dist.distributed_c10d._world.pg_map) - {dist.group.WORLD}:
             dist.destroy_process_group(group)
