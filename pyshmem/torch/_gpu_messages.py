@@ -79,7 +79,8 @@ class GpuMessages:
         share = _TOTAL_BYTES // (job.n * _LANES * _SLOTS) // _MIN_SLOT_BYTES * _MIN_SLOT_BYTES
         slot_bytes = min(max(share, _MIN_SLOT_BYTES), _MAX_SLOT_BYTES)
         with torch.cuda.device(device), cupy.cuda.Device(device.index):
-            self._kernel = jit.load("torch/messages.cu", "messages").kernel  # This loads it.
+            self._kernel = jit.load("torch/messages.cu", "messages")
+            _ = self._kernel.kernel  # This loads it. Later, that could wait for a kernel that waits for us.
             # The kernels write these in host memory: a flag for each message, and the first disagreement.
             self._pinned = torch.zeros(_FLAGS + 8, dtype=torch.int64, device="cpu", pin_memory=True)
             self._memory = [
@@ -163,11 +164,12 @@ class GpuMessages:
         return number
 
     def _launch(self, stream: int, action: int, message: Any) -> None:
-        with self._cuda.Device(self.device.index):
-            arguments = self._ctx, self._mailboxes, numpy.int32(action), message
-            self._kernel(
-                (_LANES,), (_THREADS,), arguments, 0, self._cuda.Stream.from_external(ForeignStream(stream))
-            )
+        cuda = self._cuda
+        with (
+            cuda.Device(self.device.index),
+            cuda.Stream.from_external(ForeignStream(stream)) if stream else cuda.Stream.null,
+        ):
+            self._kernel((_LANES,), (_THREADS,), (self._ctx, self._mailboxes, numpy.int32(action), message))
 
     def _serve(self) -> None:
         self._cuda.Device(self.device.index).use()
