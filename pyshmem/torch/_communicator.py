@@ -8,12 +8,14 @@ import torch
 
 import pyshmem as shmem
 from pyshmem import _core
-from pyshmem._runtime.job import Job
+from pyshmem._runtime.job import Job, failing_job_on_error
 from pyshmem.torch._collectives import Collective
+from pyshmem.torch._gpu_messages import GpuMessages
 from pyshmem.torch._gpu_queue import GpuQueue
 from pyshmem.torch._gpu_start import GpuStart, check_device
 from pyshmem.torch._host_messages import HostMessages
 from pyshmem.torch._host_queue import HostQueue
+from pyshmem.torch._messages import Route
 from pyshmem.torch._operands import Operands
 from pyshmem.torch._work import Work
 
@@ -53,15 +55,18 @@ class Communicator:
         """Makes the call that `plan`, a function of `_collectives`, describes."""
         self._check_open()
         device = (inputs or outputs)[0].device if inputs or outputs else _CPU
-        streams = None if device == _CPU else self.use_gpu(device)
+        streams = self.use_gpu(device) if device.type == "cuda" else None
         try:
             if streams:
                 check_device(device, streams.device)
+            else:
+                _check_on_cpu(device)
             operands = Operands(outputs, inputs, device)
-            collective = operands.around(plan(self._team, operands.outputs, operands.inputs, *options))
+            steps = operands.around(plan(self._team, operands.outputs, operands.inputs, *options))
         except (TypeError, ValueError):
             self._refuse(plan.__name__, streams)
             raise
+        collective = functools.partial(_to_the_end, plan.__name__, steps)
         if not async_op:
             (streams or self._host).run(collective)
             return Work(outputs)
@@ -85,14 +90,12 @@ class Communicator:
         return Work([])
 
     def send(self, tensors: list[torch.Tensor], rank: int, tag: int) -> Work:
-        return _registered(
-            self._messages_for(tensors, rank).send(tensors, self._pes, rank, self._number, tag)
-        )
+        route = self._route(rank, tag)
+        return _registered(self._messages_for(tensors, route).send(tensors, route))
 
     def receive(self, tensors: list[torch.Tensor], rank: int | None, tag: int) -> Work:
-        return _registered(
-            self._messages_for(tensors, rank).receive(tensors, self._pes, rank, self._number, tag)
-        )
+        route = self._route(rank, tag)
+        return _registered(self._messages_for(tensors, route).receive(tensors, route))
 
     def meet(self, description: str) -> None:
         """Waits for all members, which must give the same description."""
@@ -103,7 +106,6 @@ class Communicator:
         # The core takes a rank that is on the GPU, while another is still on the CPU, for a disagreement.
         self._host.drain()
         if not self._streams:
-            _check_device_type(device)
             if self._is_default:
                 self.meet("the default group's first collective on the GPU")
             self._streams = GpuQueue(self._gpu.require(device, summon=not self._is_default).device)
@@ -123,16 +125,21 @@ class Communicator:
         if self._closed:
             raise ValueError("the process group has been destroyed")
 
-    def _messages_for(self, tensors: list[torch.Tensor], rank: int | None) -> Any:
+    def _route(self, rank: int | None, tag: int) -> Route:
         self._check_open()
-        if len(tensors) != 1:
-            raise ValueError(f"a message is one tensor, not {len(tensors)}")
         if rank is not None and not 0 <= rank < len(self._pes):
             raise ValueError(f"rank {rank} is out of range: the group has {len(self._pes)} ranks")
-        if (device := tensors[0].device) == _CPU:
+        if not -(2**31) <= tag < 2**31:
+            raise ValueError(f"the tag {tag} does not fit in 32 bits")
+        return Route(self._pes, rank, self._number, tag)
+
+    def _messages_for(self, tensors: list[torch.Tensor], route: Route) -> HostMessages | GpuMessages:
+        if len(tensors) != 1:
+            raise ValueError(f"a message is one tensor, not {len(tensors)}")
+        if (device := tensors[0].device).type != "cuda":
+            _check_on_cpu(device)
             return self._messages
-        _check_device_type(device)
-        if rank is None:
+        if route.rank is None:
             raise ValueError("a receive into a CUDA tensor must name its source")
         messages = self._gpu.require(device, summon=True)
         check_device(device, messages.device)
@@ -145,8 +152,17 @@ class Communicator:
         (streams or self._host).run(refusal)
 
 
-def _check_device_type(device: torch.device) -> None:
-    if device.type != "cuda":
+def _to_the_end(name: str, collective: Collective) -> None:
+    """A rank that left a call of several steps half way would be out of step for good."""
+    try:
+        collective()
+    except BaseException:
+        with failing_job_on_error(name):
+            raise
+
+
+def _check_on_cpu(device: torch.device) -> None:
+    if device != _CPU:
         raise TypeError(f"the backend 'pyshmem' takes tensors on the CPU or a CUDA GPU, not on {device}")
 
 

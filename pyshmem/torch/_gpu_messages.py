@@ -20,7 +20,7 @@ from pyshmem._base.streams import ForeignStream
 from pyshmem._cuda.gpu import by_value, ctx_argument
 from pyshmem._runtime.job import Job
 from pyshmem.torch._gpu_queue import block_until, is_capturing
-from pyshmem.torch._messages import Envelope, describe_mismatch
+from pyshmem.torch._messages import Envelope, Route, describe_mismatch
 from pyshmem.torch._operands import Operands
 from pyshmem.torch._work import Timeout, Work
 
@@ -39,10 +39,10 @@ _RELAXED_CAPTURE = 2  # from cuda.h
 
 class _Message(Work):
     def __init__(
-        self, owner: "GpuMessages", results: list[torch.Tensor], operands: Operands, number: int, rank: int
+        self, owner: "GpuMessages", results: list[torch.Tensor], operands: Operands, number: int, route: Route
     ) -> None:
         super().__init__(results)
-        self._owner, self._operands, self._number, self._rank = owner, operands, number, rank
+        self._owner, self._operands, self._number, self._route = owner, operands, number, route
         self._posted = torch.cuda.current_stream(owner.device).record_event()
         self._arrived: torch.cuda.Event | None = None
 
@@ -64,8 +64,8 @@ class _Message(Work):
         self.wait()
         return super().get_future()
 
-    def _source_rank(self) -> int:
-        return self._rank
+    def _source_rank(self) -> int | None:
+        return self._route.rank
 
     source_rank = _source_rank
 
@@ -103,20 +103,14 @@ class GpuMessages:
         self._wake, self._closed = threading.Event(), False
         self._thread: threading.Thread | None = None
 
-    def send(
-        self, tensors: list[torch.Tensor], pes: tuple[int, ...], rank: int, group: int, tag: int
-    ) -> Work:
+    def send(self, tensors: list[torch.Tensor], route: Route) -> Work:
         operands = Operands((), tensors, self.device)
         operands.load()
-        number = self._post(operands, pes[rank], Envelope.of(tensors[0], group, tag))
-        return _Message(self, tensors, operands, number, rank)
+        return _Message(self, tensors, operands, self._post(operands, route), route)
 
-    def receive(
-        self, tensors: list[torch.Tensor], pes: tuple[int, ...], rank: int, group: int, tag: int
-    ) -> Work:
+    def receive(self, tensors: list[torch.Tensor], route: Route) -> Work:
         operands = Operands(tensors, (), self.device)
-        number = self._post(operands, pes[rank], Envelope.of(tensors[0], group, tag))
-        return _Message(self, tensors, operands, number, rank)
+        return _Message(self, tensors, operands, self._post(operands, route), route)
 
     def enqueue_wait(self, number: int, stream: torch.cuda.Stream) -> None:
         self._job.runtime.check()
@@ -138,9 +132,10 @@ class GpuMessages:
             self._thread.join()
             self._help_stream.synchronize()
 
-    def _post(self, operands: Operands, pe: int, envelope: Envelope) -> int:
+    def _post(self, operands: Operands, route: Route) -> int:
+        """Returns the message's number."""
         self._job.runtime.check()
-        (tensor,) = operands.outputs or operands.inputs
+        (tensor,), (pe,) = operands.outputs or operands.inputs, route.peers
         stream, is_send = torch.cuda.current_stream(self.device), not operands.outputs
         # Posts that overlapped could enter the lanes in different orders, and have their parts mixed.
         previous, self._streams[pe, is_send] = self._streams.get((pe, is_send), stream), stream
@@ -149,7 +144,7 @@ class GpuMessages:
         number, flag = next(self._numbers), 0
         with self._lock:
             if not is_capturing(stream):
-                while number % _FLAGS in map(_FLAGS.__rmod__, self._pending):
+                while any((number - other) % _FLAGS == 0 for other in self._pending):
                     number = next(self._numbers)
                 self._flags[number % _FLAGS] = 0
                 flag = self._flags.ctypes.data + number % _FLAGS * self._flags.itemsize
@@ -158,7 +153,9 @@ class GpuMessages:
                 self._thread = threading.Thread(target=self._serve, name="pyshmem-gpu-messages", daemon=True)
                 self._thread.start()
         self._launch(
-            stream.cuda_stream, _POST, _struct(number, *envelope, tensor.data_ptr(), flag, pe, is_send)
+            stream.cuda_stream,
+            _POST,
+            _struct(number, *Envelope.of(tensor, route), tensor.data_ptr(), flag, pe, is_send),
         )
         self._wake.set()
         return number

@@ -1,5 +1,6 @@
 """The process group, whose methods have the names and arguments that PyTorch calls."""
 
+import datetime
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -113,7 +114,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._issue(_collectives.all_to_all_single, [output], [source], opts, output_rows, input_rows)
 
     def barrier(self, opts: Any = _PLAIN) -> Work:
-        return self._communicator.barrier(opts.asyncOp)
+        if opts.asyncOp or opts.timeout.total_seconds() <= 0:
+            return self._communicator.barrier(opts.asyncOp)
+        work = self._communicator.barrier(async_op=True)
+        work.wait(opts.timeout)
+        return work
 
     # These are PyTorch 2.11's names.
     _allgather_base = all_gather_single
@@ -151,6 +156,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return work
 
     # ---- The group's life
+
+    def set_timeout(self, timeout: datetime.timedelta) -> None:
+        self._session.check_timeout(timeout)
 
     def shutdown(self) -> None:
         self._session.close(self._communicator)

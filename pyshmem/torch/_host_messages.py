@@ -17,11 +17,11 @@ import torch
 
 from pyshmem import _core
 from pyshmem._base.raw_arrays import host_array
-from pyshmem._runtime.job import Job
+from pyshmem._runtime.job import Job, failing_job_on_error
 from pyshmem.torch._host_links import Bytes, Header, Link, Rings
-from pyshmem.torch._messages import Envelope, describe_mismatch
+from pyshmem.torch._messages import Envelope, Route, describe_mismatch
 from pyshmem.torch._operands import Operands
-from pyshmem.torch._work import HostWork, Timeout, timed_out
+from pyshmem.torch._work import Drive, HostWork, Timeout, timed_out
 
 _WHOLE, _OFFER, _ACCEPT, _PART = range(4)  # the kinds of frame
 _NOTHING = numpy.empty(0, numpy.uint8)
@@ -31,15 +31,19 @@ _MIN_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 5e-5, 2e-3
 class _Message(HostWork):
     """A send or a receive."""
 
-    name: str  # for errors
-    envelope: Envelope
-    operands: Operands
-    data: Bytes
-    pes: tuple[int, ...]  # the group's, by rank
-    peers: tuple[int, ...]  # the PEs that may be at its other end: one, except before a match from any source
+    def __init__(
+        self, name: str, tensors: list[torch.Tensor], operands: Operands, route: Route, drive: Drive
+    ) -> None:
+        super().__init__(tensors, drive)
+        (tensor,) = operands.outputs or operands.inputs
+        self.name, self.operands, self.route = name, operands, route
+        self.peers = route.peers  # A match narrows these to one.
+        self.envelope = Envelope.of(tensor, route)
+        size = self.envelope.size
+        self.data = host_array(tensor, tensor.data_ptr(), size, (size,), _NOTHING.dtype, 0, (1,))
 
     def _source_rank(self) -> int:
-        return self.pes.index(self.peers[0])
+        return self.route.pes.index(self.peers[0])
 
     source_rank = _source_rank
 
@@ -71,14 +75,12 @@ class HostMessages:
         self._wake, self._closed = threading.Event(), False
         self._thread: threading.Thread | None = None
 
-    def send(
-        self, tensors: list[torch.Tensor], pes: tuple[int, ...], rank: int, group: int, tag: int
-    ) -> HostWork:
+    def send(self, tensors: list[torch.Tensor], route: Route) -> HostWork:
         operands = Operands((), tensors, tensors[0].device)
-        send = self._message("send", tensors, operands, pes, (pes[rank],), group, tag)
+        send = _Message("send", tensors, operands, route, self._drive)
         operands.load()
         with self._lock:
-            peer, number = self._peer(pes[rank]), next(self._numbers)
+            peer, number = self._peer(send.peers[0]), next(self._numbers)
             if send.envelope.size <= self._rings.payload_bytes:
                 peer.outbox.append((Header(_WHOLE, number, 0, *send.envelope), send.data, send))
             else:
@@ -87,14 +89,8 @@ class HostMessages:
             self._open.add(send)
         return self._begin(send)
 
-    def receive(
-        self, tensors: list[torch.Tensor], pes: tuple[int, ...], rank: int | None, group: int, tag: int
-    ) -> HostWork:
-        """With `rank` None, it takes a message from any member."""
-        operands = Operands(tensors, (), tensors[0].device)
-        receive = self._message(
-            "recv", tensors, operands, pes, pes if rank is None else (pes[rank],), group, tag
-        )
+    def receive(self, tensors: list[torch.Tensor], route: Route) -> HostWork:
+        receive = _Message("recv", tensors, Operands(tensors, (), tensors[0].device), route, self._drive)
         key = receive.envelope.key
         with self._lock:
             self._open.add(receive)
@@ -113,23 +109,6 @@ class HostMessages:
         if self._thread:
             self._thread.join()
         self._abandon(RuntimeError("the process group was destroyed before this message was complete"))
-
-    def _message(
-        self,
-        name: str,
-        tensors: list[torch.Tensor],
-        operands: Operands,
-        pes: tuple[int, ...],
-        peers: tuple[int, ...],
-        group: int,
-        tag: int,
-    ) -> _Message:
-        (tensor,) = operands.outputs or operands.inputs
-        message, size = _Message(tensors, self._drive), tensor.nbytes
-        message.name, message.operands, message.pes, message.peers = name, operands, pes, peers
-        message.envelope = Envelope.of(tensor, group, tag)
-        message.data = host_array(tensor, tensor.data_ptr(), size, (size,), _NOTHING.dtype, 0, (1,))
-        return message
 
     def _begin(self, message: _Message) -> _Message:
         self._progress()
@@ -198,27 +177,34 @@ class HostMessages:
 
     def _progress(self) -> bool:
         """Moves the frames that can move now. Returns whether there were any."""
-        moved = False
-        with self._lock:
-            for pe in {pe for message in self._open for pe in message.peers}:
-                peer = self._peer(pe)
-                while frame := peer.link.peek():
-                    self._take(pe, peer, *frame)
-                    peer.link.release()
-                    moved = True
-                    if self._completed:  # A peer that sends without pause must not keep us here.
-                        break
-                while peer.outbox and peer.link.has_room():
-                    header, payload, send = peer.outbox.popleft()
-                    peer.link.send(header, payload)
-                    if send:
-                        self._completed.append(send)
-                    moved = True
-            completed, self._completed = self._completed, []
-            self._open.difference_update(completed)
-        for message in completed:
-            message.operands.store()
-            message.finish()
+        try:
+            with self._lock:
+                peers = {pe for message in self._open for pe in message.peers}
+                moved = [pe for pe in peers if self._exchange(pe)]
+                completed, self._completed = self._completed, []
+                self._open.difference_update(completed)
+            for message in completed:
+                message.operands.store()
+                message.finish()
+        except BaseException:
+            with failing_job_on_error("send or recv"):  # Even Ctrl-C may have left a frame half taken.
+                raise
+        return bool(moved or completed)
+
+    def _exchange(self, pe: int) -> bool:
+        peer, moved = self._peer(pe), False
+        while frame := peer.link.peek():
+            self._take(pe, peer, *frame)
+            peer.link.release()
+            moved = True
+            if self._completed:  # A peer that sends without pause must not keep us here.
+                break
+        while peer.outbox and peer.link.has_room():
+            header, payload, send = peer.outbox.popleft()
+            peer.link.send(header, payload)
+            if send:
+                self._completed.append(send)
+            moved = True
         return moved
 
     def _take(self, pe: int, peer: _Peer, header: Header, slot: Bytes) -> None:

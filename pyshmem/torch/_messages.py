@@ -10,6 +10,19 @@ _DTYPES = {
 }
 
 
+class Route(NamedTuple):
+    """Where a message goes to, or comes from."""
+
+    pes: tuple[int, ...]  # the group's, by rank
+    rank: int | None  # None: any member
+    group: int  # a number on which the members agree
+    tag: int
+
+    @property
+    def peers(self) -> tuple[int, ...]:
+        return self.pes if self.rank is None else (self.pes[self.rank],)
+
+
 class Envelope(NamedTuple):
     """A send matches the oldest receive with its key, and must then agree with it on the rest."""
 
@@ -18,10 +31,8 @@ class Envelope(NamedTuple):
     dtype: int  # a code that is the same in every process
 
     @classmethod
-    def of(cls, tensor: torch.Tensor, group: int, tag: int) -> Self:
-        if not -(2**31) <= tag < 2**31:
-            raise ValueError(f"the tag {tag} does not fit in 32 bits")
-        return cls(group << 32 | tag % 2**32, tensor.nbytes, _DTYPES[tensor.dtype])
+    def of(cls, tensor: torch.Tensor, route: Route) -> Self:
+        return cls(route.group << 32 | route.tag % 2**32, tensor.nbytes, _DTYPES[tensor.dtype])
 
     def contents(self) -> str:
         dtype = next(dtype for dtype, code in _DTYPES.items() if code == self.dtype)

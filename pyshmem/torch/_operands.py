@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
+from pyshmem import _core
+from pyshmem._base.tensors import numpy_dtype
+
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 INTEGER_DTYPES = {*_INTEGERS.values(), torch.bool, torch.int8, torch.uint16, torch.uint32, torch.uint64}
 FLOAT_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -72,6 +75,16 @@ class Operands:
         temporary = tensor.new_empty(tensor.shape)
         self._loads.append((temporary, tensor))
         return temporary
+
+
+def introduce_tensors() -> None:
+    """Spares the first tensor of each dtype the core's general path, which holds a GPU operand for a while.
+
+    torch.compile's CUDA graphs refuse a tensor that outlives their call.
+    """
+    for dtype in _CORE_DTYPES:
+        numpy_dtype(dtype)
+    _core.require_writable(torch.empty(1, device="cpu"))
 
 
 def copy(target: torch.Tensor, source: torch.Tensor) -> None:

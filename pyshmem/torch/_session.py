@@ -16,6 +16,7 @@ from pyshmem._runtime.job import current_job, running_job
 from pyshmem.torch._communicator import Communicator
 from pyshmem.torch._gpu_start import GpuStart
 from pyshmem.torch._host_messages import HostMessages
+from pyshmem.torch._operands import introduce_tensors
 
 
 class Session:
@@ -32,6 +33,7 @@ class Session:
                 f"this process is rank {rank} of {size}, but pyshmem has it as PE {job.me} of {job.n}"
             )
         self.check_timeout(timeout)
+        introduce_tensors()
         self._messages, self._gpu = HostMessages(job), GpuStart(job)
         self.default = Communicator(job, list(range(size)), self._messages, self._gpu, default=True)
         self._open = {self.default}

@@ -3,11 +3,13 @@
 import datetime
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 Timeout = datetime.timedelta | None  # PyTorch passes zero for no limit.
+Drive = Callable[[Any, Timeout], None]  # takes a HostWork
 
 
 def timed_out(timeout: Timeout) -> Exception:
@@ -55,7 +57,7 @@ class HostWork(Work):
 
     _future_lock = threading.Lock()
 
-    def __init__(self, results: list[torch.Tensor], drive: Callable[["HostWork", Timeout], None]) -> None:
+    def __init__(self, results: list[torch.Tensor], drive: Drive) -> None:
         """`drive` lets a thread that waits do the work itself, which spares it a switch of threads."""
         super().__init__(results)
         self._drive = drive

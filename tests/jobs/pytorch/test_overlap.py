@@ -6,6 +6,7 @@ import gc
 import pytest
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import pyshmem as shmem
 from tests.jobs.pytorch.helpers import WORLD, ahead_of_others, blank, same, values
@@ -83,6 +84,29 @@ def test_a_barrier_holds_back_the_first_rank(device, me):
         assert me or not eventually(work.is_completed, 0.05)
     work.wait()
     assert work.is_completed()
+
+
+def test_a_barrier_with_a_timeout_of_its_own(device, me):
+    options = torch._C._distributed_c10d.BarrierOptions()
+    options.timeout, options.asyncOp = datetime.timedelta(milliseconds=20), False
+    with ahead_of_others():
+        if me:
+            dist.barrier()
+        else:
+            with pytest.raises(dist.DistBackendError, match="still pending"):
+                dist.group.WORLD.barrier(options)
+
+
+def test_a_finished_call_holds_no_tensor(device, left, right):
+    x, y = (
+        torch.ones(1000, device=device, dtype=torch.int16),
+        torch.ones(1000, device=device, dtype=torch.int16),
+    )
+    storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in (x, y)]
+    dist.all_reduce(x, async_op=True).get_future().wait()
+    assert all([work.wait() for work in (dist.isend(x, right), dist.irecv(y, left))])
+    del x, y
+    assert eventually(lambda: all(storage.expired() for storage in storages), 2)
 
 
 @pytest.mark.only("cuda")

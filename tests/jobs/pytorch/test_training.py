@@ -122,6 +122,23 @@ def test_a_compiled_function(device, me, n):
     same(function(values(me, (n, 4), device)), (2 * n * (total[me] + 1)).expand(n, 4))
 
 
+@pytest.mark.only("cuda")
+def test_inductors_cuda_graphs(device, n):
+    @torch.compile(fullgraph=True, mode="reduce-overhead")
+    def function(x):
+        return (
+            functional.all_gather_tensor(
+                functional.all_reduce(x * 2, "sum", dist.group.WORLD) + 1, 0, dist.group.WORLD
+            )
+            + 1
+        )
+
+    for step in range(4):  # It warms up, captures, and replays.
+        assert function(torch.full((1000,), float(step), device=device)).unique().tolist() == [
+            2 * n * step + 2
+        ]
+
+
 @pytest.mark.parametrize("backend", ["pyshmem", "gloo"])
 def test_the_compilers_calls_with_outputs(device, backend, me, n):
     operators, group = torch.ops._c10d_functional, dist.new_group(backend=backend)
