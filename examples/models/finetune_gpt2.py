@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from transformers import AutoTokenizer, GPT2LMHeadModel
+from transformers import GPT2LMHeadModel, PreTrainedTokenizerFast
 
 import pyshmem.torch  # noqa: F401
 
@@ -47,7 +47,9 @@ if options.device == "cuda":
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
 
 text = options.text.read_text() if options.text else zen_of_python()
-tokens = torch.tensor(AutoTokenizer.from_pretrained(options.weights).encode(text), device=options.device)
+tokens = torch.tensor(
+    PreTrainedTokenizerFast.from_pretrained(options.weights).encode(text), device=options.device
+)
 passages = tokens.unfold(0, options.tokens, 1)
 
 # Loading leaves dropout off, so any number of ranks computes the same losses.

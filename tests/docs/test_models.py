@@ -173,13 +173,13 @@ def test_an_empty_folder_is_refused(torch, tmp_path):
 
 def test_finetuning_gives_the_losses_of_one_process(gpt2, trained, torch, device, tmp_path):
     """The trained model runs under DDP, and the random one under FSDP2."""
-    from transformers import AutoTokenizer, GPT2LMHeadModel
+    from transformers import GPT2LMHeadModel, PreTrainedTokenizerFast
 
     from tests.jobs.test_torchrun import torchrun
 
     folder = trained_folder("distilgpt2")[0] if trained else gpt2[0][1]
     (text := tmp_path / "text.txt").write_text(TEXT)
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(folder).encode(TEXT))
+    tokens = torch.tensor(PreTrainedTokenizerFast.from_pretrained(folder).encode(TEXT))
     model, expected = GPT2LMHeadModel.from_pretrained(folder), []
     optimizer, sampler = torch.optim.AdamW(model.parameters(), lr=1e-4), torch.Generator().manual_seed(0)
     for _ in range(3):
