@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import textwrap
+from importlib.util import find_spec
 
 import pytest
 
@@ -16,7 +17,7 @@ pytest.importorskip("torch")
 pytestmark = whole
 
 CALLS = ("groups", "collectives", "overlap", "messages", "tensors")
-ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+LOCAL_GLOO = {"GLOO_SOCKET_IFNAME": "lo"}
 SCENARIOS = (
     *(
         "starting_again",
@@ -52,21 +53,19 @@ def device(request):
     ids=["direct", "loopback", "two-hosts"],
 )
 def test_the_suite(device, n, transport, names, env):
-    run_suite(n, transport, device, files=suite_files("pytorch", names), limit=240, **ON_LOOPBACK, **env)
+    run_suite(n, transport, device, files=suite_files("pytorch", names), limit=240, **LOCAL_GLOO, **env)
 
 
 def test_pytorchs_own_tests():
-    from importlib.util import find_spec
-
     if not find_spec("expecttest"):
         missing("expecttest is not installed")
-    job = run_suite(4, "direct", "cpu", files=suite_files("pytorch", ["upstream"]), limit=240, **ON_LOOPBACK)
+    job = run_suite(4, "direct", "cpu", files=suite_files("pytorch", ["upstream"]), limit=240, **LOCAL_GLOO)
     assert int(re.search(r"(\d+) passed", job.stdout)[1]) >= 106
 
 
 @pytest.fixture(scope="module")
 def scenarios(device):
-    return run([sys.executable, "-m", "tests.jobs.pytorch.scenarios", device, *SCENARIOS], 400, **ON_LOOPBACK)
+    return run([sys.executable, "-m", "tests.jobs.pytorch.scenarios", device, *SCENARIOS], 400, **LOCAL_GLOO)
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

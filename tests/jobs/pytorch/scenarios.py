@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import threading
 import time
 import traceback
 
@@ -17,6 +18,7 @@ import torch.distributed as dist
 
 import pyshmem as shmem
 import pyshmem.torch
+from pyshmem._runtime.job import current_job
 
 RANKS, LIMIT_SECONDS = 3, 90
 
@@ -64,6 +66,7 @@ def starting_again(rank):
         assert pending.wait() and x.item() == 3
         with pytest.raises(RuntimeError, match="not running"):
             shmem.my_pe()
+        assert not [thread.name for thread in threading.enumerate() if thread.name.startswith("pyshmem")]
     assert rank.device == "cuda" or not torch.cuda.is_initialized()
 
 
@@ -97,7 +100,7 @@ def a_send_comes_first(rank):
         time.sleep(0.2)
         x = rank.ones(1000) * rank.me
         dist.send(x, 0) if rank.me else dist.recv(x, 1)
-        assert x.sum() == 1000 and ("cuda" in shmem._runtime.job.current_job().heaps) == x.is_cuda
+        assert x.sum() == 1000 and ("cuda" in current_job().heaps) == x.is_cuda
     dist.destroy_process_group()
 
 
@@ -106,9 +109,7 @@ def a_subgroup_comes_first(rank):
     rank.start()
     group = dist.new_group([0, 1])
     if rank.me < 2:
-        assert rank.count(group) == 2 and ("cuda" in shmem._runtime.job.current_job().heaps) == (
-            rank.device == "cuda"
-        )
+        assert rank.count(group) == 2 and ("cuda" in current_job().heaps) == (rank.device == "cuda")
     assert pyshmem.torch.ones(2).sum() == 2 and rank.count() == 3
     dist.destroy_process_group()
 

@@ -40,7 +40,7 @@ def lay(request):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    """With 3 ranks, a piece has 4 floats from each."""
+    """A piece has 4 floats from each."""
     monkeypatch.setattr(_collectives, "STAGING_BYTES", 16 * dist.get_world_size())
 
 

@@ -1,4 +1,4 @@
-"""Subgroups. This file's first test is the job's first use of the GPU, if it comes first."""
+"""Subgroups. This file comes first, so that a subgroup is the first to use the GPU."""
 
 import datetime
 

@@ -1,6 +1,6 @@
 """The distributed tests in PyTorch's wheel, on the CPU. They need 4 ranks, and expecttest.
 
-PyTorch starts new processes for each. Here they share the job, which takes a twentieth of the time.
+PyTorch starts new processes for each. Here they share the job, since starting takes longer than they do.
 """
 
 import os
