@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import pyshmem as shmem
-from pyshmem._failure import exit_hooks
+from pyshmem._failure import abort, exit_hooks, frames
 from pyshmem._runtime.job import current_job, running_job
 from pyshmem.torch._communicator import Communicator
 from pyshmem.torch._gpu_start import GpuStart
@@ -37,6 +37,7 @@ class Session:
         self._messages, self._gpu = HostMessages(job), GpuStart(job)
         self.default = Communicator(job, list(range(size)), self._messages, self._gpu, default=True)
         self._open = {self.default}
+        self._ending = False  # This rank has failed the job, which then ends at exit.
         atexit.register(self._stop)  # This runs ahead of pyshmem's own handler, which was registered before.
         Session.current = self
 
@@ -64,13 +65,16 @@ class Session:
         if communicator not in self._open:
             return
         self._open.remove(communicator)
+        # In the `finally` of a program that is failing, pending calls might never be complete.
+        if (error := sys.exception()) and self is Session.running() and frames.ends_program(error):
+            self._ending |= abort.end_if_unwinding(self._job, error)
         if communicator is not self.default:
             communicator.close()
         if not self._open:
             try:
                 self._stop()
             finally:
-                if self._owns_job and self._job is running_job():
+                if self._owns_job and self._job is running_job() and not self._ending:
                     shmem.finalize()
 
     def abort(self) -> None:

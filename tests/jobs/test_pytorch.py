@@ -100,6 +100,23 @@ def test_a_killed_rank_ends_the_job_with_its_name(device, script, tmp_path):
     assert os.path.getmtime(tmp_path / "ended") - os.path.getmtime(tmp_path / "killed") < PROMISED_SECONDS
 
 
+def test_a_failing_rank_does_not_wait_for_its_calls_in_finally(script):
+    program = """
+    import torch, torch.distributed as dist, pyshmem.torch
+    dist.init_process_group("pyshmem")
+    group = dist.new_group()
+    try:
+        if dist.get_rank():
+            dist.all_reduce(torch.ones(1), group=group, async_op=True)
+            1 / 0
+        dist.barrier()
+    finally:
+        dist.destroy_process_group()
+    """
+    job = run([*torchrun(2), script(program)], 60, PYTHONPATH=PYTHONPATH)
+    assert job.returncode and job.stderr.startswith("pyshmem: PE 1 ended with ZeroDivisionError"), job.stderr
+
+
 def test_the_name_alone_is_enough_under_spawn_and_pending_calls_finish_at_exit(script, tmp_path):
     program = f"""
     import sys, torch, torch.distributed as dist

@@ -67,8 +67,8 @@ struct Link {
   // The peer writes these.
   Request requests[kEntries];  // by its entry
   u64 requested;               // how many it has made
-  u64 filled[kSlots];          // the number of the slot's piece, times kEntries, plus the entry that it is for
-  u64 released;                // how many of our pieces it has taken
+  u64 filled[kSlots];  // the number of the slot's piece, times kEntries, plus the entry that it is for
+  u64 released;        // how many of our pieces it has taken
   // These are our own counts.
   u64 asked, sent, taken;
 };
@@ -189,7 +189,9 @@ class Progress {
   __device__ void enter(const Message& message) {
     const int pe = int(message.pe);
     const State state = message.is_send ? State::Unpaired : State::Receiving;
-    own() = {message.number, ++lane_.posted, message.envelope, message.data, message.finished, 0, 0, u16(pe), 0, state};
+    own() = {
+        message.number, ++lane_.posted, message.envelope, message.data, message.finished, 0, 0, u16(pe), 0,
+        state};
     if (message.is_send) return;
     Link& there = link(ctx_.my_pe());
     Request& request = there.requests[threadIdx.x];
@@ -234,7 +236,8 @@ class Progress {
     const u64 age = load(&mine->age), key = entry.envelope.key;
     const u32 partner = oldest(age && age <= requested && load(&mine->envelope.key) == key ? age : kNever);
     // An older send may have searched just before the request came.
-    const bool rivals = has_entry() && own().state == State::Unpaired && own().pe == entry.pe && own().envelope.key == key;
+    const bool rivals =
+        has_entry() && own().state == State::Unpaired && own().pe == entry.pe && own().envelope.key == key;
     const u32 sender = oldest(rivals ? own().age : kNever);
     if (partner == kNone) {
       if (threadIdx.x == index) own().seen = requested;
@@ -245,7 +248,8 @@ class Progress {
 
   // One thread. After a disagreement the message stays pending, until the host has failed the job.
   __device__ void accept(Request& request, u32 partner) {
-    const Envelope sent = own().envelope, expected{sent.key, load(&request.envelope.bytes), load(&request.envelope.dtype)};
+    const Envelope sent = own().envelope,
+                   expected{sent.key, load(&request.envelope.bytes), load(&request.envelope.dtype)};
     const bool agree = sent.bytes == expected.bytes && sent.dtype == expected.dtype;
     store(&request.age, u64{0});
     fence(FenceScope::System);  // The peer writes the request again once it has the data.
@@ -260,7 +264,8 @@ class Progress {
   __device__ void send(u32 index, const Entry& entry) {
     const int pe = entry.pe, me = ctx_.my_pe();
     const u64 number = link(pe).sent;
-    if (!ctx_.wait_until<Block>(&link(pe).released, Cmp::Ge, number + 1 - smaller(number + 1, u64{kSlots}))) return;
+    if (!ctx_.wait_until<Block>(&link(pe).released, Cmp::Ge, number + 1 - smaller(number + 1, u64{kSlots})))
+      return;
     const Piece piece = next_piece(entry);
     const u64 bytes = piece.end - piece.begin, label = (number + 1) * kEntries + entry.partner;
     u64* const filled = &link(me).filled[number % kSlots];
@@ -307,7 +312,8 @@ class Progress {
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(kEntries, 1)
-    messages(DeviceHandle handle, const __grid_constant__ Mailboxes boxes, Action action, const __grid_constant__ Message message) {
+    messages(DeviceHandle handle, const __grid_constant__ Mailboxes boxes, Action action,
+             const __grid_constant__ Message message) {
   Progress progress(handle, boxes);
   if (action == Action::Post) progress.post(message);
   if (action == Action::Wait) progress.wait(message.number);
