@@ -67,7 +67,7 @@ class Session:
         self._open.remove(communicator)
         # In the `finally` of a program that is failing, pending calls might never be complete.
         if (error := sys.exception()) and self is Session.running() and frames.ends_program(error):
-            self._ending |= abort.end_if_unwinding(self._job, error)
+            self._ending = self._ending or abort.end_if_unwinding(self._job, error)
         if communicator is not self.default:
             communicator.close()
         if not self._open:
