@@ -29,7 +29,7 @@ _KERNELS: dict[str, tuple[str, ...]] = {
     "shmem/sync.cu": ("sync_quiet", "sync_queue", "sync_settle", "sync_barrier", "sync_arrive"),
 }
 _SELF_TEST = {"shmem/self_test.cu": ("self_test",)}
-_HIERARCHY = {"shmem/collectives/hierarchical.cu": ("collective_hierarchical",)}
+_HIERARCHY: dict[str, tuple[str, ...]] = {"shmem/collectives/hierarchical.cu": ("collective_hierarchical",)}
 
 
 @dataclass(frozen=True)
