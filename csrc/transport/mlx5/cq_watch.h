@@ -1,5 +1,5 @@
-// Looks for failed WQEs on kernels' rings. A NIC tells of one only by a CQE, and the kernel that posted it may
-// never poll the CQ, while a peer waits for what it sent.
+// Looks for failed WQEs on kernels' rings. A NIC tells of one only by a CQE, and the kernel that posted it
+// may never poll the CQ, while a peer waits for what it sent.
 #pragma once
 
 #include <pyshmem/detail/mlx5/ring.h>

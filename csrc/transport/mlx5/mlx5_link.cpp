@@ -4,8 +4,8 @@
 #ifdef PYSHMEM_HAS_VERBS
 #include <algorithm>
 
-#include "csrc/transport/verbs/rdma_link.h"
 #include "cq_watch.h"
+#include "csrc/transport/verbs/rdma_link.h"
 #include "dc_target.h"
 #include "doorbells.h"
 #include "queues.h"

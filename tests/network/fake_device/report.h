@@ -23,12 +23,12 @@ struct Switches {
   u64 mapped_uar;  // The GPU can write the doorbell registers.
   u64 memlock;     // At most this many bytes of host memory can be registered.
   // The network.
-  u64 adaptive;           // Later writes and reads pass earlier writes.
-  u64 delay_us;           // Each WQE starts this late.
-  u64 lossy;              // Datagrams vanish, or arrive twice.
-  u64 route_timeouts;     // This many address resolutions in each process time out.
-  u64 fail_after;         // The port goes down after this many WQEs.
-  u64 early_completions;  // A write completes before its data is visible, until the NIC next reads.
+  u64 adaptive;               // Later writes and reads pass earlier writes.
+  u64 delay_us;               // Each WQE starts this late.
+  u64 lossy;                  // Datagrams vanish, or arrive twice.
+  u64 route_timeouts;         // This many address resolutions in each process time out.
+  u64 fail_after;             // The port goes down after this many WQEs.
+  u64 early_completions;      // A write completes before its data is visible, until the NIC next reads.
   u64 early_gpu_completions;  // The same, for writes to GPU memory alone.
   // Faults that a self-test must find.
   u64 deaf_doorbell;
