@@ -98,9 +98,10 @@ def test_a_graph_replays_with_new_counts(me, n):
     import cupy
 
     rows, stream = 300 * n + SPARE, cupy.cuda.Stream(non_blocking=True)
-    target, source, evenly = (cupy.zeros((rows, 5), "int32") for _ in range(3))
-    sent = cupy.zeros(n, "int32")
     with shmem.Team.of([*range(1, n), 0]) as team, stream:
+        # On the default stream, these could be cleared after this one has filled them.
+        target, source, evenly = (cupy.zeros((rows, 5), "int32") for _ in range(3))
+        sent = cupy.zeros(n, "int32")
         rank = team.my_pe()
         stream.begin_capture()
         received = shmem.alltoallv(target, source, sent, team)
