@@ -75,6 +75,8 @@ struct Control {
 
   alignas(64) JobState job_state;  // The first PE's is the host's.
   u64 warned_at;                   // likewise: when a PE last warned of a long wait
+  u64 printing_to;                 // likewise: identifies the stderr to which the failure's line first went
+  u32 printed;                     // likewise: that line has been written
 
   // Read by others only to explain a failure.
   Activity activity;

@@ -1,5 +1,6 @@
 #include "health.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -25,6 +26,12 @@ std::string describe_unmet(const UnmetWait& unmet) {
     return text(" (it saw ", bit_cast<T>(unmet.seen), ", and awaited a value ",
                 kCmpSymbols[u32(unmet.cmp) % std::size(kCmpSymbols)], " ", bit_cast<T>(unmet.awaited), ")");
   });
+}
+
+// Returns 0 if stderr is closed.
+u64 stderr_identity() {
+  struct stat status;
+  return fstat(STDERR_FILENO, &status) ? 0 : mix(mix(1, status.st_dev), status.st_ino);
 }
 
 }  // namespace
@@ -207,7 +214,17 @@ std::optional<int> Health::exit_status() const {
 void Health::print_failure(const std::string& why) {
   const std::lock_guard lock(printing_);
   if (exit_status() == 0 || std::exchange(printed_, true)) return;
-  print_line(failure() ? failure()->text : why);
+  if (!failure()) return print_line(why);
+  // Each log should have the line, but PEs that share one, as under torchrun, should not repeat it.
+  const u64 own = stderr_identity();
+  u64 taken = 0;
+  const bool is_first = std::atomic_ref(first_->printing_to).compare_exchange_strong(taken, own);
+  for (const u64 start = clock_ns(); own && taken == own && clock_ns() - start < kDeathReportNs;) {
+    if (load(&first_->printed)) return;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  print_line(failure()->text);
+  if (is_first) store(&first_->printed, 1u);
 }
 
 void Health::propagate_failure() {
