@@ -158,7 +158,11 @@ void Operand::take_other(PyObject* other, const char* role) {
 
 void Operand::take_converted(PyObject* given, nb::object array) {
   if (array.ptr() != given) foreign_ = given;
-  if (foreign_) TorchInterface::load_if_tensor(given);
+  if (foreign_) {
+    TorchInterface::load_if_tensor(given);
+    // Converting has made its dtype known. As an array, a GPU's tensor would be held past its call.
+    if (take_tensor(given)) return;
+  }
   replace(std::move(array));
 }
 
