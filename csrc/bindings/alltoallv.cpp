@@ -1,4 +1,5 @@
 // alltoallv. _api/alltoallv.py has brought its rows and counts into shape.
+#include "call_alias.h"
 #include "collective_steps.h"
 #include "handles.h"
 #include "team_lock.h"
@@ -14,8 +15,8 @@ i64* words_of(const Operand& counts) { return reinterpret_cast<i64*>(counts.view
 void alltoallv_call(nb::handle target, nb::handle source, u64 target_rows, u64 source_rows, i64 row_elements,
                     nb::handle sent, nb::handle received, nb::handle expected, nb::handle team_object) {
   static constexpr Signature kSignature{"alltoallv"};
-  const char* const name = "alltoallv";
   const CurrentRuntime runtime = CurrentRuntime::healthy();
+  const char* const name = CallAlias::name_for("alltoallv", runtime->job.health.activity());
   const auto team = choose_team(runtime->job, team_object.is_none() ? nullptr : team_object.ptr());
   PreparedCollective prepared =
       prepare_collective(*runtime, name, *team, Collective::AllToAllV, kSignature,

@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "call_alias.h"
+
 namespace pyshmem::core {
 namespace {
 
@@ -86,6 +88,7 @@ PreparedCollective::PreparedCollective(Job& job, const Team& team, const char* n
     if (details.kind != 'E') call.signature.fingerprint ^= Signature(target.dtype_text()).fingerprint;
   }
   call.signature.hash_details();
+  if (kind != Collective::Collect) CallAlias::apply(call.signature);  // A collect reads its details.
   if (!dense(target) || !dense(source) || target.on_gpu || source.on_gpu) make_dense(job, team);
   separate(job, team.members.rank);
 }

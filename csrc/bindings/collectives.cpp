@@ -5,6 +5,7 @@
 
 #include <utility>
 
+#include "call_alias.h"
 #include "collective_steps.h"
 #include "fastcall.h"
 #include "handles.h"
@@ -69,6 +70,7 @@ nb::object collective(const char* name, Collective kind, const Signature& signat
                       Parse parse) {
   const CurrentRuntime runtime = CurrentRuntime::healthy();
   const auto parsed = parse_collective(runtime->job, name, args, parse);
+  name = CallAlias::name_for(name, runtime->job.health.activity());
   Team& team = *parsed.second;
   run_collective(*runtime, name, team,
                  prepare_collective(*runtime, name, team, kind, signature, parsed.first));
@@ -190,8 +192,11 @@ void define_variant(nb::module_& module) {
 
 nb::object sync_team(Runtime& runtime, const char* name, Team& team) {
   static constexpr Signature kSync{"sync()"};
+  Signature signature = kSync;
+  CallAlias::apply(signature);
+  name = CallAlias::name_for(name, runtime.job.health.activity());
   const TeamLock team_lock(runtime, name, team, false);
-  runtime.run(name, [&](WaitContext& waiter) { team.agree(waiter, kSync); });
+  runtime.run(name, [&](WaitContext& waiter) { team.agree(waiter, signature); });
   return nb::none();
 }
 
@@ -219,6 +224,10 @@ void bind_collectives(nb::module_& module) {
       .value("FINISH", Stage::Finish);
   module.def("agree_on_stream", agree_on_stream, "team"_a, "description"_a, "stage"_a = Stage::Whole,
              "operands"_a = nb::tuple(), "layout"_a = 0);
+  module.def("call_as", [](const char* name, const char* description, nb::handle function) {
+    const CallAlias alias(name, description);
+    function();
+  });
   module.def("poison_on_failure", [](u64 address, u64 bytes, u8 filler) {
     CurrentRuntime()->run_on_stream(
         "a tensor operation", [&](WaitContext& waiter, StreamPath& path, cuda::Stream stream) {

@@ -45,18 +45,26 @@ void destroy_context(Handle<Context>& handle) {
   std::erase(job.contexts, context);
 }
 
-void destroy_team(const Handle<Team>& handle) {
+// Waits for the team's kernels on this PE.
+void finish_on_gpu(Runtime& runtime, const Team& team) {
+  const nb::object last = std::move(runtime.team_streams[team.slot]);
+  if (!last) return;
+  const cuda::Stream stream = Runtime::pointer_of(last);
+  runtime.run("Team.destroy",
+              [&](WaitContext& waiter) { runtime.job.gpu->path.synchronize(waiter, stream); });
+}
+
+// Unless `collective`, the caller knows that no member will use the team's memory again.
+void destroy_team(const Handle<Team>& handle, bool collective) {
   static constexpr Signature kDestroy{"Team.destroy()"};
   if (handle.target.expired()) return;
   const CurrentRuntime runtime;
   const auto team = handle.target.lock();
   Job& job = runtime->job;
   if (!job.health.reported()) {
-    const nb::object last = std::move(runtime->team_streams[team->slot]);
-    const auto used_gpu = last ? std::optional(Runtime::pointer_of(last)) : std::nullopt;
+    finish_on_gpu(*runtime, *team);
     runtime->run("Team.destroy", [&](WaitContext& waiter) {
-      if (used_gpu) job.gpu->path.synchronize(waiter, *used_gpu);
-      team->agree(waiter, kDestroy);
+      if (collective) team->agree(waiter, kDestroy);
       team->clear();
       if (job.gpu) job.gpu->path.forget_team(team->slot);
     });
@@ -118,7 +126,12 @@ void bind_handles(nb::module_& module) {
       .def("agree", agree)
       .def("abandon",
            [](const Handle<Team>& self) { CurrentRuntime()->job.teams[alive(self, "team")->slot].reset(); })
-      .def("destroy", destroy_team);
+      .def("finish",
+           [](const Handle<Team>& self) {
+             const CurrentRuntime runtime = CurrentRuntime::healthy();
+             finish_on_gpu(*runtime, *alive(self, "team"));
+           })
+      .def("destroy", destroy_team, nb::arg("collective") = true);
 
   module.def("agree_among", agree_among);
   module.def("free_team_slots", [](int first) {

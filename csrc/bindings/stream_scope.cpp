@@ -62,6 +62,14 @@ void bind_stream_scope(nb::module_& module) {
     if (!result) throw nb::python_error();
     return nb::steal(result);
   });
+  // torch.compile would take over even a wrapper's frame, so this method has none. The `partial` is for
+  // pybind11, which does not count a compiled function as overriding a virtual one.
+  module.def("eager_method", [](nb::handle function) {
+    const nb::object call = nb::module_::import_("functools").attr("partial")(eager(function));
+    PyObject* method = PyInstanceMethod_New(call.ptr());
+    if (!method) throw nb::python_error();
+    return nb::steal(method);
+  });
   module.def("exchange_capture_mode", [](int mode) {
     cuda::load_driver();
     cuda::cuThreadExchangeStreamCaptureMode(&mode);

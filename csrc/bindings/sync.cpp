@@ -205,15 +205,23 @@ nb::object barrier_all(const FastcallArgs& args) {
   return nb::none();
 }
 
-// Paces a wait whose polls are made in Python, until `check` returns true.
-void poll(const char* name, nb::handle check, bool on_gpu) {
+// Paces a wait whose polls are made in Python, until `check` returns true. A timeout's message speaks of
+// `awaited`, if that is given.
+void poll(const char* name, nb::handle check, bool on_gpu, const char* awaited) {
   const CurrentRuntime runtime = CurrentRuntime::healthy();
-  runtime->job.health.activity().set_dynamic_name(name);
+  Health& health = runtime->job.health;
+  const u64 began = health.clock();
+  health.activity().set_dynamic_name(name);
   runtime->run(name, [&](PythonCall& waiter) {
     if (on_gpu) waiter.max_sleep_ns *= kGpuPollCost;
-    waiter.wait(Awaited::Value, runtime->job.health.me(), [&] {
+    waiter.wait(Awaited::Value, health.me(), [&] {
       waiter.resume();
-      return nb::cast<bool>(check());
+      if (nb::cast<bool>(check())) return true;
+      if (*awaited && health.overdue(began)) {
+        waiter.before_blocking();
+        health.time_out(name, awaited, health.others());
+      }
+      return false;
     });
   });
 }
@@ -227,7 +235,7 @@ void bind_sync(nb::module_& module) {
     cmp_name.member = type.attr(cmp_name.constant).ptr();
   }
 
-  module.def("poll", poll);
+  module.def("poll", poll, nb::arg(), nb::arg(), nb::arg(), nb::arg("awaited") = "");
   module.def("comparison", [](nb::handle cmp) { return comparison(cmp.ptr()); }, nb::arg().none());
 
   checks_of(module).def(

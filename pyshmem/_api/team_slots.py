@@ -42,9 +42,43 @@ class Membership:
         self.handle.destroy()
         job.free_count += 1
 
+    def retire(self, count: Any) -> None:
+        """Ends this PE's use of the team, and waits for no other. Every member must do so, or none.
+
+        `count` is a symmetric word that holds 0, in which each member learns how many have. Once all have, it
+        frees the slot by itself, so a vote of any PEs can.
+        """
+        job = current_job()
+        if self.handle.captured:  # A graph may still use it.
+            return
+        job.backlog.wait(self.slot)
+        self.handle.finish()
+        for workspace in self.workspaces.values():
+            workspace.close()
+        with job.lock:
+            del _made.get()[self.slot]
+            _retired.get()[self.slot] = self, count
+        job.runtime.quiet_host()
+        for pe in self.pes:
+            _core.atomic_inc(count, pe)
+        job.runtime.quiet_host()  # A member that votes with this PE later will have heard.
+
 
 # By slot, the teams that this PE has made and has not destroyed, each with the program's object for it.
 _made: "JobLocal[dict[int, tuple[weakref.ref[Any], Membership]]]" = JobLocal(lambda _: {})
+# By slot, the teams that this PE has retired from, each with its count.
+_retired: "JobLocal[dict[int, tuple[Membership, Any]]]" = JobLocal(lambda _: {})
+
+
+def _free_retired() -> None:
+    job, retired = current_job(), _retired.get()
+    for slot, (member, count) in retired.copy().items():
+        size = len(member.pes)
+        if _core.atomic_compare_swap(count, size, 0, job.me) == size:  # Only one thread succeeds.
+            del retired[slot]
+            member.workspaces.clear()
+            member.handle.destroy(collective=False)
+            job.free_count += 1
 
 
 @dataclass(frozen=True)
@@ -96,8 +130,9 @@ class SlotVote:
         return None
 
     def _reclaim(self) -> None:
-        """Destroys the teams among the voters that all their PEs have dropped."""
+        """Destroys the teams that all their PEs have retired from or, among the voters, have dropped."""
         job, made, voters = current_job(), _made.get(), set(self.voters)
+        _free_retired()
         with job.lock:
             dropped = {
                 slot: member

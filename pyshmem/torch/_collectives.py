@@ -5,6 +5,8 @@ what makes the call, so that bad arguments raise at once even if the call is to 
 """
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,13 +19,13 @@ from pyshmem import _core
 from pyshmem.torch._operands import FLOAT_DTYPES, INTEGER_DTYPES, copy, movable
 
 Tensors = Sequence[torch.Tensor]
-Collective = Callable[[], None]
 
 # Lists of tensors pass through a buffer of this size. It is no power of two, so few lengths divide by it.
 STAGING_BYTES = 15 << 20
 
 _NUMBERS = INTEGER_DTYPES | FLOAT_DTYPES
 _FRACTIONS = {*FLOAT_DTYPES, torch.complex32, torch.complex64, torch.complex128}
+_SPARSE_DTYPES = (_NUMBERS | _FRACTIONS) - {torch.uint16, torch.uint32, torch.uint64, torch.complex32}
 _OPERATIONS = {  # the core's name for each, and its dtypes
     ReduceOp.SUM: ("sum", INTEGER_DTYPES | _FRACTIONS),
     ReduceOp.AVG: ("avg", _FRACTIONS),
@@ -35,48 +37,83 @@ _OPERATIONS = {  # the core's name for each, and its dtypes
     ReduceOp.BOR: ("or", INTEGER_DTYPES),
     ReduceOp.BXOR: ("xor", INTEGER_DTYPES),
 }
-_PREMUL_SUM = ReduceOp.RedOpType.PREMUL_SUM
+
+
+class Collective(NamedTuple):
+    run: Callable[[], None]
+    terms: str  # all that the ranks must agree on, in the program's words
 
 
 class _Reduction(NamedTuple):
     name: str
     factor: Any  # what each rank multiplies its values by first, or None
+    label: str  # PyTorch's name for it
 
     @classmethod
     def of(cls, op: ReduceOp, dtype: torch.dtype) -> "_Reduction":
-        kind = op.op
-        name, dtypes = _OPERATIONS.get(kind, ("", ()))
-        if dtype not in dtypes:
-            raise TypeError(f"the backend 'pyshmem' has no ReduceOp.{kind.name} for {dtype}")
-        return cls(name, op.__getstate__()[1] if kind == _PREMUL_SUM else None)
+        reduction = _plain_reduction(op.op.value, dtype)
+        return (
+            reduction._replace(factor=op.__getstate__()[1]) if reduction.label == "PREMUL_SUM" else reduction
+        )
 
     def scaled(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if self.factor is None else (tensor * self.factor).to(tensor.dtype)
+
+
+@functools.cache  # Each use of PyTorch's enumeration takes a microsecond.
+def _plain_reduction(code: int, dtype: torch.dtype) -> _Reduction:
+    kind = ReduceOp.RedOpType(code)
+    name, dtypes = _OPERATIONS.get(kind, ("", ()))
+    if dtype not in dtypes:
+        raise TypeError(f"the backend 'pyshmem' has no ReduceOp.{kind.name} for {dtype}")
+    return _Reduction(name, None, kind.name)
 
 
 def all_reduce(team: shmem.Team, tensors: Tensors, _: Tensors, op: ReduceOp) -> Collective:
     reductions = [(_real(tensor), _Reduction.of(op, tensor.dtype)) for tensor in tensors]
 
     def run() -> None:
-        for tensor, (name, factor) in reductions:
+        for tensor, (name, factor, _label) in reductions:
             if factor is not None:
                 with torch.inference_mode():
                     tensor.mul_(factor)
             shmem.reduce(tensor, tensor, name, None, team)
 
-    return run
+    return Collective(run, _terms(tensors, reductions[0][1] if tensors else None))
+
+
+def sparse_all_reduce(team: shmem.Team, tensors: Tensors, _: Tensors, op: ReduceOp) -> Collective:
+    """Every rank gathers all entries, and adds up those that share an index."""
+    tensor = _only(tensors)
+    if op.op != ReduceOp.SUM or tensor.dtype not in _SPARSE_DTYPES:
+        raise TypeError(f"the backend 'pyshmem' has no ReduceOp.{op.op.name} for sparse {tensor.dtype}")
+
+    def run() -> None:
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            own = tensor.coalesce()
+            counts = own.indices().new_empty(team.n_pes())
+            shmem.fcollect(counts, counts.new_full((1,), own._nnz()), None, team)
+            indices, values = (_all_rows(team, x, counts.tolist()) for x in (own.indices().t(), own.values()))
+            total = torch.sparse_coo_tensor(indices.t(), values, own.shape, check_invariants=False)
+            tensor.copy_(total.coalesce())
+
+    return Collective(run, f"shape {tuple(tensor.shape)} of {tensor.dtype}, sparse_dim={tensor.sparse_dim()}")
 
 
 def reduce(team: shmem.Team, tensors: Tensors, _: Tensors, op: ReduceOp, root: int) -> Collective:
     _check_root(team, root)
     reduction, tensor = _Reduction.of(op, tensors[0].dtype), _real(_only(tensors)).view(-1)
-    return functools.partial(_reduce_to, team, tensor, tensor, reduction, root)
+    return Collective(
+        functools.partial(_reduce_to, team, tensor, tensor, reduction, root), _terms(tensors, reduction, root)
+    )
 
 
 def broadcast(team: shmem.Team, tensors: Tensors, _: Tensors, root: int) -> Collective:
     _check_root(team, root)
     tensor = movable(_only(tensors))
-    return functools.partial(shmem.broadcast, tensor, tensor, root, None, team)
+    return Collective(
+        functools.partial(shmem.broadcast, tensor, tensor, root, None, team), _terms(tensors, root=root)
+    )
 
 
 def all_gather_single(team: shmem.Team, outputs: Tensors, inputs: Tensors) -> Collective:
@@ -88,7 +125,7 @@ def all_gather_single(team: shmem.Team, outputs: Tensors, inputs: Tensors) -> Co
         for output, source in zip(outputs, inputs, strict=True):
             shmem.fcollect(movable(output), movable(source), None, team)
 
-    return run
+    return Collective(run, _terms(inputs))
 
 
 def all_gather(team: shmem.Team, outputs: Tensors, inputs: Tensors) -> Collective:
@@ -103,7 +140,7 @@ def all_gather(team: shmem.Team, outputs: Tensors, inputs: Tensors) -> Collectiv
         for blocks, source in zip(lists, inputs, strict=True):
             _all_gather_blocks(team, [_flat(block) for block in blocks], _flat(source))
 
-    return run
+    return Collective(run, _terms(outputs))
 
 
 def reduce_scatter_single(team: shmem.Team, outputs: Tensors, inputs: Tensors, op: ReduceOp) -> Collective:
@@ -122,7 +159,7 @@ def reduce_scatter_single(team: shmem.Team, outputs: Tensors, inputs: Tensors, o
                     team, output.view(-1), source.view(n, output.numel()).unbind(), reduction
                 )
 
-    return run
+    return Collective(run, _terms(inputs, reductions[0] if inputs else None))
 
 
 def reduce_scatter(team: shmem.Team, outputs: Tensors, inputs: Tensors, op: ReduceOp) -> Collective:
@@ -131,7 +168,9 @@ def reduce_scatter(team: shmem.Team, outputs: Tensors, inputs: Tensors, op: Redu
     _check_blocks(team, inputs, "input", _only(outputs))
     reduction = _Reduction.of(op, outputs[0].dtype)
     output, *blocks = (_real(tensor).view(-1) for tensor in (*outputs, *inputs))
-    return functools.partial(_reduce_scatter_blocks, team, output, blocks, reduction)
+    return Collective(
+        functools.partial(_reduce_scatter_blocks, team, output, blocks, reduction), _terms(inputs, reduction)
+    )
 
 
 def gather(team: shmem.Team, outputs: Tensors, inputs: Tensors, root: int) -> Collective:
@@ -144,7 +183,7 @@ def gather(team: shmem.Team, outputs: Tensors, inputs: Tensors, root: int) -> Co
             for block, part in zip(blocks, staged.tensor_split(team.n_pes()), strict=False):
                 copy(block[piece], part[: at_root[0]])
 
-    return run
+    return Collective(run, _terms(inputs, root=root))
 
 
 def scatter(team: shmem.Team, outputs: Tensors, inputs: Tensors, root: int) -> Collective:
@@ -152,10 +191,10 @@ def scatter(team: shmem.Team, outputs: Tensors, inputs: Tensors, root: int) -> C
 
     def run() -> None:
         for piece, at_root, from_root in _rooted_pieces(team, output, root):
-            staged = torch.cat([block[piece] for block in blocks]) if blocks else output.new_empty(1)
+            staged = _joined([block[piece] for block in blocks]) if blocks else output.new_empty(1)
             _exchange(team, output[piece], staged, at_root, from_root)
 
-    return run
+    return Collective(run, _terms(outputs, root=root))
 
 
 def all_to_all_single(
@@ -166,8 +205,11 @@ def all_to_all_single(
     _check_like(output, "the output", source, (source if even else output).numel())
     expected, sent = _split(team, output, output_rows, "output"), _split(team, source, input_rows, "input")
     if even:
-        return functools.partial(shmem.alltoall, movable(output), movable(source), None, team)
-    return functools.partial(_exchange, team, _flat(output), _flat(source), sent, expected)
+        return Collective(
+            functools.partial(shmem.alltoall, movable(output), movable(source), None, team), _terms(inputs)
+        )
+    run = functools.partial(_exchange, team, _flat(output), _flat(source), sent, expected)
+    return Collective(run, f"{source.dtype}, with split sizes")
 
 
 def all_to_all(team: shmem.Team, outputs: Tensors, inputs: Tensors) -> Collective:
@@ -179,13 +221,27 @@ def all_to_all(team: shmem.Team, outputs: Tensors, inputs: Tensors) -> Collectiv
     expected, sent = [t.numel() for t in outputs], [t.numel() for t in inputs]
 
     def run() -> None:
-        source = torch.cat([_flat(tensor) for tensor in inputs])
+        source = _joined([_flat(tensor) for tensor in inputs])
         staged = source.new_empty(sum(expected))
         _exchange(team, staged, source, sent, expected)
         for output, part in zip(outputs, staged.split(expected), strict=True):
             copy(_flat(output), part)
 
-    return run
+    return Collective(run, str(inputs[0].dtype))
+
+
+_dtype_name = functools.cache(str)
+
+
+def _terms(tensors: Tensors, reduction: _Reduction | None = None, root: int | None = None) -> str:
+    if len(tensors) == 1:
+        terms = f"{tensors[0].numel()} elements of {_dtype_name(tensors[0].dtype)}"
+    else:
+        runs = itertools.groupby(tensors, lambda tensor: tensor.dtype)
+        terms = " and ".join(f"{[t.numel() for t in run]} elements of {dtype}" for dtype, run in runs)
+    if reduction:
+        terms += f", op={reduction.label}"
+    return terms if root is None else f"{terms}, root={root}"
 
 
 # ---- Steps, on tensors of one axis
@@ -194,10 +250,10 @@ def all_to_all(team: shmem.Team, outputs: Tensors, inputs: Tensors) -> Collectiv
 def _pieces(tensor: torch.Tensor, copies: int) -> Iterator[slice]:
     """Divides the tensor so that `copies` of a piece fit the staging buffer.
 
-    The last piece is always short, even empty. So ranks whose lengths differ disagree on some piece.
+    An empty tensor has a piece too, since the ranks must still compare their calls.
     """
     step = STAGING_BYTES // copies // 16 * 16 // tensor.itemsize
-    return (slice(start, min(start + step, len(tensor))) for start in range(0, len(tensor) + 1, step))
+    return (slice(start, min(start + step, len(tensor))) for start in range(0, len(tensor) or 1, step))
 
 
 def _rooted_pieces(
@@ -214,8 +270,6 @@ def _reduce_to(
     team: shmem.Team, output: torch.Tensor, source: torch.Tensor, reduction: _Reduction, root: int
 ) -> None:
     """The core's reductions have no root, so the other ranks discard their result."""
-    token = source.new_empty(1)
-    shmem.broadcast(token, token, root, None, team)  # This checks that the ranks agree on the root.
     for piece in _pieces(source, 1):
         target = output[piece] if team.my_pe() == root else torch.empty_like(source[piece])
         shmem.reduce(target, reduction.scaled(source[piece]), reduction.name, None, team)
@@ -245,7 +299,7 @@ def _reduce_scatter_blocks(
             _reduce_to(team, result, block, reduction, rank)
         return copy(output, result)
     for piece in _pieces(output, len(blocks)):
-        staged = reduction.scaled(torch.cat([block[piece] for block in blocks]))
+        staged = reduction.scaled(_joined([block[piece] for block in blocks]))
         shmem.reduce_scatter(output[piece], staged, reduction.name, None, team)
 
 
@@ -258,6 +312,18 @@ def _exchange(
     # The public call is ordered with CuPy's default stream, which would keep it from overlapping.
     counts = numpy.array([sent, expected, expected], numpy.int64)
     _core.alltoallv(output, source, len(output), len(source), 1, counts[0], counts[1], counts[2], team)
+
+
+def _all_rows(team: shmem.Team, rows: torch.Tensor, counts: list[int]) -> torch.Tensor:
+    """Returns every rank's rows, in rank order. `counts` has their numbers."""
+    gathered, width = rows.new_empty(sum(counts), *rows.shape[1:]), math.prod(rows.shape[1:])
+    _all_gather_blocks(team, gathered.view(-1).split([n * width for n in counts]), rows.contiguous().view(-1))
+    return gathered
+
+
+def _joined(tensors: Tensors) -> torch.Tensor:
+    """Without `out`, autocast would choose the dtype."""
+    return torch.cat(tensors, out=tensors[0].new_empty(sum(map(len, tensors))))
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:

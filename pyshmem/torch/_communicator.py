@@ -1,14 +1,18 @@
 """What lies behind a process group: its team, and the order of its calls on each device."""
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 
 import pyshmem as shmem
 from pyshmem import _core
-from pyshmem._runtime.job import Job, failing_job_on_error
+from pyshmem._runtime.job import Job, failing_job_on_error, running_job
+from pyshmem.torch import _collectives
+from pyshmem.torch._callback_threads import CallbackThreads
 from pyshmem.torch._collectives import Collective
 from pyshmem.torch._gpu_messages import GpuMessages
 from pyshmem.torch._gpu_queue import GpuQueue
@@ -16,10 +20,32 @@ from pyshmem.torch._gpu_start import GpuStart, check_device
 from pyshmem.torch._host_messages import HostMessages
 from pyshmem.torch._host_queue import HostQueue
 from pyshmem.torch._messages import Route
-from pyshmem.torch._operands import Operands
+from pyshmem.torch._operands import Operands, is_abstract
+from pyshmem.torch._turns import in_callback
 from pyshmem.torch._work import Work
 
 _CPU = torch.device("cpu")
+
+
+class Shared:
+    """What all groups of a session use."""
+
+    def __init__(self, job: Job) -> None:
+        """Collective."""
+        self.job, self.threads = job, CallbackThreads()
+        self.retirements = shmem.zeros((_core.MAX_TEAMS, 1), "uint64")  # by slot, for `Membership.retire`
+        self.messages, self.gpu = HostMessages(job, self.threads), GpuStart(job)
+        self._generations: collections.Counter[int] = collections.Counter()  # by slot
+
+    def number_for(self, team: shmem.Team) -> int:
+        """Returns a number that no member has had for another group, as it may the slot. Collective."""
+        slot = team._member().slot
+        generation = numpy.array([self._generations[slot]])
+        _core.call_as(
+            "new_group", "new_group()", lambda: shmem.max_reduce(generation, generation, None, team)
+        )
+        self._generations[slot] = generation.item() + 1
+        return int(generation.item() * _core.MAX_TEAMS + slot)
 
 
 class Communicator:
@@ -27,16 +53,13 @@ class Communicator:
     have to start the GPU. At its first call on the GPU it moves to TEAM_WORLD, which has the most scratch.
     """
 
-    def __init__(
-        self, job: Job, pes: list[int], messages: HostMessages, gpu: GpuStart, *, default: bool
-    ) -> None:
+    def __init__(self, shared: Shared, pes: list[int], *, default: bool) -> None:
         """Collective over `pes`."""
-        self._messages, self._gpu, self._is_default = messages, gpu, default
-        self._pes = tuple(pes)
+        self._shared, self._messages, self._gpu = shared, shared.messages, shared.gpu
+        self._pes, self._is_default = tuple(pes), default
         self._team = self._own_team = shmem.Team.of(pes)
-        # The members agree on a team's slot, whereas their names for a group may differ.
-        self._number = self._own_team._member().slot
-        self._host = HostQueue(job.backlog)
+        self._number = shared.number_for(self._team)  # The members' names for a group may differ.
+        self._host = HostQueue(shared.job.backlog, shared.threads, self._team._member().slot)
         self._streams: GpuQueue | None = None
         self._closed = False
 
@@ -54,48 +77,59 @@ class Communicator:
     ) -> Work:
         """Makes the call that `plan`, a function of `_collectives`, describes."""
         self._check_open()
-        device = (inputs or outputs)[0].device if inputs or outputs else _CPU
+        first = (inputs or outputs)[0] if inputs or outputs else None
+        if first is not None and is_abstract(first):
+            return Work(outputs)
+        device = _CPU if first is None else first.device
         streams = self.use_gpu(device) if device.type == "cuda" else None
         try:
             if streams:
                 check_device(device, streams.device)
             else:
                 _check_on_cpu(device)
-            operands = Operands(outputs, inputs, device)
-            steps = operands.around(plan(self._team, operands.outputs, operands.inputs, *options))
+            if plan is _collectives.all_reduce and first is not None and first.is_sparse:
+                operands = Operands((), (), device)
+                steps, terms = _collectives.sparse_all_reduce(self._team, outputs, inputs, *options)
+                async_op = async_op and not streams  # The host must wait for the number of entries anyway.
+            else:
+                operands = Operands(outputs, inputs, device)
+                steps, terms = plan(self._team, operands.outputs, operands.inputs, *options)
         except (TypeError, ValueError):
             self._refuse(plan.__name__, streams)
             raise
-        collective = functools.partial(_to_the_end, plan.__name__, steps)
+        collective = _as_one_call(plan.__name__, terms, operands.around(steps))
         if not async_op:
             (streams or self._host).run(collective)
             return Work(outputs)
         if streams:
             return _registered(streams.submit(collective, operands, outputs))
-        return _registered(self._host.submit(collective, outputs, self._team._member().slot))
+        return _registered(self._host.submit(collective, outputs))
 
     def barrier(self, async_op: bool) -> Work:
         """As with NCCL, a group that has used the GPU first waits for the work that is queued there."""
         self._check_open()
         team, events = self._team, self._streams.events() if self._streams else []
 
-        def barrier() -> None:
+        def steps() -> None:
             for event in events:
                 event.synchronize()
             shmem.sync(team)
 
+        barrier = _as_one_call("barrier", "", steps)
         if async_op:
-            return self._host.submit(barrier, [], team._member().slot)
+            return self._host.submit(barrier, [])
         self._host.run(barrier)
         return Work([])
 
     def send(self, tensors: list[torch.Tensor], rank: int, tag: int) -> Work:
         route = self._route(rank, tag)
-        return _registered(self._messages_for(tensors, route).send(tensors, route))
+        messages = self._messages_for(tensors, route)
+        return _registered(messages.send(tensors, route)) if messages else Work(tensors)
 
     def receive(self, tensors: list[torch.Tensor], rank: int | None, tag: int) -> Work:
         route = self._route(rank, tag)
-        return _registered(self._messages_for(tensors, route).receive(tensors, route))
+        messages = self._messages_for(tensors, route)
+        return _registered(messages.receive(tensors, route)) if messages else Work(tensors)
 
     def meet(self, description: str) -> None:
         """Waits for all members, which must give the same description."""
@@ -111,15 +145,26 @@ class Communicator:
             self._streams = GpuQueue(self._gpu.require(device, summon=not self._is_default).device)
             if self._is_default:
                 self._team = shmem.TEAM_WORLD
+                self._host.slot = self._team._member().slot
         return self._streams
 
     def close(self) -> None:
-        """Destroying the team would wait for its members. Once all have dropped it, it is reclaimed."""
-        self._host.close()
-        if self._streams:
-            self._streams.close()
-        self._team = self._own_team = shmem.Team()
-        self._closed = True
+        """Completes the group's calls, and takes no more. The session can still `meet` in it."""
+        try:
+            self._host.close()  # Callbacks may make calls until this returns.
+            if self._streams:
+                self._streams.close()
+        finally:
+            self._closed = True
+            self._messages.close_group(self._number)
+
+    def retire(self) -> None:
+        """Gives up the team of a closed group. Destroying it would wait for its members."""
+        team, self._team, self._own_team = self._own_team, shmem.Team(), shmem.Team()
+        job = self._shared.job
+        if team and job is running_job() and not (job.runtime.reported or job.runtime.ending):
+            member = team._member()
+            member.retire(self._shared.retirements[member.slot])
 
     def _check_open(self) -> None:
         if self._closed:
@@ -133,9 +178,11 @@ class Communicator:
             raise ValueError(f"the tag {tag} does not fit in 32 bits")
         return Route(self._pes, rank, self._number, tag)
 
-    def _messages_for(self, tensors: list[torch.Tensor], route: Route) -> HostMessages | GpuMessages:
+    def _messages_for(self, tensors: list[torch.Tensor], route: Route) -> HostMessages | GpuMessages | None:
         if len(tensors) != 1:
             raise ValueError(f"a message is one tensor, not {len(tensors)}")
+        if is_abstract(tensors[0]):
+            return None
         if (device := tensors[0].device).type != "cuda":
             _check_on_cpu(device)
             return self._messages
@@ -152,13 +199,22 @@ class Communicator:
         (streams or self._host).run(refusal)
 
 
-def _to_the_end(name: str, collective: Collective) -> None:
-    """A rank that left a call of several steps half way would be out of step for good."""
-    try:
-        collective()
-    except BaseException:
-        with failing_job_on_error(name):
-            raise
+def _as_one_call(name: str, terms: str, steps: Callable[[], None]) -> Callable[[], None]:
+    """Returns the steps as a call that the ranks compare, and that errors name.
+
+    Only a callback's own group keeps a turn for it. On another, it may race with the program's calls, so the
+    ranks also compare who makes a call.
+    """
+    description = f"{name}({terms}) in a future's callback" if in_callback() else f"{name}({terms})"
+
+    def call() -> None:
+        try:
+            _core.call_as(name, description, steps)
+        except BaseException:
+            with failing_job_on_error(name):  # A rank that left half way would be out of step for good.
+                raise
+
+    return call
 
 
 def _check_on_cpu(device: torch.device) -> None:

@@ -19,6 +19,7 @@ from pyshmem._base import jit
 from pyshmem._base.streams import ForeignStream
 from pyshmem._cuda.gpu import by_value, ctx_argument
 from pyshmem._runtime.job import Job
+from pyshmem.torch._eager import eager_overrides
 from pyshmem.torch._gpu_queue import block_until, is_capturing
 from pyshmem.torch._messages import Envelope, Route, describe_mismatch
 from pyshmem.torch._operands import Operands
@@ -37,6 +38,7 @@ _BUSY_PAUSE_SECONDS, _IDLE_PAUSE_SECONDS = 3e-4, 0.1
 _RELAXED_CAPTURE = 2  # from cuda.h
 
 
+@eager_overrides
 class _Message(Work):
     def __init__(
         self, owner: "GpuMessages", results: list[torch.Tensor], operands: Operands, number: int, route: Route
@@ -96,6 +98,7 @@ class GpuMessages:
         self._numbers = itertools.count(1)
         # By number, each pending message's tensors, until a stream has taken over keeping their memory.
         self._pending: dict[int, Operands | None] = {}
+        self._flags_in_use: set[int] = set()
         self._streams: dict[
             tuple[int, bool], torch.cuda.Stream
         ] = {}  # of the latest post, by peer and direction
@@ -144,11 +147,12 @@ class GpuMessages:
         number, flag = next(self._numbers), 0
         with self._lock:
             if not is_capturing(stream):
-                while any((number - other) % _FLAGS == 0 for other in self._pending):
+                while number % _FLAGS in self._flags_in_use:
                     number = next(self._numbers)
                 self._flags[number % _FLAGS] = 0
                 flag = self._flags.ctypes.data + number % _FLAGS * self._flags.itemsize
                 self._pending[number] = operands
+                self._flags_in_use.add(number % _FLAGS)
             if not self._thread:
                 self._thread = threading.Thread(target=self._serve, name="pyshmem-gpu-messages", daemon=True)
                 self._thread.start()
@@ -189,6 +193,7 @@ class GpuMessages:
         with self._lock:
             for number in [n for n in self._pending if self._flags[n % _FLAGS] == _FINISHED]:
                 del self._pending[number]
+                self._flags_in_use.remove(number % _FLAGS)
             return bool(self._pending)
 
     def _report_mismatch(self) -> None:

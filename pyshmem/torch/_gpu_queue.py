@@ -6,12 +6,14 @@ from collections.abc import Callable
 import torch
 
 from pyshmem._runtime.job import current_job
+from pyshmem.torch._eager import eager_overrides
 from pyshmem.torch._operands import Operands
 from pyshmem.torch._work import Timeout, Work, timed_out
 
 _POLL_SECONDS = 1e-4
 
 
+@eager_overrides
 class GpuWork(Work):
     """A call on a stream of the backend's. Waiting makes the current stream follow it."""
 

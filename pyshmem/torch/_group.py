@@ -2,16 +2,19 @@
 
 import datetime
 import itertools
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
 from pyshmem.torch import _collectives, _dispatcher
+from pyshmem.torch import _short_forms as short
 from pyshmem.torch._communicator import Communicator
+from pyshmem.torch._eager import eager_overrides
+from pyshmem.torch._operands import outside_transforms
 from pyshmem.torch._session import Session
 from pyshmem.torch._work import Timeout, Work
 
@@ -19,8 +22,7 @@ NAME = "pyshmem"
 
 Tensors = list[Tensor]
 
-# PyTorch's own groups use these if a caller passes no options.
-_REDUCE, _ROOTED, _PLAIN = c10d.ReduceOptions(), c10d.BroadcastOptions(), c10d.AllgatherOptions()
+_DEFAULTS = short.Options()
 
 
 def register() -> None:
@@ -31,16 +33,20 @@ def create_group(options: Any, _backend_options: object) -> "ProcessGroup":
     """PyTorch calls this on the members of each new group."""
     rank, size = options.group_rank, options.group_size
     pes = list(options.global_ranks_in_group) or list(range(size))
+    # The options have only a copy of the timeout, in which PyTorch's default looks like a chosen 30 minutes.
+    is_default = sys._getframe(1).f_locals.get("timeout") is dist.default_pg_timeout
+    timeout = None if is_default else options.timeout
     if session := Session.running():
-        session.check_timeout(options.timeout)
+        session.check_timeout(timeout)
         return ProcessGroup(options.store, rank, size, session, session.open(pes))
     if dist.is_initialized() and pes != list(range(dist.get_world_size())):
         raise ValueError(f"the first group of the backend 'pyshmem' must have all ranks in order, not {pes}")
     _dispatcher.route_to(ProcessGroup)
-    session = Session(options.store, rank, size, options.timeout)
+    session = Session(options.store, rank, size, timeout)
     return ProcessGroup(options.store, rank, size, session, session.default)
 
 
+@eager_overrides
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def __init__(
         self, store: dist.Store, rank: int, size: int, session: Session, communicator: Communicator
@@ -52,68 +58,80 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     # ---- Collectives
 
-    def allreduce(self, tensors: Tensors | Tensor, opts: Any = _REDUCE) -> Work:
-        if isinstance(tensors, Tensor):
-            tensors = [tensors]
-        if not hasattr(opts, "asyncOp"):
-            return self._issue(_collectives.all_reduce, tensors, tensors, _PLAIN, _as_reduce_op(opts))
+    @short.accepting(short.allreduce, always=True)
+    def allreduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
         return self._issue(_collectives.all_reduce, tensors, tensors, opts, opts.reduceOp)
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = _REDUCE) -> Work:
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
         return self._issue(_collectives.all_reduce, tensors, tensors, opts, opts.reduceOp)
 
-    def reduce(self, tensors: Tensors, opts: Any = _REDUCE) -> Work:
+    @short.accepting(short.reduce)
+    def reduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
         return self._issue(_collectives.reduce, tensors, tensors, opts, opts.reduceOp, opts.rootRank)
 
-    def broadcast(self, tensors: Tensors | Tensor, opts: Any = _ROOTED) -> Work:
-        if isinstance(tensors, Tensor):
-            tensors = [tensors]
-        if isinstance(opts, int):
-            return self._issue(_collectives.broadcast, tensors, tensors, _PLAIN, opts)
+    @short.accepting(short.broadcast)
+    def broadcast(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
         return self._issue(_collectives.broadcast, tensors, tensors, opts, opts.rootRank)
 
-    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = _PLAIN) -> Work:
-        return self._issue(_collectives.all_gather, _joined(outputs), inputs, opts)
+    @short.accepting(short.allgather)
+    def allgather(self, output_tensors: list[Tensors], input_tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
+        return self._issue(_collectives.all_gather, _joined(output_tensors), input_tensors, opts)
 
-    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any = _PLAIN) -> Work:
-        """Here `outputs` has a list for each rank."""
-        return self._issue(_collectives.all_gather, _joined(zip(*outputs, strict=True)), inputs, opts)
+    def allgather_coalesced(
+        self, output_lists: list[Tensors], input_list: Tensors, opts: Any = _DEFAULTS
+    ) -> Work:
+        """Here the outputs have a list for each rank."""
+        return self._issue(
+            _collectives.all_gather, _joined(zip(*output_lists, strict=True)), input_list, opts
+        )
 
-    def all_gather_single(self, output: Tensor, source: Tensor, opts: Any = _PLAIN) -> Work:
-        return self._issue(_collectives.all_gather_single, [output], [source], opts)
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = _DEFAULTS) -> Work:
+        return self._issue(_collectives.all_gather_single, [output], [input], opts)
 
-    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = _PLAIN) -> Work:
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS) -> Work:
         return self._issue(_collectives.all_gather_single, outputs, inputs, opts)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = _REDUCE) -> Work:
-        return self._issue(_collectives.reduce_scatter, outputs, _joined(inputs), opts, opts.reduceOp)
+    @short.accepting(short.reduce_scatter)
+    def reduce_scatter(
+        self, output_tensors: Tensors, input_tensors: list[Tensors], opts: Any = _DEFAULTS
+    ) -> Work:
+        return self._issue(
+            _collectives.reduce_scatter, output_tensors, _joined(input_tensors), opts, opts.reduceOp
+        )
 
-    def reduce_scatter_single(self, output: Tensor, source: Tensor, opts: Any = _REDUCE) -> Work:
-        return self._issue(_collectives.reduce_scatter_single, [output], [source], opts, opts.reduceOp)
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = _DEFAULTS) -> Work:
+        return self._issue(_collectives.reduce_scatter_single, [output], [input], opts, opts.reduceOp)
 
-    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = _REDUCE) -> Work:
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS
+    ) -> Work:
         return self._issue(_collectives.reduce_scatter_single, outputs, inputs, opts, opts.reduceOp)
 
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = _ROOTED) -> Work:
-        return self._issue(_collectives.gather, _joined(outputs), inputs, opts, opts.rootRank)
+    @short.accepting(short.gather)
+    def gather(self, output_tensors: list[Tensors], input_tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
+        return self._issue(_collectives.gather, _joined(output_tensors), input_tensors, opts, opts.rootRank)
 
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = _ROOTED) -> Work:
-        return self._issue(_collectives.scatter, outputs, _joined(inputs), opts, opts.rootRank)
+    @short.accepting(short.scatter)
+    def scatter(self, output_tensors: Tensors, input_tensors: list[Tensors], opts: Any = _DEFAULTS) -> Work:
+        return self._issue(_collectives.scatter, output_tensors, _joined(input_tensors), opts, opts.rootRank)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = _PLAIN) -> Work:
-        return self._issue(_collectives.all_to_all, outputs, inputs, opts)
+    def alltoall(self, output_tensors: Tensors, input_tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
+        return self._issue(_collectives.all_to_all, output_tensors, input_tensors, opts)
 
+    @short.accepting(short.all_to_all_single)
     def all_to_all_single(
         self,
         output: Tensor,
-        source: Tensor,
-        output_rows: list[int],
-        input_rows: list[int],
-        opts: Any = _PLAIN,
+        input: Tensor,
+        output_split_sizes: list[int],
+        input_split_sizes: list[int],
+        opts: Any = _DEFAULTS,
     ) -> Work:
-        return self._issue(_collectives.all_to_all_single, [output], [source], opts, output_rows, input_rows)
+        splits = output_split_sizes, input_split_sizes
+        return self._issue(_collectives.all_to_all_single, [output], [input], opts, *splits)
 
-    def barrier(self, opts: Any = _PLAIN) -> Work:
+    @short.accepting(short.barrier, always=True)
+    def barrier(self, opts: Any = _DEFAULTS) -> Work:
         if opts.asyncOp or opts.timeout.total_seconds() <= 0:
             return self._communicator.barrier(opts.asyncOp)
         work = self._communicator.barrier(async_op=True)
@@ -128,18 +146,18 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     alltoall_base = all_to_all_single
 
     def _issue(self, plan: Any, outputs: Tensors, inputs: Tensors, opts: Any, *options: Any) -> Work:
-        return self._noted(self._communicator.collective(plan, outputs, inputs, opts.asyncOp, *options))
+        return self._start(self._communicator.collective, plan, outputs, inputs, opts.asyncOp, *options)
 
     # ---- Messages
 
-    def send(self, tensors: Tensors, rank: int, tag: int) -> Work:
-        return self._noted(self._communicator.send(tensors, rank, tag))
+    def send(self, tensors: Tensors, dstRank: int, tag: int) -> Work:
+        return self._start(self._communicator.send, tensors, dstRank, tag)
 
-    def recv(self, tensors: Tensors, rank: int, tag: int) -> Work:
-        return self._noted(self._communicator.receive(tensors, rank, tag))
+    def recv(self, tensors: Tensors, srcRank: int, tag: int) -> Work:
+        return self._start(self._communicator.receive, tensors, srcRank, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        return self._noted(self._communicator.receive(tensors, None, tag))
+        return self._start(self._communicator.receive, tensors, None, tag)
 
     # ---- Coalescing. Each call starts at once, and one handle then stands for them all.
 
@@ -150,7 +168,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         works, self._coalesced = self._coalesced, None
         return _Batch(works or [])
 
-    def _noted(self, work: Work) -> Work:
+    def _start(self, call: Callable[..., Work], *arguments: Any) -> Work:
+        is_transformed = torch._C._are_functorch_transforms_active()
+        work = outside_transforms(call, *arguments) if is_transformed else call(*arguments)
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work
@@ -165,7 +185,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def abort(self) -> None:
         """Pending calls cannot be left half way, so this fails the job, which ends them on every rank."""
-        self._session.abort()
+        self._session.fail()
         self.shutdown()
 
     # ---- The base class would ask its Backend objects for these, which cannot be written in Python.
@@ -195,6 +215,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     group_desc = property(lambda self: self._description)
 
 
+@eager_overrides
 class _Batch(Work):
     def __init__(self, works: list[Work]) -> None:
         super().__init__(_joined(work.result() for work in works))
@@ -213,7 +234,3 @@ class _Batch(Work):
 
 def _joined(lists: Iterable[Sequence[Tensor]]) -> Tensors:
     return list(itertools.chain.from_iterable(lists))
-
-
-def _as_reduce_op(op: Any) -> dist.ReduceOp:
-    return op if type(op) is dist.ReduceOp else dist.ReduceOp(op)

@@ -15,7 +15,7 @@ class Route(NamedTuple):
 
     pes: tuple[int, ...]  # the group's, by rank
     rank: int | None  # None: any member
-    group: int  # a number on which the members agree
+    group: int  # a number on which the members agree, and which no other group of theirs has had
     tag: int
 
     @property
@@ -37,6 +37,14 @@ class Envelope(NamedTuple):
     def contents(self) -> str:
         dtype = next(dtype for dtype, code in _DTYPES.items() if code == self.dtype)
         return f"{self.size // dtype.itemsize} elements of {dtype}"
+
+
+def keys_of(group: int) -> range:
+    return range(group << 32, (group + 1) << 32)
+
+
+def group_of(key: int) -> int:
+    return key >> 32
 
 
 def describe_mismatch(sender: int, sent: Envelope, receiver: int, expected: Envelope) -> str:

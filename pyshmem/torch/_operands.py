@@ -1,12 +1,17 @@
 """A call's tensors, in the form in which the core takes them."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
+from torch._C import _functorch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._subclasses import FakeTensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-from pyshmem import _core
-from pyshmem._base.tensors import numpy_dtype
+from pyshmem._base.tensors import is_traced
+
+_R = TypeVar("_R")
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 INTEGER_DTYPES = {*_INTEGERS.values(), torch.bool, torch.int8, torch.uint16, torch.uint32, torch.uint64}
@@ -65,26 +70,36 @@ class Operands:
         if type(tensor) is not torch.Tensor:
             tensor = _unwrap(tensor)
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-            raise TypeError("the backend 'pyshmem' takes dense tensors, not sparse, nested or quantized ones")
+            raise TypeError("this call takes dense tensors, not sparse, nested or quantized ones")
         if tensor.device != device:
             raise ValueError(f"a call's tensors must be on one device, not on {device} and {tensor.device}")
+        is_contiguous, is_zero = tensor.is_contiguous(), tensor._is_zerotensor()
+        if not is_zero:  # Autograd's zeros have no memory.
+            _check_memory(tensor, is_contiguous)
         # The core bumps a target's version, and other backends do not. This alias has a version of its own.
         tensor = tensor.data
-        if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        if is_contiguous and not (is_zero or tensor.is_conj() or tensor.is_neg()):
             return tensor
         temporary = tensor.new_empty(tensor.shape)
         self._loads.append((temporary, tensor))
         return temporary
 
 
-def introduce_tensors() -> None:
-    """Spares the first tensor of each dtype the core's general path, which holds a GPU operand for a while.
+def is_abstract(tensor: torch.Tensor) -> bool:
+    """Whether it has a shape but no values. As on other backends, a call on such a tensor does nothing."""
+    if (torch._C._is_tracing() or torch._C._len_torch_dispatch_stack()) and is_traced():
+        raise RuntimeError(
+            "a trace by torch.jit.trace or make_fx would leave this call out; torch.compile does not"
+        )
+    return tensor.is_meta or (type(tensor) is not torch.Tensor and isinstance(tensor, FakeTensor))
 
-    torch.compile's CUDA graphs refuse a tensor that outlives their call.
-    """
-    for dtype in _CORE_DTYPES:
-        numpy_dtype(dtype)
-    _core.require_writable(torch.empty(1, device="cpu"))
+
+def outside_transforms(function: Callable[..., _R], *arguments: Any) -> _R:
+    """Calls `function` on the tensors that torch.func has wrapped, which are in lists among `arguments`."""
+    with temporarily_clear_interpreter_stack():
+        # One list that is passed twice stays one, which marks a call as in place.
+        plain = {id(each): list(map(_untracked, each)) for each in arguments if isinstance(each, list)}
+        return function(*(plain.get(id(each), each) for each in arguments))
 
 
 def copy(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -95,6 +110,27 @@ def copy(target: torch.Tensor, source: torch.Tensor) -> None:
 def movable(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor, or its bits as integers if the core does not know its dtype."""
     return tensor if tensor.dtype in _CORE_DTYPES else tensor.view(_INTEGERS[tensor.itemsize])
+
+
+def _check_memory(tensor: torch.Tensor, is_contiguous: bool) -> None:
+    try:
+        size = tensor.untyped_storage().nbytes()
+    except RuntimeError:
+        raise TypeError("the tensor has no memory of its own, as inside torch.vmap") from None
+    if is_contiguous:
+        span = tensor.numel()
+    else:
+        span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    if (tensor.storage_offset() + span) * tensor.itemsize > size and tensor.numel():
+        raise ValueError(
+            f"the tensor of shape {tuple(tensor.shape)} has lost its memory: its storage has {size} bytes"
+        )
+
+
+def _untracked(value: Any) -> Any:
+    while isinstance(value, torch.Tensor) and _functorch.is_gradtrackingtensor(value):
+        value = _functorch.get_unwrapped(value)
+    return value
 
 
 def _unwrap(tensor: torch.Tensor) -> torch.Tensor:

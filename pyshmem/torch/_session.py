@@ -13,31 +13,35 @@ import torch.distributed as dist
 import pyshmem as shmem
 from pyshmem._failure import abort, exit_hooks, frames
 from pyshmem._runtime.job import current_job, running_job
-from pyshmem.torch._communicator import Communicator
-from pyshmem.torch._gpu_start import GpuStart
-from pyshmem.torch._host_messages import HostMessages
-from pyshmem.torch._operands import introduce_tensors
+from pyshmem.torch._communicator import Communicator, Shared
 
 
 class Session:
+    """It lasts until the default process group is destroyed, which is the one end that all ranks share."""
+
     current: "Session | None" = None
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> None:
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: datetime.timedelta | None) -> None:
         """Starts pyshmem, or joins the job that is running. Collective."""
         self._owns_job = running_job() is None
         if self._owns_job:
-            shmem.init(store=store, rank=rank, n_pes=size, timeout=_chosen_seconds(timeout))
+            seconds = None if timeout is None else timeout.total_seconds()
+            shmem.init(store=store, rank=rank, n_pes=size, timeout=seconds)
         self._job = job = current_job()
         if (job.me, job.n) != (rank, size):
             raise ValueError(
                 f"this process is rank {rank} of {size}, but pyshmem has it as PE {job.me} of {job.n}"
             )
         self.check_timeout(timeout)
-        introduce_tensors()
-        self._messages, self._gpu = HostMessages(job), GpuStart(job)
-        self.default = Communicator(job, list(range(size)), self._messages, self._gpu, default=True)
+        self._shared = Shared(job)
+        self._gpu = self._shared.gpu
+        self.default = Communicator(self._shared, list(range(size)), default=True)
         self._open = {self.default}
         self._ending = False  # This rank has failed the job, which then ends at exit.
+        self._is_guest = dist.is_initialized()  # The default process group is another backend's.
+        if self._is_guest:
+            # Destroying it calls `shutdown` or `abort` on all keys of this dictionary, the least name last.
+            dist.distributed_c10d._world.pg_names[self] = ""
         atexit.register(self._stop)  # This runs ahead of pyshmem's own handler, which was registered before.
         Session.current = self
 
@@ -46,8 +50,8 @@ class Session:
         """Returns None after `pyshmem.finalize`, and in a forked child."""
         return cls.current if cls.current and cls.current._job is running_job() else None
 
-    def check_timeout(self, timeout: datetime.timedelta) -> None:
-        if (asked := _chosen_seconds(timeout)) not in (None, own := self._job.settings.timeout):
+    def check_timeout(self, timeout: datetime.timedelta | None) -> None:
+        if timeout is not None and (asked := timeout.total_seconds()) != (own := self._job.settings.timeout):
             warnings.warn(
                 f"pyshmem has one timeout for the whole job, so this group's is {own:g} s, not {asked:g} s. "
                 "Give the timeout to the call that starts pyshmem, which is usually init_process_group.",
@@ -56,31 +60,47 @@ class Session:
 
     def open(self, pes: list[int]) -> Communicator:
         """Collective over `pes`."""
-        communicator = Communicator(self._job, pes, self._messages, self._gpu, default=False)
+        communicator = Communicator(self._shared, pes, default=False)
         self._open.add(communicator)
         return communicator
 
     def close(self, communicator: Communicator) -> None:
-        """Closing the last one ends the session, which is collective."""
-        if communicator not in self._open:
-            return
-        self._open.remove(communicator)
-        # In the `finally` of a program that is failing, pending calls might never be complete.
-        if (error := sys.exception()) and self is Session.running() and frames.ends_program(error):
-            self._ending = self._ending or abort.end_if_unwinding(self._job, error)
-        if communicator is not self.default:
+        """It waits for the group's pending calls. Only closing the default process group is collective."""
+        if communicator is self.default and not self._is_guest:
+            return self.shutdown()
+        if communicator in self._open:
+            self._open.remove(communicator)
+            self._end_job_if_failing()
             communicator.close()
-        if not self._open:
-            try:
-                self._stop()
-            finally:
-                if self._owns_job and self._job is running_job() and not self._ending:
-                    shmem.finalize()
+            if communicator is not self.default:
+                communicator.retire()
+
+    def shutdown(self) -> None:
+        """Ends the session. Collective."""
+        if Session.current is not self:
+            return
+        self._end_job_if_failing()
+        try:
+            self._stop()
+        finally:
+            if self._owns_job and self._job is running_job() and not self._ending:
+                shmem.finalize()
 
     def abort(self) -> None:
-        self._job.runtime.fail(f"PE {self._job.me} aborted a process group")
-        with contextlib.suppress(shmem.Error):
-            self._job.runtime.check()  # finalize would raise a failure that the program had not seen.
+        """Ends the session without waiting for any other rank."""
+        self.fail()
+        self.shutdown()
+
+    def fail(self) -> None:
+        if self._job is running_job():
+            self._job.runtime.fail(f"PE {self._job.me} aborted a process group")
+            with contextlib.suppress(shmem.Error):
+                self._job.runtime.check()  # finalize would raise a failure that the program had not seen.
+
+    def _end_job_if_failing(self) -> None:
+        """In the `finally` of a program that is failing, pending calls might never be complete."""
+        if (error := sys.exception()) and self is Session.running() and frames.ends_program(error):
+            self._ending = self._ending or abort.end_if_unwinding(self._job, error)
 
     @contextlib.contextmanager
     def allocating(self, device: torch.device) -> Iterator[None]:
@@ -102,17 +122,22 @@ class Session:
             Session.current = None
         if self._job is not running_job():
             return
-        with contextlib.ExitStack() as closing:
+        communicators, self._open = {self.default, *self._open}, set()
+        with contextlib.ExitStack() as closing:  # Its steps run from the last to the first.
+            closing.callback(self._shared.threads.close)
             closing.callback(self._gpu.close)
-            closing.callback(self._messages.close)
-            for communicator in {self.default, *self._open}:
+            for communicator in communicators:
+                closing.callback(communicator.retire)
+            closing.callback(self._stay_for_gpu_start)
+            closing.callback(lambda: self._shared.messages.close(failing=self._is_failing()))
+            for communicator in communicators:
                 closing.callback(communicator.close)
-            # A rank still at work may need this one to start the GPU. One that fails waits for nobody.
-            failing = sys.exception() or exit_hooks.uncaught() or self._job.runtime.reported
-            if self._may_be_summoned() and not failing:
-                self.default.meet("destroy_process_group()")
 
+    def _stay_for_gpu_start(self) -> None:
+        """A rank still at work may need this one to start the GPU. One that fails waits for nobody."""
+        if self._may_be_summoned() and not self._is_failing():
+            self.default.meet("destroy_process_group()")
 
-def _chosen_seconds(timeout: datetime.timedelta) -> float | None:
-    """Returns None for PyTorch's default, which leaves the choice to pyshmem."""
-    return None if timeout == dist.default_pg_timeout else timeout.total_seconds()
+    def _is_failing(self) -> bool:
+        runtime = self._job.runtime
+        return bool(sys.exception() or exit_hooks.uncaught() or runtime.reported or runtime.ending)

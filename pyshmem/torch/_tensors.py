@@ -20,24 +20,36 @@ Device: TypeAlias = torch.device | str | int | None
 
 
 def empty(
-    *size: Size, dtype: torch.dtype | None = None, device: Device = None, requires_grad: bool = False
+    *sizes: Size,
+    size: Sequence[int] | None = None,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+    requires_grad: bool = False,
 ) -> torch.Tensor:
     """A symmetric tensor whose elements are not set. Collective."""
-    return _create("empty", size, None, dtype, device, requires_grad)
+    return _create("empty", _either(sizes, size), None, dtype, device, requires_grad)
 
 
 def zeros(
-    *size: Size, dtype: torch.dtype | None = None, device: Device = None, requires_grad: bool = False
+    *sizes: Size,
+    size: Sequence[int] | None = None,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+    requires_grad: bool = False,
 ) -> torch.Tensor:
     """A symmetric tensor of zeros. Collective."""
-    return _create("zeros", size, 0.0, dtype, device, requires_grad)
+    return _create("zeros", _either(sizes, size), 0.0, dtype, device, requires_grad)
 
 
 def ones(
-    *size: Size, dtype: torch.dtype | None = None, device: Device = None, requires_grad: bool = False
+    *sizes: Size,
+    size: Sequence[int] | None = None,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+    requires_grad: bool = False,
 ) -> torch.Tensor:
     """A symmetric tensor of ones. Collective."""
-    return _create("ones", size, 1.0, dtype, device, requires_grad)
+    return _create("ones", _either(sizes, size), 1.0, dtype, device, requires_grad)
 
 
 def full(
@@ -50,6 +62,11 @@ def full(
 ) -> torch.Tensor:
     """A symmetric tensor of `fill_value`, which may differ between PEs. Collective."""
     return _create("full", (size,), fill_value, dtype, device, requires_grad)
+
+
+def _either(sizes: tuple[Size, ...], size: Sequence[int] | None) -> tuple[Size, ...]:
+    """With both, PyTorch refuses the result."""
+    return sizes if size is None else (size, *sizes)
 
 
 def _create(

@@ -1,15 +1,17 @@
 """The handles that a process group's calls return."""
 
 import datetime
+import functools
 import threading
-from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from pyshmem.torch._callback_threads import CallbackThreads
+from pyshmem.torch._eager import eager_overrides
+from pyshmem.torch._futures import Future
+
 Timeout = datetime.timedelta | None  # PyTorch passes zero for no limit.
-Drive = Callable[[Any, Timeout], None]  # takes a HostWork
 
 
 def timed_out(timeout: Timeout) -> Exception:
@@ -20,6 +22,7 @@ def timed_out(timeout: Timeout) -> Exception:
     return error
 
 
+@eager_overrides
 class Work(dist.Work):  # type: ignore[misc]
     """A call that is complete or, on the GPU, that the current stream already follows."""
 
@@ -52,53 +55,55 @@ class Work(dist.Work):  # type: ignore[misc]
         return future
 
 
+@eager_overrides
 class HostWork(Work):
     """A call on the CPU, which some thread will `finish`."""
 
     _future_lock = threading.Lock()
 
-    def __init__(self, results: list[torch.Tensor], drive: Drive) -> None:
-        """`drive` lets a thread that waits do the work itself, which spares it a switch of threads."""
+    def __init__(self, results: list[torch.Tensor], threads: CallbackThreads) -> None:
         super().__init__(results)
-        self._drive = drive
+        self._threads = threads
         self._finished = threading.Event()
         self._error: BaseException | None = None
-        self._futures: list[torch.futures.Future] = []
+        self._future: Future | None = None
 
     def finish(self, error: BaseException | None = None) -> None:
         with self._future_lock:
-            self._error = error
+            self._error, future = error, self._future
             self._finished.set()
-            futures, self._futures = self._futures, []
-        for future in futures:
-            future.set_result(None)
+        if future:
+            self._threads.run(functools.partial(future.settle, self._results, error))
 
     def wait(self, timeout: Timeout = None) -> bool:
         if not self._finished.is_set():
-            self._drive(self, timeout)
+            self._drive(timeout)
             if not self._finished.wait(timeout.total_seconds() if timeout else None):
                 raise timed_out(timeout)
+        if self._future:
+            self._future.settled.wait()
         if self._error:
             raise self._error
         return True
 
     def is_completed(self) -> bool:
-        return self._finished.is_set()
+        return (self._future.settled if self._future else self._finished).is_set()
 
     def exception(self) -> BaseException | None:
         return self._error
 
     def get_future(self) -> torch.futures.Future:
-        # C++ callers such as DDP would take `set_exception`'s error for a result. They do see a callback's.
-        finished = torch.futures.Future()
-        future = finished.then(self._outcome)
         with self._future_lock:
-            if not self._finished.is_set():
-                self._futures.append(finished)
-                return future
-        finished.set_result(None)
-        return future
+            if not self._future:
+                future = self._new_future()
+                if self._finished.is_set():
+                    future.settle(self._results, self._error)
+                self._future = future
+        return self._future
 
-    def _outcome(self, _: object) -> list[torch.Tensor]:
-        self.wait()
-        return self._results
+    def _drive(self, timeout: Timeout) -> None:
+        """Lets a thread that waits do the work itself, which spares it a switch of threads."""
+        raise NotImplementedError
+
+    def _new_future(self) -> Future:
+        raise NotImplementedError

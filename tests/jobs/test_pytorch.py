@@ -19,20 +19,13 @@ pytestmark = whole
 CALLS = ("groups", "collectives", "overlap", "messages", "tensors")
 LOCAL_GLOO = {"GLOO_SOCKET_IFNAME": "lo"}
 SCENARIOS = (
-    *(
-        "starting_again",
-        "joining_a_running_job",
-        "beside_gloo",
-        "a_send_comes_first",
-        "a_subgroup_comes_first",
-    ),
-    *(
-        "disagreeing",
-        "disagreeing_on_a_message",
-        "one_rank_has_an_unsupported_dtype",
-        "a_future_carries_the_error",
-    ),
-    *("timing_out", "a_sender_has_left", "aborting"),
+    *("starting_again", "joining_a_running_job", "beside_gloo", "choosing_the_timeout"),
+    *("messages_stay_in_their_group", "a_small_group_takes_a_large_ones_place"),
+    *("a_send_comes_first", "a_subgroup_comes_first"),
+    *("disagreeing", "disagreeing_on_a_message", "one_rank_has_an_unsupported_dtype"),
+    *("a_future_carries_the_error", "a_callback_races_in_another_group", "ddp_raises_a_futures_error"),
+    *("a_receives_future_times_out", "a_stuck_callback_times_out", "timing_out"),
+    *("a_sender_has_left", "a_futures_sender_has_left", "aborting"),
 )
 
 
@@ -115,6 +108,7 @@ def test_a_failing_rank_does_not_wait_for_its_calls_in_finally(script):
     """
     job = run([*torchrun(2), script(program)], 60, PYTHONPATH=PYTHONPATH)
     assert job.returncode and job.stderr.startswith("pyshmem: PE 1 ended with ZeroDivisionError"), job.stderr
+    assert job.stderr.count("pyshmem: PE 1 ended") == 1, job.stderr
 
 
 def test_the_name_alone_is_enough_under_spawn_and_pending_calls_finish_at_exit(script, tmp_path):

@@ -15,10 +15,11 @@ import traceback
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import pyshmem as shmem
 import pyshmem.torch
-from pyshmem._runtime.job import current_job
+from pyshmem._runtime.job import current_job, running_job
 
 RANKS, LIMIT_SECONDS = 3, 90
 
@@ -89,7 +90,55 @@ def beside_gloo(rank):
     if rank.me:
         with pytest.raises(ValueError, match="must have all ranks"):
             dist.new_group([1, 2], backend="pyshmem", use_local_synchronization=True)
+    everyone, pair = dist.new_group(backend="pyshmem"), dist.new_group([0, 1], backend="pyshmem")
+    assert rank.count(everyone) == 3
+    dist.destroy_process_group(everyone)  # It is the third rank's last.
+    dist.barrier()
+    assert rank.me == 2 or rank.count(pair) == 2
     assert rank.count(dist.new_group(backend="pyshmem")) == 3
+    dist.destroy_process_group()
+    assert not running_job()
+
+
+def choosing_the_timeout(rank):
+    os.environ.pop("PYSHMEM_TIMEOUT", None)
+    for asked, seconds in [(None, 600), (1800, 1800)]:
+        rank.start(seconds=asked)
+        assert current_job().settings.timeout == seconds
+        dist.destroy_process_group()
+
+
+def messages_stay_in_their_group(rank):
+    """Later groups take the slot of the first, in which a send and a receive were left without a match."""
+    rank.start()
+    rank.count()
+    stale = -rank.ones()
+    for step in range(20):
+        group, x = dist.new_group(), rank.ones() * step * (rank.me == 0)
+        if step == 0 and rank.me < 2:
+            dist.irecv(stale, 0, group, tag=1) if rank.me else dist.isend(stale, 1, group, tag=0)
+        for tag in range(2) if step and rank.me < 2 else ():
+            dist.recv(x.zero_(), 0, group, tag) if rank.me else dist.send(x, 1, group, tag)
+            assert x.item() == step
+        dist.barrier()
+        dist.destroy_process_group(group)
+    assert stale.item() == -1
+    dist.destroy_process_group()
+
+
+def a_small_group_takes_a_large_ones_place(rank):
+    rank.start()
+    groups = []
+    with pytest.raises(MemoryError, match="destroy some"):
+        while True:
+            groups.append(dist.new_group())
+    assert rank.count() == rank.count(groups[0]) == 3
+    dist.destroy_process_group(groups[0])
+    dist.barrier()
+    pair = dist.new_group([0, 1])
+    assert rank.me == 2 or rank.count(pair) == 2
+    dist.destroy_process_group(pair)
+    assert rank.count(dist.new_group()) == 3
     dist.destroy_process_group()
 
 
@@ -123,6 +172,8 @@ def disagreeing(rank):
             lambda: dist.all_reduce(x, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM, async_op=True).wait(),
         ),
         ("broadcast", lambda: dist.broadcast(x, 0) if odd else dist.all_reduce(x)),
+        ("e5m2", lambda: dist.broadcast(x.to(torch.float8_e5m2 if odd else torch.float8_e4m3fn), 0)),
+        (r"all_gather\(\[5, 5, 5\]", lambda: dist.all_gather([x[odd:] + 0 for _ in range(3)], x[odd:])),
         ("root", lambda: dist.reduce(x, int(odd))),
         (
             "expects another|rows",
@@ -166,6 +217,51 @@ def a_future_carries_the_error(rank):
     rank.fails(shmem.MismatchError, "reduce", dist.barrier)
 
 
+def a_callback_races_in_another_group(rank):
+    rank.start()
+    group, x = dist.new_group(), torch.ones(1)
+    future = dist.barrier(async_op=True).get_future()
+    with pytest.raises((shmem.MismatchError, RuntimeError), match="in a future's callback"):
+        dist.all_reduce(x, group=group) if rank.me else future.then(
+            lambda _: dist.all_reduce(x, group=group)
+        ).wait()
+    rank.fails(shmem.MismatchError, "callback", dist.barrier)
+
+
+def ddp_raises_a_futures_error(rank):
+    for hook in (None, allreduce_hook):
+        rank.start()
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        if hook:
+            model.register_comm_hook(None, hook)
+        with pytest.raises((shmem.MismatchError, RuntimeError), match="called all_reduce"):
+            model(torch.ones(2)).sum().backward() if rank.me else dist.barrier()
+        rank.fails(shmem.MismatchError, "all_reduce", dist.barrier)
+
+
+def a_receives_future_times_out(rank):
+    rank.device = "cpu"
+    rank.start(seconds=1)
+    with pytest.raises(RuntimeError, match=r"recv on PE \d timed out after 1 s waiting for PE \d"):
+        torch.futures.wait_all([dist.irecv(torch.ones(1), (rank.me + 1) % RANKS).get_future()])
+    rank.fails(shmem.TimeoutError, "recv", dist.barrier)
+
+
+def a_stuck_callback_times_out(rank):
+    rank.device = "cpu"
+    rank.start(seconds=1)
+    attached, freed = threading.Event(), threading.Event()
+    future = dist.barrier(async_op=True).get_future()
+    thread = threading.Thread(target=future.then, args=[lambda _: (attached.set(), freed.wait(20))])
+    thread.start()
+    attached.wait()
+    with pytest.raises(shmem.TimeoutError, match="waiting for the callback"):
+        dist.barrier()
+    freed.set()
+    thread.join()
+    dist.destroy_process_group()
+
+
 def timing_out(rank):
     rank.start(seconds=2)
     if rank.me == 2:
@@ -180,6 +276,18 @@ def a_sender_has_left(rank):
     rank.count()
     with pytest.raises(shmem.PeerError, match="PE 1 left the job while PE 0 waited in recv"):
         dist.destroy_process_group() if rank.me else dist.recv(torch.ones(1), 1)
+
+
+def a_futures_sender_has_left(rank):
+    """It has left only the backend, and waits in the job."""
+    shmem.init(store=rank.store(), rank=rank.me, n_pes=RANKS, timeout=60)
+    rank.start()
+    if rank.me == 0:
+        with pytest.raises(RuntimeError, match="PE 1 left the job while PE 0 waited in recv"):
+            dist.irecv(torch.ones(1), 1).get_future().wait()
+    dist.destroy_process_group()
+    shmem.barrier_all()
+    shmem.finalize()
 
 
 def aborting(rank):

@@ -1,11 +1,14 @@
 """Each collective against the same arithmetic in one process."""
 
+import datetime
 import functools
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
 from torch.distributed import ReduceOp
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from pyshmem.torch import _collectives
 from tests.jobs.pytorch.helpers import blank, same, strided, values
@@ -202,12 +205,66 @@ def test_coalescing(device, with_device, me, n):
 
 
 def test_the_groups_own_short_forms(device, me, n):
-    x, y, z = (values(me, 5, device) for _ in range(3))
-    dist.group.WORLD.allreduce(x).wait()
-    dist.group.WORLD.allreduce([y], ReduceOp.MAX).wait()
-    dist.group.WORLD.broadcast(z, 1).wait()
-    everyones = torch.stack([values(rank, 5, device) for rank in range(n)])
-    same((x, y, z), (everyones.sum(0), everyones.amax(0), everyones[1]))
+    group, limit = dist.group.WORLD, datetime.timedelta(seconds=60)
+    everyones = torch.stack([values(rank, n, device) for rank in range(n)])
+    x = [everyones[me].clone() for _ in range(5)]
+    parts, lists, swapped = blank((2, n), device), blank((2, n, n), device), blank(n, device)
+    for work in [
+        group.allreduce(x[0]),
+        group.allreduce([x[1]], ReduceOp.MAX),
+        group.allreduce(tensor=x[2], op=ReduceOp.MIN, timeout=limit),
+        group.broadcast(x[3], 1),
+        group.reduce(x[4], 0),
+        group.allgather(list(lists[0]), everyones[me]),
+        group.gather([] if me else list(lists[1]), everyones[me], root=0),
+        group.scatter(parts[0], [] if me else list(everyones), 0),
+        group.reduce_scatter(parts[1], list(everyones)),
+        group.alltoall_base(swapped, everyones[me], [], [], limit),
+        group.barrier(limit),
+    ]:
+        work.wait()
+    same(x[:4], [everyones.sum(0), everyones.amax(0), everyones.amin(0), everyones[1]])
+    same((lists[0], *parts, swapped), (everyones, everyones[me], n * everyones[me], everyones[:, me]))
+    if me == 0:
+        same((x[4], lists[1]), (everyones.sum(0), everyones))
+
+
+@pytest.mark.parametrize("shape", [(6,), (6, 3)])
+def test_sparse_sums(device, shape, call, me, n):
+    x = (values(me, shape, device) * me).to_sparse(1)  # Rank 0 has no entries.
+    call(dist.all_reduce, x)
+    same(x.to_dense(), sum(values(rank, shape, device) * rank for rank in range(n)))
+
+
+def test_autocast_leaves_the_lists_alone(device, me, n):
+    blocks = list(values(me, (n, 3), device, torch.float16))
+    parts, swapped = blank((2, 3), device, torch.float16), blank((n, 3), device, torch.float16)
+    with torch.autocast(device, torch.bfloat16):
+        dist.reduce_scatter(parts[0], blocks)
+        dist.scatter(parts[1], None if me else blocks, 0)
+        dist.all_to_all(list(swapped), blocks)
+    mine = torch.stack([values(rank, (n, 3), device, torch.float16)[me] for rank in range(n)])
+    same((*parts, swapped), (mine.sum(0), mine[0], mine))
+
+
+def test_a_call_within_torch_func(device, n):
+    def loss(x):
+        dist.all_reduce(weight := x.detach() + 1)
+        return (weight * x).sum()
+
+    x = torch.arange(3.0, device=device)
+    same(torch.func.grad(loss)(x), n * (x + 1))
+
+
+@pytest.mark.only("cpu")
+def test_tensors_without_values_need_no_other_rank(device, me):
+    if me == 0:
+        for mode in (FakeTensorMode(), torch.device("meta")):
+            with mode:
+                assert dist.all_reduce(torch.ones(3), async_op=True).is_completed()
+                assert dist.isend(torch.ones(3), 1).is_completed()
+        with pytest.raises(RuntimeError, match="would leave this call out"):
+            make_fx(lambda x: dist.all_reduce(x), tracing_mode="fake")(torch.ones(3))
 
 
 def test_objects(device, me, n):
@@ -241,13 +298,15 @@ def test_a_conjugate_input(device, me, n):
 
 
 def test_bad_arguments_raise_on_every_rank_and_the_job_goes_on(device, call, me, n):
-    x = values(me, n, device)
+    x, freed = values(me, n, device), torch.ones(9, device=device)
+    freed.untyped_storage().resize_(0)
     for error, text, *arguments in [
         (TypeError, "no ReduceOp.SUM for torch.float8_e5m2", dist.all_reduce, x.to(torch.float8_e5m2)),
         (TypeError, "no ReduceOp.AVG for torch.int32", dist.all_reduce, x.int(), ReduceOp.AVG),
         (TypeError, "no ReduceOp.BAND for torch.float32", dist.reduce, x, 0, ReduceOp.BAND),
-        (TypeError, "not sparse", dist.all_reduce, x.to_sparse()),
-        (TypeError, "not on meta", dist.all_reduce, x.to("meta")),
+        (TypeError, "not sparse", dist.broadcast, x.to_sparse(), 0),
+        (TypeError, "no ReduceOp.MAX for sparse", dist.all_reduce, x.to_sparse(), ReduceOp.MAX),
+        (ValueError, "has lost its memory", dist.all_reduce, freed),
         (ValueError, "share memory", dist.all_reduce, x.expand(2, n)),
         (ValueError, f"must have {n * n} elements, not {n}", dist.all_gather_into_tensor, x, x),
         (TypeError, "must have dtype torch.float32", dist.all_gather_into_tensor, x.double(), x[:1]),

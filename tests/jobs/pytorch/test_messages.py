@@ -74,6 +74,23 @@ def test_a_long_stream_of_messages(device, me):
     same(got, numbers * (me == 1))
 
 
+@pytest.mark.only("cpu")
+def test_a_thousand_pending_messages(device, me, left, right):
+    sent, got = ramp(me, 1000, device), blank(1000, device)
+    receives = [dist.irecv(got[tag], left, tag=tag) for tag in reversed(range(len(got)))]
+    wait(receives + [dist.isend(sent[tag], right, tag=tag) for tag in range(len(got))])
+    same(got, ramp(left, 1000, device))
+
+
+@pytest.mark.only("cpu")
+def test_destroying_a_group_ends_its_receives(device, left):
+    group = dist.new_group()
+    receive = dist.irecv(blank(1, device), left, group)
+    dist.destroy_process_group(group)
+    with pytest.raises(RuntimeError, match="was destroyed"):
+        receive.wait()
+
+
 def test_a_batch_with_every_rank_itself_included(device, me, n):
     got = [blank(400_000, device) for _ in range(n)]
     sends = [dist.P2POp(dist.isend, ramp(me * n + rank, 400_000, device), rank) for rank in range(n)]

@@ -2,6 +2,8 @@
 
 import datetime
 import gc
+import random
+import time
 
 import pytest
 import torch
@@ -55,6 +57,70 @@ def test_a_callback_may_make_a_collective_and_wait_for_it(device, me, n):
     tensors = [torch.ones(size, device=device) for size in range(1, 20)]
     futures = [dist.all_reduce(x, async_op=True).get_future().then(again) for x in tensors]
     same([future.wait() for future in futures], [torch.full_like(x, n * n) for x in tensors])
+
+
+@pytest.mark.parametrize("attached_first", [False, True])
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_callbacks_call_comes_where_it_was_attached(device, attached_first, waits, me, n):
+    """Rank 0 attaches it before the future is done, and the others after."""
+    a, b, c = (torch.full((4,), value, device=device) for value in (1.0, 10.0, 1000.0))
+    with ahead_of_others():
+        first = dist.all_reduce(a, async_op=True)
+        second = None if attached_first else dist.all_reduce(b, async_op=True)
+        if me:
+            first.wait()
+        third = []
+        future = first.get_future().then(lambda _: third.append(dist.all_reduce(c, async_op=not waits)))
+        second = second or dist.all_reduce(b, async_op=True)
+    future.wait(), second.wait()
+    for work in filter(None, third):
+        work.wait()
+    assert [x[0].item() for x in (a, b, c)] == [n, 10 * n, 1000 * n]
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.parametrize("seed", range(4))
+def test_trees_of_callbacks_in_any_timing(device, seed, me, n):
+    program, timing = random.Random(seed), random.Random(seed * n + me)
+    tensors, futures = [torch.full((3,), float(i)) for i in range(60)], []
+
+    def add(x):
+        time.sleep(timing.choice([0, 0, 1e-3]))
+        return dist.all_reduce(x, async_op=True).get_future()
+
+    for x in tensors:
+        time.sleep(timing.choice([0, 0, 1e-3]))
+        parent = program.choice([None, *futures[-3:]])
+        futures.append(parent.then(lambda _, x=x: add(x).wait()) if parent else add(x))
+    torch.futures.wait_all(futures)
+    assert [x[0].item() for x in tensors] == [n * i for i in range(60)]
+
+
+@pytest.mark.only("cpu")
+def test_a_callback_may_wait_for_later_calls(device, me, n):
+    a, b, c = (torch.ones(4) for _ in range(3))
+    with ahead_of_others():
+        first, second = (dist.all_reduce(x, async_op=True).get_future() for x in (a, b))
+        sums = [first.then(lambda _: torch.futures.wait_all([second]) and a + b)]
+        if me == 0:  # This call is made only after the callback has been attached.
+            sums.append(first.then(lambda _: third.wait() and a + c))
+        third = dist.all_reduce(c, async_op=True)
+    third.wait()
+    same([future.wait() for future in sums], [torch.full((4,), 2.0 * n)] * len(sums))
+
+
+@pytest.mark.only("cpu")
+def test_a_callback_that_fails_holds_up_nothing(device, n, caplog):
+    x = torch.ones(1)
+    with ahead_of_others():
+        future = dist.all_reduce(x, async_op=True).get_future()
+        future.add_done_callback(lambda _: [][0])
+        failed = future.then(lambda _: 1 / 0).then(lambda done: done.value())
+    dist.all_reduce(x)
+    for wait in (failed.wait, lambda: torch.futures.wait_all([failed])):
+        with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+            wait()
+    assert x.item() == n * n and "IndexError" in caplog.text
 
 
 def test_groups_do_not_wait_for_each_other(device, me, n):

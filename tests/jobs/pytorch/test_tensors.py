@@ -16,6 +16,7 @@ from tests.jobs.pytorch.helpers import same, values
     [
         ("zeros", (2, 3), {}),
         ("zeros", ((0, 3),), {}),
+        ("zeros", (), {"size": (2,)}),
         ("ones", ([],), {"dtype": torch.bfloat16}),
         ("ones", (4,), {"dtype": torch.complex64, "requires_grad": True}),
         ("full", ((2, 2), 7), {}),

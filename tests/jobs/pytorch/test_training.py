@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
@@ -62,6 +62,52 @@ def test_ddp(device, variant, me, n):
     if variant == "hook":
         model.register_comm_hook(None, default_hooks.allreduce_hook)
     check(train(model, batch(device).chunk(n)[me]), train(network(device), batch(device)))
+
+
+def test_powersgd_gives_the_same_whether_or_not_its_buckets_overlap(device, me, n):
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("the hook would synchronize a GPU")
+
+    def trained(overlap):
+        def hook(state, bucket):
+            future = powerSGD_hook.powerSGD_hook(state, bucket)
+            if not overlap:
+                future.wait()
+            return future
+
+        model = nn.parallel.DistributedDataParallel(network(device, 4), bucket_cap_mb=0.005)
+        model.register_comm_hook(powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2), hook)
+        return train(train(model, x), x)
+
+    x = batch(device).chunk(n)[me]
+    check(trained(overlap=True), trained(overlap=False))
+
+
+def test_ddp_with_sparse_gradients(device, me, n):
+    model = nn.parallel.DistributedDataParallel(nn.Embedding(n + 1, 2, sparse=True, device=device))
+    model(torch.tensor([me, n], device=device)).sum().backward()
+    torch.testing.assert_close(model.module.weight.grad.to_dense()[:, 0].tolist(), [1 / n] * n + [1.0])
+
+
+def test_compiled_ddp(device, me, n):
+    model = network(device, seed=me)
+    model.register_buffer("rank", torch.tensor(me, device=device))  # DDP broadcasts it in each forward pass.
+    compiled = torch.compile(nn.parallel.DistributedDataParallel(model), backend="eager")
+    check(train(compiled, batch(device).chunk(n)[me]), train(network(device), batch(device)))
+
+
+def test_a_compiled_function_breaks_its_graph_at_other_calls(device, me, n, left, right):
+    @torch.compile(backend="eager")
+    def function(x):
+        x, got = x + 1, torch.empty_like(x)
+        dist.broadcast(x, 1)
+        dist.all_reduce(x, async_op=True).wait()
+        send = dist.isend(x + me, right)
+        dist.recv(got, left)
+        send.wait()
+        return got * 2
+
+    same(function(values(me, 4, device)), 2 * (n * (values(1, 4, device) + 1) + left))
 
 
 def test_fsdp2(device, me, n):

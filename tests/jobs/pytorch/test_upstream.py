@@ -22,7 +22,6 @@ with mock.patch.dict(os.environ, BACKEND="gloo", WORLD_SIZE=str(WORLD.size)):
 # The words in the names of tests that do not apply.
 LEFT_OUT = {
     "monitored_barrier": "PyTorch refuses it for every backend but Gloo",
-    "sparse": "the backend refuses sparse tensors",
     "barrier_timeout": "a timeout fails the job, which the tests here share",
 }
 
