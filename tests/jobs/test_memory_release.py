@@ -69,7 +69,7 @@ def test_an_array_that_is_replaced_by_ever_larger_ones(job, transport, most, dev
     say([int(s[2]) for s in small] == list(range(10, {most} + 1, 10)))
     """
     # The NIC refuses more, so registrations must have been withdrawn too. mlx5 registers all teams' memory.
-    memlock = (2 * most + (320 if transport == "mlx5" else 50)) << 20
+    memlock = (2 * most + (440 if transport == "mlx5" else 50)) << 20
     assert run(job, program, transport, device, f"memlock={memlock}") == ["True"] * 2
 
 

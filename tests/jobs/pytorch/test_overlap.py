@@ -70,7 +70,8 @@ def test_a_callbacks_call_comes_where_it_was_attached(device, attached_first, wa
         if me:
             first.wait()
         third = []
-        future = first.get_future().then(lambda _: third.append(dist.all_reduce(c, async_op=not waits)))
+        # On a GPU, a future orders only the tensors that its callback returns.
+        future = first.get_future().then(lambda _: third.append(dist.all_reduce(c, async_op=not waits)) or c)
         second = second or dist.all_reduce(b, async_op=True)
     future.wait(), second.wait()
     for work in filter(None, third):
