@@ -72,5 +72,6 @@ NB_MODULE(_core, module) {
   bind_replay(module);
   bind_decode(module);
   bind_queue_pair(module);
+  bind_key_spans(module);
   bind_ports(module);
 }

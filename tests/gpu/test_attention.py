@@ -1,4 +1,4 @@
-"""One PE's attention on the GPU, by both kernels, against float64."""
+"""One PE's attention on the GPU, by every kernel, against float64."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +10,8 @@ import pyshmem as shmem
 from pyshmem._cuda.capture import graph_allocator
 from pyshmem.ops._attention import gpu as attention_gpu
 from pyshmem.ops._attention import hopper as attention_hopper
-from pyshmem.ops._attention.plan import Grouping, Mask
+from pyshmem.ops._attention import mma as attention_mma
+from pyshmem.ops._attention.arguments import Grouping, Mask, Scoring
 from pyshmem.ops._local.arrays import accumulator
 from tests.support import has_gpu
 from tests.support.reference import DTYPES, normal
@@ -29,8 +30,20 @@ def hopper(*arguments):
     assert attention_hopper.try_attend(*arguments)
 
 
-either, portable = attention_gpu.attend, attention_gpu.attend_portable
-both_kernels = pytest.mark.parametrize("kernel", [portable, hopper], ids=["portable", "hopper"])
+def mma(*arguments):
+    if not attention_mma.describe_gpu(0):
+        pytest.skip("needs an Ampere GPU or a later one")
+    arguments = (*(array[None] for array in arguments[:5]), *arguments[5:])
+    assert attention_mma.takes(*arguments[2:5], arguments[-1])
+    attention_gpu.attend_mma(*arguments)
+
+
+def either(*arguments):
+    attention_gpu.attend(*(array[None] for array in arguments[:5]), *arguments[5:])
+
+
+portable = attention_gpu.attend_portable
+all_kernels = pytest.mark.parametrize("kernel", [portable, mma, hopper], ids=["portable", "mma", "hopper"])
 
 
 class Problem:
@@ -45,7 +58,7 @@ class Problem:
         self.q = normal(rng, (queries, heads, widths[0]), dtype)
         self.k, self.v = (normal(rng, (keys, self.key_heads[-1] + 1, width), dtype) for width in widths)
         self.mask = Mask(random_spans(rng, queries, keys, pattern))
-        self.scale = widths[0] ** -0.5
+        self.scale, self.softcap = widths[0] ** -0.5, None
 
     def arguments(self, offset=0):
         """Slices of larger arrays on the GPU, with NaN around the inputs and FILLER around the outputs."""
@@ -53,7 +66,7 @@ class Problem:
         lse = np.ones(y.shape[:2], accumulator(y.dtype))
         outputs = [self._placed(array, FILLER, offset) for array in (y, lse)]
         inputs = [self._placed(array, np.nan, offset) for array in (self.q, self.k, self.v)]
-        return (*outputs, *inputs, self.mask, self.grouping, self.scale)
+        return (*outputs, *inputs, self.mask, self.grouping, Scoring(self.scale, self.softcap))
 
     def _placed(self, array, filler, offset):
         margins = self.rng.integers(0, 3, (2, 2))
@@ -65,7 +78,10 @@ class Problem:
     def expected(self):
         q, k, v = (a.astype(np.float64).swapaxes(0, 1) for a in (self.q, self.k, self.v))
         seen = visible(self.mask.spans, len(self.k))
-        scores = np.where(seen, q @ k[self.key_heads].swapaxes(1, 2) * self.scale, -np.inf)
+        scores = q @ k[self.key_heads].swapaxes(1, 2) * self.scale
+        scores = np.where(
+            seen, self.softcap * np.tanh(scores / self.softcap) if self.softcap else scores, -np.inf
+        )
         peak = scores.max(axis=2, keepdims=True, initial=-1e300)
         weights = np.exp(scores - peak)
         total = weights.sum(axis=2, keepdims=True)
@@ -78,7 +94,8 @@ class Problem:
         rough, fine = (float(ml_dtypes.finfo(array.dtype).eps) for array in (y, lse))
         tolerance = max(2 * rough, 100 * fine)
         np.testing.assert_allclose(y.get().astype(np.float64), expected_y, tolerance, tolerance / 2)
-        np.testing.assert_allclose(lse.get(), expected_lse, 100 * fine, 100 * fine)
+        tolerance = rough if self.softcap and y.itemsize == 2 else 100 * fine  # The GPU's tanh has 11 bits.
+        np.testing.assert_allclose(lse.get(), expected_lse, tolerance, tolerance)
         assert not y.get()[np.isneginf(expected_lse)].any()
         for output in (y, lse):
             assert (output.base.get() != FILLER).sum() == (output.get() != FILLER).sum()
@@ -103,12 +120,13 @@ def test_portable_kernel(widths, dtype):
     + [(np.float16, w) for w in [(64, 64), (128, 128), (128, 56), (160, 192), (200, 64)]],
     ids=str,
 )
-def test_hopper_kernel(dtype, widths):
+@pytest.mark.parametrize("kernel", [mma, hopper], ids=["mma", "hopper"])
+def test_tensor_cores(kernel, dtype, widths):
     for seed, pattern in enumerate(PATTERNS):
-        Problem([seed, *widths], dtype, widths, pattern).run(hopper)
+        Problem([seed, *widths], dtype, widths, pattern).run(kernel)
 
 
-@both_kernels
+@all_kernels
 @pytest.mark.parametrize(
     "tokens", [(1, 1), (1, 1000), (1000, 1), (128, 128), (129, 257), (384, 127)], ids=str
 )
@@ -129,7 +147,21 @@ def test_blocks_take_many_tasks_and_leave_early(pattern, keys, width, monkeypatc
         problem.run(hopper, expected=expected)
 
 
-@both_kernels
+@pytest.mark.parametrize("kernel", [portable, mma], ids=["portable", "mma"])
+@pytest.mark.parametrize("scale", [0.1, -0.3])
+def test_softcap(scale, kernel):
+    problem = Problem(2, pattern="window")
+    problem.scale, problem.softcap = scale, 2.0
+    problem.run(kernel)
+
+
+@pytest.mark.parametrize("queries", [1, 5, 20])
+@pytest.mark.parametrize("pattern", ["full", "window", "gaps"])
+def test_few_queries_divide_the_keys_among_blocks(queries, pattern):
+    Problem(queries, pattern=pattern, tokens=(queries, 3000)).run(mma)
+
+
+@all_kernels
 @pytest.mark.parametrize("scale", [0.0, -0.2, 1e-60, 3.0])
 def test_scales(scale, kernel):
     problem = Problem(2, pattern="window")
@@ -137,7 +169,7 @@ def test_scales(scale, kernel):
     problem.run(kernel)
 
 
-@both_kernels
+@all_kernels
 @pytest.mark.parametrize("dtype", [BFLOAT16, np.float16])
 @pytest.mark.parametrize("ends", [(-100, 100), (100, -100), (-1000, -980)], ids=str)
 def test_scores_far_apart(ends, dtype, kernel):
@@ -147,7 +179,7 @@ def test_scores_far_apart(ends, dtype, kernel):
     problem.run(kernel)
 
 
-@both_kernels
+@all_kernels
 def test_keys_far_from_every_span_are_not_read(kernel):
     problem = Problem(4, tokens=(400, 1024))
     problem.mask.spans[...] = 0
@@ -158,7 +190,7 @@ def test_keys_far_from_every_span_are_not_read(kernel):
     problem.run(kernel, expected=expected)
 
 
-@both_kernels
+@all_kernels
 def test_a_nan_stays_with_its_query(kernel):
     problem = Problem(5, pattern="full", tokens=(300, 300))
     problem.q[17, 0, 3] = np.nan
@@ -170,21 +202,21 @@ def test_a_nan_stays_with_its_query(kernel):
     [((70, 0), (64, 64), 0), ((70, 90), (64, 64), 1), ((70, 90), (60, 64), 0), ((70, 90), (64, 264), 0)],
     ids=["no keys", "misaligned", "odd width", "too wide"],
 )
-def test_what_only_the_portable_kernel_takes(tokens, widths, offset):
+def test_what_hoppers_kernel_does_not_take(tokens, widths, offset):
     problem = Problem(6, widths=widths, tokens=tokens)
     assert not attention_hopper.try_attend(*problem.arguments(offset))
     problem.run(either, offset)
 
 
-@both_kernels
+@all_kernels
 def test_offsets_past_32_bits(kernel):
     problem = Problem(7, tokens=(130, 130), heads=1)
-    y, lse, *inputs, mask, grouping, scale = problem.arguments()
+    y, lse, *inputs, mask, grouping, scoring = problem.arguments()
     memory = cupy.empty((130, 1 << 18, 128), BFLOAT16)
     far_y, *far_inputs = (memory[:, head : head + 1] for head in range(4))
     for far, near in zip(far_inputs, inputs, strict=True):
         far.view(np.int16)[...] = near.view(np.int16)
-    kernel(far_y, lse, *far_inputs, mask, grouping, scale)
+    kernel(far_y, lse, *far_inputs, mask, grouping, scoring)
     y.view(np.int16)[...] = far_y.view(np.int16)
     problem.check(y, lse)
 
@@ -215,7 +247,7 @@ def job():
     shmem.finalize()
 
 
-@both_kernels
+@all_kernels
 def test_a_graph_replays_on_new_values_after_its_mask_is_gone(kernel, job):
     problem = Problem(9, pattern="documents")
     with cupy.cuda.Stream(non_blocking=True) as stream:
@@ -236,7 +268,7 @@ def test_a_graph_replays_on_new_values_after_its_mask_is_gone(kernel, job):
         assert all((array == -1).all() for array in other_arrays)
 
 
-@both_kernels
+@all_kernels
 @pytest.mark.parametrize(
     ("dtype", "widths"), [(BFLOAT16, (128, 128)), (np.float16, (64, 40)), (BFLOAT16, (256, 256))]
 )
@@ -260,7 +292,7 @@ def test_values_that_are_not_finite_reach_just_the_queries_that_see_them(kernel,
     np.testing.assert_allclose(arguments[0].get().astype(np.float64), expected, 0.02, 0.02)
 
 
-@both_kernels
+@all_kernels
 @pytest.mark.parametrize("dtype", [BFLOAT16, np.float16])
 @pytest.mark.parametrize("size", [16, 300, 12288, -12288, 60000])
 def test_large_scores(kernel, dtype, size):

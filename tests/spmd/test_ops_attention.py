@@ -18,7 +18,11 @@ def check(arrays, split, **keywords):
     results = ops.attention(*split, return_lse=True, **keywords)
     for result, expected in zip(results, reference.attention(*arrays, **keywords), strict=True):
         assert (result.axis, result.bounds) == (split[0].axis, split[0].bounds)
-        assert_close(to_device(result.gather(), "cpu"), expected)
+        actual = to_device(result.gather(), "cpu")
+        if actual.itemsize == 2:  # Tensor cores round the softmax's weights too.
+            np.testing.assert_allclose(actual.astype(np.float64), expected, 0.01, 0.01)
+        else:
+            assert_close(actual, expected)
     return results
 
 
@@ -31,6 +35,51 @@ def test_random_masks_and_splits(seed, device, eager):
     rng, axis = np.random.default_rng(seed), int(seed % 3 == 2)
     *arrays, keywords = reference.random_attention(rng, most_tokens=200)
     check(arrays, [random_split(rng, a, device, axis) for a in arrays], **keywords)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_batch(seed, device, eager):
+    rng = np.random.default_rng(seed)
+    *arrays, keywords = reference.random_attention(rng, most_tokens=100)
+    arrays = [np.stack([a, -a, a[::-1]]) for a in arrays]
+    axis = [0, 1, 1, 1, 2, 2][seed]
+    check(
+        arrays,
+        [random_split(rng if axis else np.random.default_rng(0), a, device, axis) for a in arrays],
+        **keywords,
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.float64, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("batch", [(), (2,)], ids=["one", "batch"])
+def test_in_decoding_the_queries_go_to_the_keys(batch, dtype, device, n):
+    rng = np.random.default_rng(0)
+    for queries, keys, ranges in [(1, 700, None), (1, 701, [0, 400, 0, 0]), (3, 702, [0, 2, 300, 900])]:
+        arrays = normal(rng, (*batch, queries, 4, 64), dtype), *normal(rng, (2, *batch, keys, 2, 64), dtype)
+        split = [random_split(rng, arrays[0], device, len(batch))]
+        split += [ops.shard(a, len(batch), device=device) for a in arrays[1:]]
+        check(arrays, split, key_ranges=ranges, causal=True)
+        layouts = (x._layout for x in split)
+        plan = attention_plan.plan_attention(
+            *layouts, split[0].dtype.itemsize, attention_plan.Visibility(), False, 0
+        )
+        assert (plan.sent_queries is not None) == (n > 1)
+
+
+def test_documents_that_change_at_every_call(device, xp):
+    arrays = normal(0, (3, 300, 2, 64), ml_dtypes.bfloat16)
+    split, bounds = (
+        [ops.shard(a, device=device) for a in arrays],
+        [[0, 7 * i, 150 + i, 300] for i in range(4)],
+    )
+    results = [
+        ops.attention(*split, cu_seqlens=form(each), causal=True)
+        for each in bounds
+        for form in (list, xp.asarray)
+    ]
+    for index, y in enumerate(results):
+        expected = reference.attention(*arrays, cu_seqlens=bounds[index // 2], causal=True)[0]
+        np.testing.assert_allclose(whole(y).astype(np.float64), expected, 0.02, 0.02)
 
 
 def test_a_balanced_call_keeps_the_bounds_of_q(device, eager):
@@ -114,6 +163,9 @@ def test_sink_and_window_in_every_form(me, device, xp):
         (lambda x: ops.attention(*[x.with_local(x.local.astype("i8"))] * 3), TypeError, "q is int64"),
         (lambda x: ops.attention(x, x, x, np.zeros((3, 4), int)), ValueError, r"\(3, 4\).*16 tokens"),
         (lambda x: ops.attention(x, x, x, scale=np.nan), ValueError, "scale.*nan"),
+        (lambda x: ops.attention(x, x, x, softcap=0), ValueError, "softcap must be positive"),
+        (lambda x: ops.attention(x, x, x, cu_seqlens=[0, 9, 8, 16]), ValueError, "rise from 0 to the 16"),
+        (lambda x: ops.attention(x, x, x, cu_seqlens=[0.0, 16.0]), TypeError, "cu_seqlens.*integers"),
         (lambda x: ops.attention(x, x, x, out=x), ValueError, "out overlaps q"),
     ],
 )
@@ -144,12 +196,10 @@ def test_rows_that_a_query_does_not_see_do_not_matter(dtype, junk, device):
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
 @pytest.mark.parametrize("key", [12288, -12288])
-def test_equal_large_scores_give_the_mean(dtype, key, device):
-    q, k, v = (
-        np.full((200, 1, 64), 12288, dtype),
-        np.full((300, 1, 64), key, dtype),
-        normal(0, (300, 1, 64), dtype),
-    )
+@pytest.mark.parametrize(("queries", "keys"), [(200, 300), (1, 701)], ids=["many", "decoding"])
+def test_equal_large_scores_give_the_mean(queries, keys, dtype, key, device):
+    q, k = np.full((queries, 1, 64), 12288, dtype), np.full((keys, 1, 64), key, dtype)
+    v = normal(0, (keys, 1, 64), dtype)
     y = ops.attention(*(ops.shard(a, device=device) for a in (q, k, v)))
     assert_close(whole(y), np.broadcast_to(v.astype(np.float64).mean(axis=0), q.shape))
 

@@ -86,11 +86,19 @@ def attention_mask(queries, keys, key_ranges=None, causal=False):
     return np.tril(mask, keys - queries) if causal else mask
 
 
-def attention(q, k, v, key_ranges=None, *, causal=False, scale=None):
+def attention(q, k, v, key_ranges=None, *, causal=False, scale=None, cu_seqlens=None, softcap=None):
     """Attention and its log-sum-exp in float64, from the whole matrix of scores."""
+    if q.ndim == 4:
+        options = {"causal": causal, "scale": scale, "cu_seqlens": cu_seqlens, "softcap": softcap}
+        entries = [attention(*entry, key_ranges, **options) for entry in zip(q, k, v, strict=True)]
+        return tuple(map(np.stack, zip(*entries, strict=True)))
     q, k, v = (np.repeat(a.astype(np.float64), q.shape[1] // a.shape[1], 1).swapaxes(0, 1) for a in (q, k, v))
     mask = attention_mask(q.shape[1], k.shape[1], key_ranges, causal)
     scores = q @ k.swapaxes(1, 2) * (q.shape[2] ** -0.5 if scale is None else scale)
+    scores = softcap * np.tanh(scores / softcap) if softcap else scores
+    if cu_seqlens is not None:
+        document = np.repeat(np.arange(len(cu_seqlens) - 1), np.diff(cu_seqlens))
+        mask = mask & (document[:, None] == document)
     lse = np.logaddexp.reduce(np.where(mask, scores, -np.inf), axis=2)
     weights = np.exp(scores - lse[..., None], where=mask, out=np.zeros_like(scores))
     return (weights @ v).swapaxes(0, 1), lse.T
@@ -99,10 +107,15 @@ def attention(q, k, v, key_ranges=None, *, causal=False, scale=None):
 def random_attention(rng, most_tokens=40):
     """q, k, v and keywords. The ranges overlap, are empty, and run off both ends."""
     queries, keys = rng.integers(0, most_tokens, 2).tolist()
+    is_packed = rng.random() < 0.3
+    queries = keys if is_packed else queries
     key_heads, group = rng.integers(1, 4, 2).tolist()
     width, value_width = rng.integers(1, 40, 2).tolist()
     ranges = rng.integers([-4, 0] * 2, [keys + 4, keys // 4 + 2] * 2, (queries + 1, 4))
     keywords = {"key_ranges": [None, ranges[0], ranges[1:]][rng.integers(3)], "causal": rng.random() < 0.5}
+    if is_packed:
+        keywords["cu_seqlens"] = [0, *sorted(rng.integers(0, keys + 1, 4).tolist()), keys]
+    keywords["softcap"] = 1.5 if rng.random() < 0.3 else None
     shapes = (queries, key_heads * group, width), (keys, key_heads, width), (keys, key_heads, value_width)
     return *(normal(rng, shape) for shape in shapes), keywords
 

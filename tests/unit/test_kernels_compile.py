@@ -11,7 +11,10 @@ from tests.support.nvrtc import compile_source, compile_to_ptx
 
 OURS = ROOT / "pyshmem/kernels"
 # These need definitions, with which the tests of their operations compile them.
-TEMPLATES = {OURS / f"ops/{name}.cu" for name in ("attention_hopper", "conv_mma", "linear", "norm")}
+TEMPLATES = {
+    OURS / f"ops/{name}.cu"
+    for name in ("attention_hopper", "attention_mma", "attention_backward", "conv_mma", "linear", "norm")
+}
 FILES = {*OURS.rglob("*.cu"), *ROOT.glob("tests/spmd/kernels/*.cu")}
 
 

@@ -7,6 +7,7 @@ from tests.support import ROOT
 CSRC = ROOT / "csrc"
 BOTTOM_UP = [
     "common",
+    "ops",
     "failure",
     "trace",
     "cuda",

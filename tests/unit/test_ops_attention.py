@@ -7,22 +7,24 @@ import pytest
 
 from pyshmem.ops import KeyRanges
 from pyshmem.ops._attention import cpu as attention_cpu
-from pyshmem.ops._attention.plan import TOKENS, check_layouts, plan_attention
+from pyshmem.ops._attention.arguments import Scoring
+from pyshmem.ops._attention.plan import Visibility, check_layouts, plan_attention
 from pyshmem.ops._layout import even_layout
 from pyshmem.ops._local.arrays import accumulator
 from tests.support import reference
 from tests.support.reference import assert_close, normal
 
 
-def attention(q, k, v, key_ranges=None, causal=False):
+def attention(q, k, v, key_ranges=None, causal=False, cu_seqlens=(), softcap=None):
     ranges = None if key_ranges is None else KeyRanges(key_ranges)
-    plan = plan_attention(
-        *(even_layout(a.shape, TOKENS, 1) for a in (q, k, v)), q.itemsize, ranges, causal, False, 0
-    )
+    layouts = (even_layout(a.shape, 0, 1) for a in (q, k, v))
+    plan = plan_attention(*layouts, q.itemsize, Visibility(ranges, tuple(cu_seqlens), causal), False, 0)
     y = np.full((*q.shape[:2], v.shape[2]), np.nan, q.dtype)
     lse = np.full(q.shape[:2], np.nan, accumulator(q.dtype))
     if y.size:
-        attention_cpu.attend(y, lse, q, k, v, plan.mask, plan.grouping, q.shape[2] ** -0.5)
+        attention_cpu.attend_entry(
+            y, lse, q, k, v, plan.mask, plan.grouping, Scoring(q.shape[2] ** -0.5, softcap)
+        )
     return y, lse
 
 
@@ -79,6 +81,7 @@ def test_bad_key_ranges(array, error, message):
         ([(4, 2, 8), (4, 2, 8), (5, 2, 8)], (0, 0, 0), "same tokens and heads"),
         ([(4, 2, 8), (4, 2, 6), (4, 2, 8)], (0, 0, 0), "same width"),
         ([(4, 3, 8), (4, 2, 8), (4, 2, 8)], (0, 0, 0), "must divide"),
+        ([(1, 4, 2, 8), (2, 4, 2, 8), (2, 4, 2, 8)], (1, 1, 1), "same batch"),
         ([(4, 2, 8)] * 3, (0, 1, 1), "axes 0, 1 and 1"),
         ([(4, 2, 8)] * 3, (2, 2, 2), "axes 2, 2 and 2"),
     ],

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pyshmem.ops._attention import cpu as attention_cpu
-from pyshmem.ops._attention.plan import Grouping, Mask
+from pyshmem.ops._attention.arguments import Grouping, Mask, Scoring
 from pyshmem.ops._conv import cpu as conv_cpu
 from pyshmem.ops._local.arrays import accumulator, to_device
 from pyshmem.ops._pool import cpu as pool_cpu
@@ -118,8 +118,8 @@ def test_attend_on_slices(seed, monkeypatch):
     spans[spans[..., 0] == spans[..., 1]] = 0
     y, lse = unwritten((23, 6, 5), dtype), unwritten((23, 6), accumulator(q.dtype))
     mine = np.s_[2:20, 1:]  # of query heads 1 to 5, the first shares a key head with one that is left out
-    attention_cpu.attend(
-        y[mine], lse[mine], q[mine], k[:, :2], v[:, :2], Mask(spans[2:20]), Grouping(3, 1), 0.4
+    attention_cpu.attend_entry(
+        y[mine], lse[mine], q[mine], k[:, :2], v[:, :2], Mask(spans[2:20]), Grouping(3, 1), Scoring(0.4)
     )
 
     ranges = np.diff(spans, prepend=0).reshape(-1, 4)
@@ -135,5 +135,5 @@ def test_keys_between_distant_spans_are_not_read():
     expected, _ = reference.attention(q, k, k, [0, 4, 1990, 5], scale=1)
     k[4:1990] = k[1995:] = np.nan
     spans = np.tile(np.int32([[0, 4], [1990, 1995]]), (3, 1, 1))
-    attention_cpu.attend(y, lse, q, k, k, Mask(spans), Grouping(1, 0), 1)
+    attention_cpu.attend_entry(y, lse, q, k, k, Mask(spans), Grouping(1, 0), Scoring(1))
     assert_close(y, expected)

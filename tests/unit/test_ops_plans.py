@@ -5,7 +5,6 @@ import pytest
 
 from pyshmem.ops import KeyRanges
 from pyshmem.ops._attention import plan as attention_plan
-from pyshmem.ops._attention.plan import HEADS, TOKENS
 from pyshmem.ops._conv import cpu as conv_cpu
 from pyshmem.ops._conv import filters_plan
 from pyshmem.ops._layout import Layout, along, even_layout
@@ -13,15 +12,16 @@ from pyshmem.ops._window import stencil_plan
 from pyshmem.ops._window.geometry import resolve_windows
 from tests.support import reference
 
+TOKENS, HEADS = 0, 1
 # Without their caches, which know nothing of the thresholds that tests change.
 plan_stencil = stencil_plan.plan_stencil.__wrapped__
 plan_filters = filters_plan.plan_filters.__wrapped__
 
 
 def plan_attention(q, k, ranges=None, causal=False, me=0, dedicated=False, via_queue_pairs=False):
-    ranges = None if ranges is None else KeyRanges(ranges)
+    visibility = attention_plan.Visibility(None if ranges is None else KeyRanges(ranges), (), causal)
     return attention_plan.plan_attention.__wrapped__(
-        q, k, k, 2, ranges, causal, dedicated, me, via_queue_pairs=via_queue_pairs
+        q, k, k, 2, visibility, dedicated, me, via_queue_pairs=via_queue_pairs
     )
 
 
@@ -118,6 +118,14 @@ def test_a_pe_needs_only_the_key_heads_of_its_groups_and_the_keys_in_range():
     assert keys.needs_just_its_part(0) and not keys.needs[1]
     assert [region[:2] for region in keys.needs[3]] == [((0, 2), (2, 3)), ((40, 45), (2, 3))]
     assert plan.grouping == (3, 1) and plan.mask.spans[0].tolist() == [[0, 2], [2, 7]]
+
+
+def test_few_queries_go_to_many_keys():
+    q, k = even_layout((1, 32, 128), TOKENS, 4), even_layout((4000, 8, 128), TOKENS, 4)
+    plan = plan_attention(q, k, [0, 2500, 0, 0], me=2)
+    assert plan.sequence is None and plan.mask.spans.tolist() == [[[0, 500], [0, 0]]]
+    assert plan.sent_queries.results_and_lse.fetches[0].shape(0) == (4, 32, 128)
+    assert plan_attention(even_layout((300, 32, 128), TOKENS, 4), k).sent_queries is None
 
 
 def test_many_keys_come_in_chunks_of_heads():

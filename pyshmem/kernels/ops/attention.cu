@@ -6,6 +6,10 @@
 #define VALUE_COLUMNS 64  // that one block sums; wider values take more blocks along y
 #endif
 
+#ifndef RESULT
+#define RESULT Element
+#endif
+
 constexpr int kTileKeys = kTileRows;
 constexpr int kThreadKeys = kTileKeys / kLanes;
 constexpr int kThreadColumns = VALUE_COLUMNS / kLanes;
@@ -47,9 +51,9 @@ __device__ inline void add_visible(Real (&sums)[kThreadRows][kThreadColumns], co
 
 // A block takes 64 queries of one head through the tiles of keys that they see.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    attention(Heads<Element> y, Heads<Real> lse, Heads<const Element> all_q, Heads<const Element> all_k,
+    attention(Heads<RESULT> y, Heads<Real> lse, Heads<const Element> all_q, Heads<const Element> all_k,
               Heads<const Element> all_v, const Spans* all_spans, Grouping grouping, long queries, long keys,
-              long heads, long width, long value_width, double scale) {
+              long heads, long width, long value_width, double scale, double softcap, bool apart) {
   __shared__ Spans spans[kTileRows];
   __shared__ Line<kTileRows> weights[kTileKeys];
   __shared__ union {
@@ -93,9 +97,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       Real new_max = row_max[i];
 #pragma unroll
       for (int j = 0; j < kThreadKeys; ++j) {
-        scores[i][j] = visible.contains(first_key + tile_column(j))
-                           ? rounded_product(scores[i][j], Real(scale))
-                           : minus_infinity;
+        Real score = rounded_product(scores[i][j], Real(scale));
+        if (softcap) score = rounded_product(tanh(score / Real(softcap)), Real(softcap));
+        scores[i][j] = visible.contains(first_key + tile_column(j)) ? score : minus_infinity;
         new_max = fmax(new_max, scores[i][j]);
       }
       new_max = across_lanes(new_max, [](Real a, Real b) { return fmax(a, b); });
@@ -138,11 +142,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     const Real norm = across_lanes(total[i], [](Real a, Real b) { return a + b; });
     const long query = first_query + tile_row(i);
     if (query >= queries) continue;
-    if (first_column + tile_column(0) == 0) *lse.at(query, head) = row_max[i] + log(norm);
+    if (first_column + tile_column(0) == 0) store_lse(lse.at(query, head), row_max[i], norm, apart);
 #pragma unroll
     for (int j = 0; j < kThreadColumns; ++j) {
       const long column = first_column + tile_column(j);
-      if (column < value_width) y.at(query, head)[column] = Element(norm == 0 ? 0 : sums[i][j] / norm);
+      if (column < value_width) y.at(query, head)[column] = RESULT(norm == 0 ? 0 : sums[i][j] / norm);
     }
   }
 }

@@ -1,4 +1,4 @@
-// The arguments that both attention kernels take.
+// The arguments that all attention kernels take.
 #pragma once
 
 constexpr int kNoKey = 0x7fffffff;
@@ -16,6 +16,13 @@ struct alignas(16) Spans {
 
   __device__ bool contains(int key) const { return a.contains(key) || b.contains(key); }
   __device__ int next(int key) const { return min(a.next(key), b.next(key)); }
+
+  // The first key from `key` on that the query does not see.
+  __device__ int next_hidden(int key) const {
+    if (a.contains(key)) key = a.stop;
+    if (b.contains(key)) key = b.stop;
+    return a.contains(key) ? a.stop : key;
+  }
 };
 
 // An array of [tokens, heads] or [tokens, heads, width], with strides in elements.
@@ -29,8 +36,29 @@ struct Heads {
   }
 };
 
+// The same with a leading axis.
+template <class Value>
+struct Batch {
+  Heads<Value> first;
+  long entry_stride;
+
+  __device__ Value* at(long entry, long token, long head) const {
+    return first.at(token, head) + entry * entry_stride;
+  }
+};
+
+// A row's log-sum-exp is peak + log(total). A result that is to be merged keeps the two apart, since beside a
+// very large peak the logarithm would be rounded away.
+template <class Real>
+__device__ inline void store_lse(Real* to, Real peak, Real total, bool apart) {
+  to[0] = apart ? peak : peak + log(total);
+  if (apart) to[1] = total;
+}
+
 struct Grouping {
   int size, skipped;
 
   __device__ int key_head(int head) const { return (head + skipped) / size; }
+  // At the ends, this may be a head that another PE has.
+  __device__ int query_head(int key_head, int member) const { return key_head * size + member - skipped; }
 };

@@ -1,6 +1,7 @@
 // ONNX Conv of 16-bit floats on the tensor cores of Ampere and later, as an implicit GEMM: a block multiplies
 // the windows of 128 pixels by TILE_FILTERS filters. The input and the weight are channels last, in aligned
 // chunks of 8 channels (see chunks.cu). The output has either order.
+#include "common/mma.cuh"
 #include "ops/window.cuh"
 
 struct Geometry {
@@ -20,21 +21,14 @@ struct Operand {
   uint4 chunks[kRows][kRowChunks];
 
   // Chunks are permuted, so that one from each of 8 adjacent rows covers all the banks.
-  __device__ unsigned address(int row, int chunk) const {
-    return __cvta_generic_to_shared(&chunks[row][chunk ^ (row / 2 % kRowChunks)]);
-  }
+  __device__ static int place(int row, int chunk) { return chunk ^ (row / 2 % kRowChunks); }
 
-  // Starts a copy, of zeros unless `valid`.
   __device__ void fetch(int row, int chunk, const Element* source, bool valid) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(address(row, chunk)), "l"(source),
-                 "r"(valid ? 16 : 0));
+    start_copy<Cache::L1>(&chunks[row][place(row, chunk)], source, valid);
   }
 
-  // Four 8 x 8 matrices. Each lane names one of their rows.
   __device__ void load(unsigned (&to)[4], int row, int chunk) const {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(address(row, chunk)));
+    load_matrices(to, &chunks[row][place(row, chunk)]);
   }
 };
 
@@ -42,16 +36,6 @@ struct Stage {
   Operand<kPixels> samples;
   Operand<kFilters> weights;
 };
-
-#define MMA(Type, name)                                                                                  \
-  __device__ inline void mma(Type, float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) { \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." name "." name                                           \
-        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                           \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                     \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                                 \
-  }
-MMA(Half, "f16")
-MMA(BFloat16, "bf16")
 
 using Sums = float[kWarpPixels / 16][kWarpFilters / 8][4];
 
@@ -70,8 +54,8 @@ __device__ inline void multiply_add(Sums& sums, const Stage& stage, int pixel, i
       stage.weights.load(b, filter + 16 * j + lane % 8 + lane / 16 * 8, chunk + lane / 8 % 2);
 #pragma unroll
       for (int i = 0; i < kWarpPixels / 16; ++i) {
-        mma(Element(), sums[i][2 * j], a[i], b[0], b[1]);
-        mma(Element(), sums[i][2 * j + 1], a[i], b[2], b[3]);
+        mma(sums[i][2 * j], a[i], b[0], b[1]);
+        mma(sums[i][2 * j + 1], a[i], b[2], b[3]);
       }
     }
   }
@@ -119,14 +103,14 @@ struct TileLoader {
       stage.weights.fetch(filter, chunk, weight + long{filter} * terms + term,
                           filter < filters && term < terms);
     }
-    asm volatile("cp.async.commit_group;");
+    commit_copies();
     advance(g, kStageTerms);
   }
 };
 
 template <int kPending>
 __device__ inline void await_stages() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  await_copies<kPending>();
   __syncthreads();
 }
 

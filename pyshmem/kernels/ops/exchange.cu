@@ -5,7 +5,7 @@
 using pyshmem::Block, pyshmem::Cmp, pyshmem::core::DeviceHandle;
 using Flag = unsigned long long;
 
-constexpr int kDepth = 2, kRank = 3, kArrays = 8, kInFlight = 4;
+constexpr int kDepth = 2, kRank = 3, kArrays = 18, kInFlight = 4;
 constexpr long kSlot = -1;
 
 struct Side {

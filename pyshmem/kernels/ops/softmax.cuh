@@ -1,6 +1,6 @@
-// An online softmax over scores that lie in wgmma's accumulators. A thread holds parts of two rows, 8 apart,
-// and shares them with the three other lanes of its quad: its value i is in row i / 2 % 2, and in column
-// i / 4 * 8 + lane % 4 * 2 + i % 2.
+// An online softmax over scores that lie in the tensor cores' sums. A thread holds parts of two rows, 8
+// apart, and shares them with the three other lanes of its quad: its value i is in row i / 2 % 2, and in
+// column i / 4 * 8 + lane % 4 * 2 + i % 2.
 #pragma once
 
 #include "ops/attention.cuh"
@@ -95,9 +95,11 @@ class Softmax {
     return half + __shfl_xor_sync(~0u, half, 2);
   }
 
+  // In natural logarithms, the score whose weight is one.
+  __device__ float peak(int row, float scale) const { return base_[row] * (scale * kLn2); }
+
   __device__ float log_sum_exp(int row, float total, float scale) const {
-    constexpr float kLn2 = 0.69314718f;
-    return base_[row] * (scale * kLn2) + __log2f(total) * kLn2;
+    return peak(row, scale) + __log2f(total) * kLn2;
   }
 
  private:
@@ -107,7 +109,7 @@ class Softmax {
   // One instruction scales a score and shifts it, but the shift's rounding error then lands in the exponent.
   // Past this, the base is subtracted first.
   static constexpr float kLargestShift = 1024;
-  static constexpr float kLowest = -3.40282347e38f;
+  static constexpr float kLowest = -3.40282347e38f, kLn2 = 0.69314718f;
 
   float base_[2] = {kLowest, kLowest};  // finite, so that a row with no key yet does not compute inf - inf
   float total_[2] = {};                 // of this thread's columns

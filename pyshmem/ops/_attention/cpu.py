@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy
 
-from pyshmem.ops._attention.plan import Grouping, Mask
+from pyshmem.ops._attention.arguments import Grouping, Mask, Scoring
+from pyshmem.ops._attention.merge import is_partial
 from pyshmem.ops._local.arrays import Array
 from pyshmem.ops._window.blocks import blocks
 
@@ -20,9 +21,17 @@ class _Tile(NamedTuple):
 
 
 def attend(
-    y: Array, lse: Array, q: Array, k: Array, v: Array, mask: Mask, grouping: Grouping, scale: float
+    y: Array, lse: Array, q: Array, k: Array, v: Array, mask: Mask, grouping: Grouping, scoring: Scoring
 ) -> None:
-    """Fill ``y`` and ``lse``. Arithmetic is in ``lse``'s dtype."""
+    """Fill ``y`` and ``lse``, in whose dtype the arithmetic is. Every array has a batch axis."""
+    for entry in zip(y, lse, q, k, v, strict=True):
+        attend_entry(*entry, mask, grouping, scoring)
+
+
+def attend_entry(
+    y: Array, lse: Array, q: Array, k: Array, v: Array, mask: Mask, grouping: Grouping, scoring: Scoring
+) -> None:
+    scale = scoring.scale / (scoring.softcap or 1)
     # Tall tiles suit BLAS, but compute more hidden pairs along the edges of a mask.
     height = _TILE_QUERIES if (mask.spans == mask.spans[:1]).all() else _TILE_QUERIES // 2
     memory = numpy.empty(height * _TILE_KEYS, lse.dtype)  # for every tile's scores, so it stays in cache
@@ -35,14 +44,22 @@ def attend(
         max_heads = len(memory) // ((rows.stop - rows.start) * max(widest, q.shape[2], v.shape[2]))
         for heads, key_heads in _head_batches(q.shape[1], grouping, max(max_heads, 1)):
             queries = numpy.multiply(q[rows, heads].swapaxes(0, 1), scale, dtype=lse.dtype, order="C")
-            means, logs = _softmax_product(queries, k[:, key_heads], v[:, key_heads], tiles, memory, large)
-            y[rows, heads], lse[rows, heads] = means.swapaxes(0, 1), logs.T
+            keys, values = k[:, key_heads], v[:, key_heads]
+            means, peaks, totals = _softmax_product(
+                queries, keys, values, tiles, memory, large, scoring.softcap
+            )
+            y[rows, heads] = means.swapaxes(0, 1)
+            with numpy.errstate(divide="ignore"):
+                apart = is_partial(y, lse)
+                lse[rows, heads] = (
+                    numpy.stack([peaks.T, totals.T], -1) if apart else (peaks + numpy.log(totals)).T
+                )
 
 
 def _softmax_product(
-    queries: Array, k: Array, v: Array, tiles: list[_Tile], memory: Array, large: bool
-) -> tuple[Array, Array]:
-    """The result and log-sum-exp of ``[heads, queries, width]``, whose heads share out those of ``k``."""
+    queries: Array, k: Array, v: Array, tiles: list[_Tile], memory: Array, large: bool, softcap: float | None
+) -> tuple[Array, Array, Array]:
+    """The result, peaks and totals of ``[heads, queries, width]``, whose heads share out those of ``k``."""
     (heads, rows, width), dtype = queries.shape, queries.dtype
     queries = queries.reshape(k.shape[1], -1, width)
     limits = numpy.finfo(dtype)
@@ -56,6 +73,8 @@ def _softmax_product(
         keys, values = (a[tile.keys].astype(dtype, copy=False).swapaxes(0, 1) for a in (k, v))
         scores = memory[: heads * rows * keys.shape[1]].reshape(*queries.shape[:2], -1)
         numpy.matmul(queries, keys.mT, out=scores)
+        if softcap:
+            numpy.multiply(numpy.tanh(scores, out=scores), softcap, out=scores)
         partial = scores.reshape(heads, rows, -1)[..., tile.partial]
         numpy.copyto(partial, -numpy.inf, where=tile.hidden)
         new_max = numpy.maximum(row_max, scores.max(axis=2, keepdims=True))
@@ -71,8 +90,7 @@ def _softmax_product(
         sums = sums * rescale + _weighted_sums(weights, values, tile)
 
     means = numpy.divide(sums, row_sum, out=numpy.zeros_like(sums), where=row_sum != 0)
-    with numpy.errstate(divide="ignore"):
-        return means.reshape(heads, rows, -1), (row_max + numpy.log(row_sum)).reshape(heads, rows)
+    return means.reshape(heads, rows, -1), row_max.reshape(heads, rows), row_sum.reshape(heads, rows)
 
 
 def _weighted_sums(weights: Array, values: Array, tile: _Tile) -> Array:

@@ -1,45 +1,52 @@
-"""One PE's attention on the GPU: Hopper's kernel where it applies, or else that of ``attention.cu``."""
-
-from weakref import WeakKeyDictionary
+"""One PE's attention on the GPU: chooses among the three kernels, and launches that of ``attention.cu``."""
 
 import numpy
 
 from pyshmem._base import jit
-from pyshmem._cuda.capture import keep
-from pyshmem.ops._attention import hopper
-from pyshmem.ops._attention.plan import Grouping, Mask
+from pyshmem.ops._attention import hopper, mma
+from pyshmem.ops._attention.arguments import Grouping, Mask, Scoring
+from pyshmem.ops._attention.merge import is_partial
 from pyshmem.ops._local.arrays import KERNEL_TYPES, Array, dtype_name
-from pyshmem.ops._local.scratch import upload_table
 
 _THREADS, _TILE_QUERIES = 256, 64  # as in attention.cu
 
-_spans: WeakKeyDictionary[Mask, Array] = WeakKeyDictionary()
-
 
 def attend(
-    y: Array, lse: Array, q: Array, k: Array, v: Array, mask: Mask, grouping: Grouping, scale: float
+    y: Array, lse: Array, q: Array, k: Array, v: Array, mask: Mask, grouping: Grouping, scoring: Scoring
 ) -> None:
-    """Fill ``y`` and ``lse``. No kernel here uses TF32."""
-    if y.size and not hopper.try_attend(y, lse, q, k, v, mask, grouping, scale):
-        attend_portable(y, lse, q, k, v, mask, grouping, scale)
+    """Fill ``y`` and ``lse``, which may be those of `empty_partial`. Every array has a batch axis."""
+    if not y.size:
+        return
+    on_tensor_cores = mma.takes(q, k, v, scoring) and y.data.ptr % mma.ALIGNMENT == 0
+    if on_tensor_cores and not hopper.is_faster(y, q, v, scoring):
+        return attend_mma(y, lse, q, k, v, mask, grouping, scoring)
+    for entry in zip(y, lse, q, k, v, strict=True):
+        if not (on_tensor_cores and hopper.try_attend(*entry, mask, grouping, scoring)):
+            attend_portable(*entry, mask, grouping, scoring)
+
+
+def attend_mma(
+    y: Array, lse: Array, q: Array, k: Array, v: Array, mask: Mask, grouping: Grouping, scoring: Scoring
+) -> None:
+    mma.attend(y, lse, q, k, v, mma.DeviceMask(mask.same_for_all or mask.table.get()), grouping, scoring)
 
 
 def attend_portable(
-    y: Array, lse: Array, q: Array, k: Array, v: Array, mask: Mask, grouping: Grouping, scale: float
+    y: Array, lse: Array, q: Array, k: Array, v: Array, mask: Mask, grouping: Grouping, scoring: Scoring
 ) -> None:
-    """For any GPU, element type, width and alignment. Arithmetic is in ``lse``'s dtype."""
-    if mask not in _spans:
-        _spans.setdefault(mask, upload_table(mask.spans))  # another thread may have launched on its own copy
+    """One entry of a batch, for any GPU, element type, width and alignment."""
     (queries, heads, width), value_width = q.shape, v.shape[2]
     columns = 64 if value_width <= 64 else 128
-    defines = (f"ELEMENT={KERNEL_TYPES[dtype_name(q.dtype)]}", f"VALUE_COLUMNS={columns}")
+    element, result = (KERNEL_TYPES[dtype_name(array.dtype)] for array in (q, y))
+    defines = (f"ELEMENT={element}", f"RESULT={result}", f"VALUE_COLUMNS={columns}")
     grid = (-(-queries // _TILE_QUERIES) * heads, -(-value_width // columns))
     arguments = (
         *map(_heads, (y, lse, q, k, v)),
-        keep(_spans[mask]),
+        mask.table.get(),
         numpy.array([tuple(grouping)], "i4,i4"),
         *map(numpy.int64, (queries, len(k), heads, width, value_width)),
-        numpy.float64(scale),
+        *map(numpy.float64, (scoring.scale, scoring.softcap or 0)),
+        numpy.bool_(is_partial(y, lse)),
     )
     jit.load("ops/attention.cu", "attention", defines)(grid, (_THREADS,), arguments)
 

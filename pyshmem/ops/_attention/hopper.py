@@ -9,11 +9,10 @@ from weakref import WeakKeyDictionary
 import numpy
 
 from pyshmem._base import jit
-from pyshmem._cuda.capture import keep
-from pyshmem.ops._attention.plan import Grouping, Mask
+from pyshmem.ops._attention.arguments import MAX_SCALE, MIN_SCALE, Grouping, Mask, Scoring, as_struct
 from pyshmem.ops._attention.schedule import make_schedule
 from pyshmem.ops._local.arrays import Array, DType, empty
-from pyshmem.ops._local.scratch import upload_table
+from pyshmem.ops._local.scratch import Table
 from pyshmem.ops._vendor.tensor_map import PANEL_COLUMNS, tensor_map
 
 ARCH = "sm_90a"
@@ -24,8 +23,8 @@ _TILES = {64: (192, 128), 128: (128, 128), 192: (128, 80), 256: (128, 48)}
 _SECTION_BYTES = 32 << 20  # of keys and values that stay in L2
 # A block fills its SM, so it exits after about 0.2 ms of key tiles. Other streams' kernels can then start.
 _QUOTA = 128
-_MIN_SCALE = 2.0**-126  # stands for zero, which would turn a hidden key's minus infinity into NaN
-_MAX_SCALE = 2.0**127  # A larger one would overflow float32 once it is divided by ln 2.
+_MAX_DECODED_QUERIES = 64
+_MIN_KEYS_FOR_A_LAUNCH = 4096  # for each SM. With fewer, the host could not keep up.
 _PROBLEM = struct.Struct("PqqPqq4P8if4x")  # as in attention_stream.cuh
 _COUNTER = numpy.dtype(numpy.uint32)
 
@@ -47,7 +46,8 @@ class Variant(NamedTuple):
 
 
 class _Tables(NamedTuple):
-    arrays: list[Array]  # a Schedule, on the GPU
+    joined: Table  # a Schedule's arrays
+    offsets: tuple[int, ...]  # of each, in bytes
     query_tiles: int
     key_tiles: int  # that one head visits
 
@@ -55,13 +55,27 @@ class _Tables(NamedTuple):
 _tables: WeakKeyDictionary[Mask, dict[tuple[int, int], _Tables]] = WeakKeyDictionary()
 
 
+def is_faster(y: Array, q: Array, v: Array, scoring: Scoring) -> bool:
+    """Whether the kernel takes a batch, and beats Ampere's although it is launched for each entry.
+
+    It has twice the rate, but neither packs a group's heads into one tile nor divides the keys among blocks.
+    """
+    sm_count, (entries, queries, heads, _) = _hopper_sm_count(q.device.id), q.shape
+    if not sm_count or scoring.softcap or y.itemsize != 2 or queries <= _MAX_DECODED_QUERIES or not v.size:
+        return False
+    tasks = -(-queries // 128) * heads
+    return bool(
+        2 * tasks >= sm_count and (entries == 1 or tasks * v.shape[1] >= sm_count * _MIN_KEYS_FOR_A_LAUNCH)
+    )
+
+
 def try_attend(
-    y: Array, lse: Array, q: Array, k: Array, v: Array, mask: Mask, grouping: Grouping, scale: float
+    y: Array, lse: Array, q: Array, k: Array, v: Array, mask: Mask, grouping: Grouping, scoring: Scoring
 ) -> bool:
-    """Launch the kernel, unless it cannot take this GPU, element type, width or alignment."""
-    (queries, heads, width), (keys, _, value_width) = q.shape, v.shape
+    """Launch the kernel for one entry, unless it cannot take this GPU, element type, width or alignment."""
+    (queries, heads, width), (keys, _, value_width), scale = q.shape, v.shape, scoring.scale
     variant = choose_variant(q.dtype, width, value_width, scale < 0)
-    if variant is None or abs(scale) > _MAX_SCALE or not (sm_count := _hopper_sm_count(q.device.id)):
+    if variant is None or abs(scale) > MAX_SCALE or not (sm_count := _hopper_sm_count(q.device.id)):
         return False
     tile = tile_queries, tile_keys = variant.tile_queries, variant.tile_keys
     maps = [tensor_map(y, tile_queries), tensor_map(q, tile_queries)]
@@ -69,7 +83,8 @@ def try_attend(
     if any(each is None for each in maps):
         return False
 
-    tables = keep(_upload(mask, tile))
+    tables = _upload(mask, tile)
+    address = tables.joined.get().data.ptr
     claimed = empty((1,), _COUNTER, "cuda")  # one for each call, since streams may overlap
     claimed.data.memset_async(0, claimed.nbytes)
     section_heads = grouping.size * max(_SECTION_BYTES // (keys * (width + value_width) * q.itemsize), 1)
@@ -78,7 +93,8 @@ def try_attend(
         *(stride // lse.itemsize for stride in lse.strides),
         v.data.ptr,
         *(stride // v.itemsize for stride in v.strides[:2]),
-        *(array.data.ptr for array in (*tables.arrays, claimed)),
+        *(address + offset for offset in tables.offsets),
+        claimed.data.ptr,
         *grouping,
         queries,
         heads,
@@ -86,12 +102,12 @@ def try_attend(
         tables.query_tiles,
         min(section_heads, heads),
         _QUOTA,
-        max(abs(scale) / math.log(2), _MIN_SCALE),
+        max(abs(scale) / math.log(2), MIN_SCALE),
     )
     # Enough blocks to replace all that can use up their quota. Those that find no task exit at once.
     blocks = min(tables.query_tiles * heads, sm_count + tables.key_tiles * heads // _QUOTA)
     threads = 128 * (tile_queries // 64 + 1)
-    arguments = (*maps, numpy.frombuffer(problem, f"V{_PROBLEM.size}"))
+    arguments = (*maps, *as_struct(problem))
     _kernel(variant, q.device.id)((blocks,), (threads,), arguments, shared_mem=variant.shared_bytes)
     return True
 
@@ -129,7 +145,8 @@ def _kernel(variant: Variant, device: int) -> Any:
 def _upload(mask: Mask, tile: tuple[int, int]) -> _Tables:
     by_tile = _tables.setdefault(mask, {})
     if tile not in by_tile:
-        schedule = make_schedule(mask.spans, *tile)
-        arrays = list(map(upload_table, schedule))
-        by_tile.setdefault(tile, _Tables(arrays, len(schedule.tiles), int(schedule.tiles[:, 1].sum())))
+        spans, tiles, _ = schedule = make_schedule(mask.spans, *tile)
+        joined = Table(numpy.concatenate(schedule, axis=None))
+        offsets = 0, spans.nbytes, spans.nbytes + tiles.nbytes
+        by_tile.setdefault(tile, _Tables(joined, offsets, len(tiles), int(tiles[:, 1].sum())))
     return by_tile[tile]

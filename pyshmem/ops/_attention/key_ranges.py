@@ -1,6 +1,6 @@
 """Which keys each query attends to."""
 
-import hashlib
+import zlib
 from typing import Any
 
 import numpy
@@ -28,20 +28,12 @@ class KeyRanges:
         if whole.ndim not in (1, 2) or whole.shape[-1] != 4:
             raise ValueError(f"key_ranges must have shape (queries, 4) or (4,), not {whole.shape}")
         whole = to_device(whole, "cpu")
-        if (fewest := whole[..., 1::2].min(initial=0)) < 0:
+        if (fewest := whole.reshape(-1)[1::2].min(initial=0)) < 0:
             raise ValueError(f"key_ranges holds (start, count) pairs, and has the negative count {fewest}")
-        if whole.dtype.kind == "u" and whole.itemsize == 8:
-            whole = whole.clip(max=_MAX_POSITION)
-        ranges = whole.astype(numpy.int64)
-        starts, counts = ranges[..., ::2], ranges[..., 1::2]
-        counts += (
-            numpy.minimum(starts, -_MAX_POSITION) + _MAX_POSITION
-        )  # A range whose start moves up keeps its end.
-        starts.clip(-_MAX_POSITION, _MAX_POSITION, out=starts)
-        counts.clip(0, 2 * _MAX_POSITION, out=counts)
-        data = ranges.tobytes()
-        self._array = numpy.frombuffer(data, numpy.int64).reshape(whole.shape)
-        self._identity = (whole.shape, hashlib.blake2b(data, digest_size=16).hexdigest())
+        is_near = max(-int(whole.min(initial=0)), int(whole.max(initial=0))) <= _MAX_POSITION
+        self._bytes = (whole if is_near else _clipped(whole)).astype(numpy.int64, copy=False).tobytes()
+        self._array = numpy.frombuffer(self._bytes, numpy.int64).reshape(whole.shape)
+        self._digest = zlib.crc32(self._bytes)
 
     @property
     def array(self) -> Array:
@@ -49,10 +41,23 @@ class KeyRanges:
         return self._array
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, KeyRanges) and self._identity == other._identity
+        return isinstance(other, KeyRanges) and (self._array.shape, self._bytes) == (
+            other._array.shape,
+            other._bytes,
+        )
 
     def __hash__(self) -> int:
-        return hash(self._identity)
+        return self._digest
 
     def __repr__(self) -> str:
-        return "KeyRanges(shape={}, digest={})".format(*self._identity)
+        return f"KeyRanges(shape={self._array.shape}, digest={self._digest:08x})"
+
+
+def _clipped(given: Array) -> Array:
+    """Ranges with the same keys, whose ends cannot overflow."""
+    ranges = (given.clip(max=_MAX_POSITION) if given.dtype.kind == "u" else given).astype(numpy.int64)
+    starts, counts = ranges[..., ::2], ranges[..., 1::2]
+    counts += numpy.minimum(starts, -_MAX_POSITION) + _MAX_POSITION  # A start that moves up keeps its end.
+    starts.clip(-_MAX_POSITION, _MAX_POSITION, out=starts)
+    counts.clip(0, 2 * _MAX_POSITION, out=counts)
+    return ranges

@@ -1,7 +1,5 @@
 """Attention over split queries, keys and values."""
 
-import math
-import numbers
 from typing import Any, Literal, overload
 
 from pyshmem._api.teams import TEAM_WORLD
@@ -9,8 +7,18 @@ from pyshmem._base.observers import operation
 from pyshmem._cuda.capture import capturing
 from pyshmem._cuda.gpu import current_gpu
 from pyshmem.ops._attention import cpu, gpu, shared_kv
+from pyshmem.ops._attention.arguments import Scoring, resolve_scoring
+from pyshmem.ops._attention.documents import document_bounds
 from pyshmem.ops._attention.key_ranges import KeyRanges
-from pyshmem.ops._attention.plan import AttentionPlan, check_layouts, plan_attention
+from pyshmem.ops._attention.merge import empty_partial, merge
+from pyshmem.ops._attention.plan import (
+    TOKENS,
+    WIDTH,
+    AttentionPlan,
+    Visibility,
+    check_layouts,
+    plan_attention,
+)
 from pyshmem.ops._exchange import exchange
 from pyshmem.ops._local.arrays import Array, accumulator, check_floats, empty
 from pyshmem.ops._local.scratch import dense, dense_output
@@ -29,6 +37,8 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
+    cu_seqlens: Any = None,
+    softcap: float | None = None,
     return_lse: Literal[False] = False,
     tf32: bool = False,
     out: ShardedArray | None = None,
@@ -45,6 +55,8 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
+    cu_seqlens: Any = None,
+    softcap: float | None = None,
     return_lse: Literal[True],
     tf32: bool = False,
     out: ShardedArray | None = None,
@@ -60,20 +72,23 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
+    cu_seqlens: Any = None,
+    softcap: float | None = None,
     return_lse: bool = False,
     tf32: bool = False,
     out: ShardedArray | None = None,
 ) -> ShardedArray | tuple[ShardedArray, ShardedArray]:
     """``softmax(scale * q @ k.T) @ v`` for each head. Collective.
 
-    ``q``, ``k`` and ``v`` are ``[tokens, heads, width]``, all split by tokens or all by heads. ``k`` and
-    ``v`` may have another token count than ``q`` and fewer heads, and ``v`` another width. The result keeps
-    the bounds of ``q``.
+    ``q``, ``k`` and ``v`` are ``[tokens, heads, width]`` or ``[batch, tokens, heads, width]``, all split on
+    the same axis. ``k`` and ``v`` may have another token count than ``q`` and fewer heads, and ``v`` another
+    width. The result keeps the bounds of ``q``.
 
-    ``key_ranges`` (see `KeyRanges`) limits each query to two ranges of keys, and ``causal`` further limits
-    query ``i`` to keys up to ``i + keys - queries``. A query with no keys gives zeros. ``scale`` defaults to
-    ``1 / sqrt(width)``. With ``return_lse``, the ``[tokens, heads]`` log-sum-exp of the scores is returned
-    too. With ``tf32``, a GPU may round float32 operands to 11 bits.
+    ``key_ranges`` (see `KeyRanges`) limits each query to two ranges of keys, and ``cu_seqlens``, the bounds
+    of packed documents, to its own. ``causal`` further limits query ``i`` to keys up to ``i + keys -
+    queries``. A query with no keys gives zeros. ``scale`` defaults to ``1 / sqrt(width)``. With ``softcap``,
+    a score s becomes ``softcap * tanh(s / softcap)``. With ``return_lse``, the log-sum-exp of each query's
+    and head's scores is returned too. With ``tf32``, a GPU may round float32 operands to 11 bits.
     """
     if isinstance(key_ranges, ShardedArray) and not (key_ranges.device == "cuda" and capturing()):
         key_ranges = key_ranges.gather()  # Senders have to know what their peers need.
@@ -85,35 +100,44 @@ def attention(
             if call.captured:
                 raise TypeError("a CUDA graph can capture key_ranges only as an ops.KeyRanges")
             key_ranges = KeyRanges(key_ranges)
-        causal, scale, return_lse = bool(causal), _resolve_scale(scale, q.shape[2]), bool(return_lse)
+        if call.captured and hasattr(cu_seqlens, "__cuda_array_interface__"):
+            raise TypeError("a CUDA graph can capture cu_seqlens only on the host")
+        documents = document_bounds(cu_seqlens, q.shape[TOKENS], k.shape[TOKENS])
+        visibility = Visibility(key_ranges, documents, bool(causal))
+        scoring, return_lse = resolve_scoring(scale, softcap, q.shape[WIDTH]), bool(return_lse)
         dedicated = exchange.has_dedicated_processor(call.device)
         via_queue_pairs = call.device == "cuda" and not current_gpu().direct
         may_share_kv = not dedicated and not via_queue_pairs and call.team is TEAM_WORLD
         layouts = [x._layout._replace(channels_last=False) for x in (q, k, v)]
         plan = plan_attention(
-            *layouts, q.dtype.itemsize, key_ranges, causal, dedicated, call.me, may_share_kv, via_queue_pairs
+            *layouts, q.dtype.itemsize, visibility, dedicated, call.me, may_share_kv, via_queue_pairs
         )
-        layout = layouts[0]._replace(shape=(*q.shape[:2], v.shape[2]))
+        layout = layouts[0]._replace(shape=(*q.shape[:WIDTH], v.shape[WIDTH]))
         y = sharded_output(out, layout, q, q=q, k=k, v=v)
-        lse = empty(q.local.shape[:2], accumulator(q.dtype), call.device)
-        arguments = f"{q}, {k}, {v}, {key_ranges}, causal={causal}, scale={scale}, return_lse={return_lse}"
+        lse = empty(q.local.shape[:WIDTH], accumulator(q.dtype), call.device)
+        arguments = f"{q}, {k}, {v}, {visibility}, {scoring}, return_lse={return_lse}"
         call.agree(arguments, *(y.local, lse)[: 1 + return_lse], plan=plan.mask)
 
         queries, keys, values = (dense(x.local, call.device) for x in (q, k, v))
         if plan.shared_kv:
-            keys, values = shared_kv.share((keys, k._layout), (values, v._layout))
+            keys, values = shared_kv.share((keys, layouts[1]), (values, layouts[2]))
         with dense_output(y.local) as result:
-            if plan.balance:
+            if plan.sent_queries:
+                (everyones,) = plan.sent_queries.queries.run(call.team, queries)
+                done = empty_partial(layout.shape, q.dtype, call.device)
+                _attend(call, plan, done[0], done[1], everyones, keys, values, scoring)
+                all_y, all_lse = plan.sent_queries.results_and_lse.run(call.team, *done)
+                _merge_parts(result, lse, all_y, all_lse, call.n)
+            elif plan.balance:
                 (assigned,) = plan.balance.queries.run(call.team, queries)
-                done = [
-                    empty((*assigned.shape[:2], *a.shape[2:]), a.dtype, call.device) for a in (result, lse)
-                ]
-                _attend(call, plan, done[0], done[1], assigned, keys, values, scale)
+                rows = assigned.shape[:WIDTH]
+                done = [empty((*rows, *a.shape[len(rows) :]), a.dtype, call.device) for a in (result, lse)]
+                _attend(call, plan, done[0], done[1], assigned, keys, values, scoring)
                 back = plan.balance.results_and_lse if return_lse else plan.balance.results
                 back.run(call.team, *done[: 1 + return_lse], into=[result, lse][: 1 + return_lse])
             else:
-                _attend(call, plan, result, lse, queries, keys, values, scale)
-    return (y, ShardedArray(lse, layout._replace(shape=q.shape[:2]), call.team)) if return_lse else y
+                _attend(call, plan, result, lse, queries, keys, values, scoring)
+    return (y, ShardedArray(lse, layout._replace(shape=q.shape[:WIDTH]), call.team)) if return_lse else y
 
 
 def _attend(
@@ -124,22 +148,29 @@ def _attend(
     q: Array,
     k: Array,
     v: Array,
-    scale: float,
+    scoring: Scoring,
 ) -> None:
     attend = cpu.attend if call.device == "cpu" else gpu.attend
     received = plan.sequence.results(call.team, k, v) if plan.sequence else [[k, v]]
     for arrived, chunk in zip(received, plan.head_chunks, strict=True):
-        heads, key_heads = slice(*chunk), slice(*(head // plan.grouping.size for head in chunk))
-        keys, values = (k[:, key_heads], v[:, key_heads]) if plan.own_keys else arrived
+        results, (keys, values) = _batched(y, lse, q), _batched(*((k, v) if plan.own_keys else arrived))
+        if len(plan.head_chunks) > 1:
+            results = [array[:, :, slice(*chunk)] for array in results]
+            key_heads = (
+                slice(*(head // plan.grouping.size for head in chunk)) if plan.own_keys else slice(None)
+            )
+            keys, values = keys[:, :, key_heads], values[:, :, key_heads]
         if y.size:
-            attend(y[:, heads], lse[:, heads], q[:, heads], keys, values, plan.mask, plan.grouping, scale)
+            attend(results[0], results[1], results[2], keys, values, plan.mask, plan.grouping, scoring)
 
 
-def _resolve_scale(scale: object, width: int) -> float:
-    if scale is None:
-        return 1 / math.sqrt(width)
-    if not isinstance(scale, numbers.Real):
-        raise TypeError(f"scale must be a real number, not {scale!r}")
-    if not math.isfinite(scale):
-        raise ValueError(f"scale must be finite, not {scale}")
-    return float(scale)
+def _merge_parts(y: Array, lse: Array, all_y: Array, all_lse: Array, parts: int) -> None:
+    """The parts follow each other along the tokens."""
+    y, lse = _batched(y, lse)
+    partial = (a.reshape(len(y), parts, *y.shape[1:3], a.shape[-1]).swapaxes(0, 1) for a in (all_y, all_lse))
+    merge(y, lse, *partial)
+
+
+def _batched(*arrays: Array) -> list[Array]:
+    """Gives them all a batch axis, unless the first has one."""
+    return [array[None] for array in arrays] if arrays[0].ndim == 3 else list(arrays)

@@ -41,8 +41,8 @@ class Exchange:
     def run(self, team: Team, *parts: Array, into: Sequence[Array] | None = None) -> list[Array]:
         return self._programs.begin(0, team, parts, into, overlap=False).wait()
 
-    def start(self, team: Team, *parts: Array) -> PendingExchange:
-        return self._programs.begin(0, team, parts, None, overlap=True)
+    def start(self, team: Team, *parts: Array, into: Sequence[Array] | None = None) -> PendingExchange:
+        return self._programs.begin(0, team, parts, into, overlap=True)
 
 
 class ExchangeSequence:

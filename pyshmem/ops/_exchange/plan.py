@@ -17,7 +17,7 @@ from pyshmem.ops._layout import Shape, memory_order, replaced
 
 SLOT = -1  # in place of an array's number
 DEPTH = 2  # slots for each peer and lane
-MAX_FETCHES = 4
+MAX_FETCHES = 9
 _RANK = 3  # of a box: enough for regions that are cut along three axes
 _ALIGNMENT = 16
 

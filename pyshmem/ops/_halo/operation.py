@@ -8,7 +8,7 @@ from pyshmem._base.observers import operation
 from pyshmem._base.raw_arrays import copyable
 from pyshmem.ops._exchange.exchange import Exchange
 from pyshmem.ops._exchange.fetch import fetch_rows
-from pyshmem.ops._layout import Interval, Layout, along
+from pyshmem.ops._layout import Interval, Layout, Shape, along
 from pyshmem.ops._local.arrays import Array, namespace, output
 from pyshmem.ops._local.scratch import dense_output
 from pyshmem.ops._sharding.operands import OperationCall
@@ -46,19 +46,24 @@ def halo_exchange(
 
 @lru_cache(maxsize=256)
 def plan_halo(layout: Layout, itemsize: int, before: int, after: int, periodic: bool) -> Exchange:
-    if before < 0 or after < 0:
-        raise ValueError(f"halo widths cannot be negative: before={before}, after={after}")
+    check_halo(layout.shape, layout.axis, before, after, periodic)
+    rows = layout.shape[layout.axis]
     widened = [(start - before, stop + after) for start, stop in layout.parts]
     if not periodic or before == after == 0:
         return Exchange(fetch_rows(layout, itemsize, ([interval] for interval in widened)))
-    rows = layout.shape[layout.axis]
-    if rows == 0:
-        raise ValueError(f"axis {layout.axis} of shape {layout.shape} has no rows to wrap around")
-    if (widest := max(before, after)) > _MAX_WRAPS * rows:
+    return Exchange(fetch_rows(layout, itemsize, (wrapped(start, stop, rows) for start, stop in widened)))
+
+
+def check_halo(shape: Shape, axis: int, before: int, after: int, periodic: bool) -> None:
+    if before < 0 or after < 0:
+        raise ValueError(f"halo widths cannot be negative: before={before}, after={after}")
+    rows, widest = shape[axis], max(before, after)
+    if periodic and widest and rows == 0:
+        raise ValueError(f"axis {axis} of shape {shape} has no rows to wrap around")
+    if periodic and widest > _MAX_WRAPS * rows:
         raise ValueError(f"a halo of {widest} rows would wrap around {rows} more than {_MAX_WRAPS} times")
-    return Exchange(fetch_rows(layout, itemsize, (_wrapped(start, stop, rows) for start, stop in widened)))
 
 
-def _wrapped(start: int, stop: int, rows: int) -> list[Interval]:
+def wrapped(start: int, stop: int, rows: int) -> list[Interval]:
     origins = range(start // rows * rows, stop, rows)
     return [(max(start - origin, 0), min(stop - origin, rows)) for origin in origins]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from pyshmem._base.raw_arrays import copyable
-from pyshmem._cuda.capture import outside_capture, refuse_capture
+from pyshmem._cuda.capture import capturing, keep, outside_capture, refuse_capture
 from pyshmem.ops._local.arrays import Array, device_of, empty, is_dense, to_device
 
 
@@ -12,6 +12,30 @@ def upload_table(array: Array) -> Array:
     """Copy one of a plan's arrays to the GPU. The copy is complete on return, even during a capture."""
     with outside_capture():
         return to_device(array, "cuda")
+
+
+class Table:
+    """As `upload_table`, for a plan that may be new at every call: the host does not wait for the copy."""
+
+    def __init__(self, array: Array) -> None:
+        import cupy
+
+        with outside_capture():
+            self._array = cupy.asarray(array)
+            self._copied = cupy.cuda.get_current_stream().record(cupy.cuda.Event(disable_timing=True))
+
+    def get(self) -> Array:
+        """The array on the GPU, for work on the current stream."""
+        if (copied := self._copied) is not None:
+            import cupy
+
+            if copied.done:
+                self._copied = None
+            elif capturing():
+                copied.synchronize()
+            else:
+                cupy.cuda.get_current_stream().wait_event(copied)
+        return keep(self._array)
 
 
 def dense(array: Array, device: str, channels_last: bool = False, alignment: int = 1) -> Array:

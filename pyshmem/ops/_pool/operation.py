@@ -30,10 +30,11 @@ def max_pool(
     pads: Integers = None,
     dilations: Integers = None,
     auto_pad: str = "NOTSET",
+    ceil_mode: bool = False,
     out: ShardedArray | None = None,
 ) -> ShardedArray:
     """ONNX MaxPool of ``[batch, channels, ...]``, which may be split on any axis. Collective."""
-    return _pool("max_pool", "max", x, kernel_shape, strides, pads, dilations, auto_pad, out)
+    return _pool("max_pool", "max", x, kernel_shape, strides, pads, dilations, auto_pad, ceil_mode, out)
 
 
 @operation
@@ -45,12 +46,13 @@ def average_pool(
     pads: Integers = None,
     dilations: Integers = None,
     auto_pad: str = "NOTSET",
+    ceil_mode: bool = False,
     count_include_pad: bool = False,
     out: ShardedArray | None = None,
 ) -> ShardedArray:
     """ONNX AveragePool of ``[batch, channels, ...]``, which may be split on any axis. Collective."""
     kind = "padded_mean" if count_include_pad else "mean"
-    return _pool("average_pool", kind, x, kernel_shape, strides, pads, dilations, auto_pad, out)
+    return _pool("average_pool", kind, x, kernel_shape, strides, pads, dilations, auto_pad, ceil_mode, out)
 
 
 def _pool(
@@ -62,6 +64,7 @@ def _pool(
     pads: Integers,
     dilations: Integers,
     auto_pad: str,
+    ceil_mode: bool,
     out: ShardedArray | None,
 ) -> ShardedArray:
     with OperationCall(name, x=x, out=out) as call:
@@ -72,7 +75,13 @@ def _pool(
         if any(taps > size + _MAX_EXCESS_TAPS for taps, size in zip(kernel, x.shape[2:], strict=True)):
             raise ValueError(f"kernel_shape {kernel} exceeds x's {x.shape[2:]} by over {_MAX_EXCESS_TAPS}")
         windows = resolve_windows(
-            x.shape[2:], kernel, strides=strides, pads=pads, dilations=dilations, auto_pad=auto_pad
+            x.shape[2:],
+            kernel,
+            strides=strides,
+            pads=pads,
+            dilations=dilations,
+            auto_pad=auto_pad,
+            ceil_mode=bool(ceil_mode),
         )
         plan = plan_stencil(x._layout, x.dtype.itemsize, x.shape[1], windows, call.me)
         y = sharded_output(out, plan.layout, x, x=x)

@@ -56,8 +56,12 @@ def resolve_windows(
     dilations: Sequence[int] | None = None,
     auto_pad: str = "NOTSET",
     kernel_shape: Sequence[int] | None = None,
+    ceil_mode: bool = False,
 ) -> tuple[Window, ...]:
-    """Check ONNX Conv's attributes against the spatial shapes, and resolve the padding."""
+    """Check ONNX Conv's attributes against the spatial shapes, and resolve the padding.
+
+    With `ceil_mode`, a last window may reach past the padding, and `after` grows to cover it.
+    """
     rank = len(size)
     if auto_pad not in _AUTO_PADS:
         raise ValueError(f"auto_pad must be one of {', '.join(_AUTO_PADS)}, not {auto_pad!r}")
@@ -68,12 +72,12 @@ def resolve_windows(
     strides = integers("strides", strides, rank, minimum=1)
     dilations = integers("dilations", dilations, rank, minimum=1)
     pads = integers("pads", pads, 2 * rank, minimum=0)
-    return _windows(size, kernel, strides, dilations, pads, auto_pad)
+    return _windows(size, kernel, strides, dilations, pads, auto_pad, ceil_mode)
 
 
 @lru_cache(maxsize=256)
 def _windows(
-    size: Shape, kernel: Shape, strides: Shape, dilations: Shape, pads: Shape, auto_pad: str
+    size: Shape, kernel: Shape, strides: Shape, dilations: Shape, pads: Shape, auto_pad: str, ceil_mode: bool
 ) -> tuple[Window, ...]:
     rank, windows = len(size), []
     for axis, inputs in enumerate(size):
@@ -82,6 +86,12 @@ def _windows(
             total = max((inputs - 1) // window.stride * window.stride + window.extent - inputs, 0)
             before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
             window = window._replace(before=before, after=total - before)
+        elif ceil_mode and auto_pad == "NOTSET":
+            overhang = -(window.before + inputs + window.after - window.extent) % window.stride
+            longer = window._replace(after=window.after + overhang)
+            # A window that would start in the padding is left out.
+            if (longer.outputs(inputs) - 1) * window.stride < window.before + inputs:
+                window = longer
         if window.outputs(inputs) < 1:
             raise ValueError(
                 f"the kernel spans {window.extent} on axis {axis + 2}, "

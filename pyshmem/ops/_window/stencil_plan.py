@@ -42,7 +42,7 @@ def plan_stencil(
         return StencilPlan(x._replace(shape=shape), windows, None, ())
 
     window, rows = windows[x.axis - 2], x.shape[x.axis]
-    inner = (_first_output(window, bound, rows) for bound in x.bounds[1:-1])
+    inner = (first_output(window, bound, rows) for bound in x.bounds[1:-1])
     layout = x._replace(shape=shape, bounds=(0, *inner, shape[x.axis]))
     min_rows = MIN_OVERLAPPED_BYTES / max(prod(x.shape) // max(rows, 1) * itemsize, 1)
     edges = [_edges(window, rows, *parts, min_rows) for parts in zip(x.parts, layout.parts, strict=True)]
@@ -133,7 +133,7 @@ def _edges(
     return (first, leading), (trailing, last)
 
 
-def _first_output(window: Window, bound: int, rows: int) -> int:
+def first_output(window: Window, bound: int, rows: int) -> int:
     """The first output of the PE whose input begins at row ``bound``.
 
     An output goes to the PE that holds the middle of its window, which keeps halos short. Padding that
