@@ -140,6 +140,7 @@ EXTENDED = (
     Benchmark("idle", "cuda", ("runtime.idle:tables", "gpu_rma.tables:after_idling"), _IDLE),
     Benchmark("attention", "cuda", ("ops.attention:dense",), _ONE_PE),
     Benchmark("attention-sparse", "cuda", ("ops.attention:sparse",), _ONE_PE),
+    Benchmark("decoding", "cuda", ("ops.decoding:tables",), _ONE_PE),
     Benchmark("conv", "cuda", ("ops.conv:plain",), _ONE_PE),
     Benchmark("conv-bias", "cuda", ("ops.conv:with_bias",), _ONE_PE),
     Benchmark(
@@ -151,6 +152,10 @@ EXTENDED = (
     Benchmark("ops-split", "cuda", ("ops.split:all_shapes",), Launch((2, 4), _DIRECT)),
     Benchmark("torch", "cpu", ("pytorch.suite:tables",), _BESIDE_GLOO),
     Benchmark("torch", "cuda", ("pytorch.suite:tables",), _BESIDE_GLOO),
+    Benchmark("gradients", "cpu", ("pytorch.suite:gradients",), _ONE_PE),
+    Benchmark("gradients", "cuda", ("pytorch.suite:gradients",), _ONE_PE),
+    Benchmark("training", "cpu", ("pytorch.suite:training",), Launch(transports=_DIRECT)),
+    Benchmark("training", "cuda", ("pytorch.suite:training",), Launch((2, 4), _BOTH)),
     # These are last, since they fail where pyshmem was built without libfabric.
     Benchmark(
         "fabric",

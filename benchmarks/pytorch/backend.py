@@ -16,6 +16,7 @@ from ..harness.cases import Case, Comparison, Context, TableSpec
 from ..harness.timing import Sampler
 from ..harness.world import ORIGIN, PEER, WORLD, check, unique_value
 from .resnet import resnet18
+from .workloads import finish
 
 SIZES = (8, 64 << 10, 1 << 20, 16 << 20)
 CPU_SPEEDUPS = {8: 10, 64 << 10: 10, 16 << 20: 3}
@@ -74,11 +75,6 @@ def tables(ctx: Context) -> Iterator[TableSpec]:
     )
 
 
-def _finish(device: str) -> None:
-    if device == "cuda":
-        torch.cuda.synchronize()
-
-
 def all_reduce_latency(
     device: str, async_op: bool, to_the_end: bool, group: Any, size: int, iters: int
 ) -> float:
@@ -88,8 +84,8 @@ def all_reduce_latency(
     # Repeated sums of anything but zeros would overflow, so one more call checks the result.
     x = torch.zeros(size // 4, device=device)
     call = all_reduce if async_op else partial(dist.all_reduce, x, group=group)
-    _finish(device)
-    seconds = timing.slowest(timing.loop(iters, call, then=partial(_finish, device) if to_the_end else None))
+    finish(device)
+    seconds = timing.slowest(timing.loop(iters, call, then=partial(finish, device) if to_the_end else None))
     ramp = torch.arange(len(x), device=device) % 1000 + (unique_value() >> 32) % 1000
     x += ramp + WORLD.rank
     call()
@@ -108,8 +104,8 @@ def ping_pong(device: str, group: Any, size: int, iters: int) -> float:
 
     ramp = torch.arange(size // 8, device=device) + unique_value()
     sent, received = ramp + WORLD.rank, torch.zeros_like(ramp)
-    _finish(device)
-    seconds = timing.slowest(timing.loop(iters, round_trip, then=partial(_finish, device)))
+    finish(device)
+    seconds = timing.slowest(timing.loop(iters, round_trip, then=partial(finish, device)))
     check(torch.equal(received, ramp + PEER), f"a message of {size} bytes")
     return seconds / (2 * iters) * 1e6
 
@@ -128,7 +124,7 @@ def ddp_step(ctx: Context, group: Any) -> Sampler:
         optimizer.step()
 
     def sample() -> float:
-        seconds = timing.slowest(timing.loop(steps, step, then=partial(_finish, device)))
+        seconds = timing.slowest(timing.loop(steps, step, then=partial(finish, device)))
         # The ranks have different images, so only summed gradients keep their parameters the same.
         sums = [parameter.sum().item() for parameter in model.parameters()]
         check(all(theirs == sums for theirs in WORLD.allgather(sums)), "the ranks' parameters differ")

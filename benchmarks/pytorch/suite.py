@@ -1,20 +1,25 @@
-"""The suite's entry, which does not need PyTorch, so that `pyshmem bench all` runs without it."""
+"""The suites' entries, which do not need PyTorch, so that `pyshmem bench all` runs without it."""
 
+import importlib
 import sys
 from collections.abc import Iterator
+from functools import partial
 
 from ..harness.cases import Context, TableSpec
 from ..harness.peers import UnavailableError, import_modules
 from ..harness.world import ORIGIN
 
 
-def tables(ctx: Context) -> Iterator[TableSpec]:
+def _tables(suite: str, module: str, ctx: Context) -> Iterator[TableSpec]:
     try:
         import_modules("torch")
     except UnavailableError as error:
         if ORIGIN:
-            print(f"pyshmem bench: the suite torch needs PyTorch, but {error}", file=sys.stderr)
+            print(f"pyshmem bench: the suite {suite} needs PyTorch, but {error}", file=sys.stderr)
         return
-    from . import backend
+    yield from importlib.import_module(f".{module}", __package__).tables(ctx)
 
-    yield from backend.tables(ctx)
+
+tables = partial(_tables, "torch", "backend")
+gradients = partial(_tables, "gradients", "gradients")
+training = partial(_tables, "training", "training")

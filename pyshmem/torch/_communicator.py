@@ -148,6 +148,13 @@ class Communicator:
                 self._host.slot = self._team._member().slot
         return self._streams
 
+    def team_for(self, device: torch.device) -> shmem.Team:
+        """For calls of pyshmem's own, which then keep their order with the group's."""
+        self._check_open()
+        if device != _CPU:
+            check_device(device, self.use_gpu(device).device)
+        return self._team
+
     def close(self) -> None:
         """Completes the group's calls, and takes no more. The session can still `meet` in it."""
         try:

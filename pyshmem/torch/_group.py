@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pyshmem import Team
 from pyshmem.torch import _collectives, _dispatcher
 from pyshmem.torch import _short_forms as short
 from pyshmem.torch._communicator import Communicator
@@ -55,6 +56,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._store, self._session, self._communicator = store, session, communicator
         self._name = self._description = ""
         self._coalesced: list[Work] | None = None
+
+    def team_for(self, device: torch.device) -> Team:
+        return self._communicator.team_for(device)
 
     # ---- Collectives
 

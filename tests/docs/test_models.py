@@ -4,6 +4,7 @@ Random weights need only the `models` extra, transformers and PyTorch. The train
 PYSHMEM_TEST_MODELS is 1, which downloads them, or a folder that holds `resnet18` or `distilgpt2`.
 """
 
+import copy
 import os
 import re
 import sys
@@ -81,9 +82,8 @@ def timm_name(name):
 
 
 @pytest.fixture(scope="module")
-def resnet(torch, trained, tmp_path_factory):
-    """The example's arguments, and the logits to expect."""
-    from PIL import Image
+def resnet_model(torch, trained, tmp_path_factory):
+    """The model, and the arguments with which an example finds its weights."""
     from safetensors.torch import load_file, save_file
     from transformers import ResNetConfig, ResNetForImageClassification
 
@@ -93,24 +93,36 @@ def resnet(torch, trained, tmp_path_factory):
     model = ResNetForImageClassification(ResNetConfig(layer_type="basic", **shape)).eval()
     scratch = tmp_path_factory.mktemp("resnet18")
     if trained:
-        from skimage import data
-
         folder, arguments = trained_folder("resnet18")
         weights = load_file(folder / "model.safetensors")
         model.load_state_dict({name: weights[timm_name(name)] for name in model.state_dict()})
-        pixels = data.chelsea()
     else:
         randomise(torch, model)
         save_file(
             {timm_name(name): t for name, t in model.state_dict().items()}, scratch / "model.safetensors"
         )
         arguments = ["--weights", scratch]
-        pixels = np.random.default_rng(0).integers(0, 256, (61, 45, 3), np.uint8)  # ends as 2 rows, for 3 PEs
-    Image.fromarray(pixels).save(scratch / "photograph.png")
+    return model, arguments
+
+
+def normalised(torch, pixels):
     x = (torch.tensor(pixels) / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor(
         [0.229, 0.224, 0.225]
     )
-    return [*arguments, scratch / "photograph.png"], model(x.permute(2, 0, 1)[None]).logits[0].numpy()
+    return x.permute(0, 3, 1, 2)
+
+
+@pytest.fixture(scope="module")
+def resnet(torch, trained, resnet_model, tmp_path_factory):
+    """The example's arguments, and the logits to expect."""
+    from PIL import Image
+    from skimage import data
+
+    # The random picture ends as 2 rows, for 3 PEs.
+    pixels = data.chelsea() if trained else np.random.default_rng(0).integers(0, 256, (61, 45, 3), np.uint8)
+    Image.fromarray(pixels).save(path := tmp_path_factory.mktemp("photograph") / "photograph.png")
+    model, arguments = resnet_model
+    return [*arguments, path], model(normalised(torch, pixels[None])).logits[0].numpy()
 
 
 @pytest.fixture(scope="module")
@@ -172,10 +184,8 @@ def test_an_empty_folder_is_refused(torch, tmp_path):
 
 
 def test_finetuning_gives_the_losses_of_one_process(gpt2, trained, torch, device, tmp_path):
-    """The trained model runs under DDP, and the random one under FSDP2."""
+    """The trained model runs under DDP on a split sequence, and the random one under FSDP2."""
     from transformers import GPT2LMHeadModel, PreTrainedTokenizerFast
-
-    from tests.jobs.test_torchrun import torchrun
 
     folder = trained_folder("distilgpt2")[0] if trained else gpt2[0][1]
     (text := tmp_path / "text.txt").write_text(TEXT)
@@ -192,13 +202,49 @@ def test_finetuning_gives_the_losses_of_one_process(gpt2, trained, torch, device
         expected.append(loss.item())
     assert expected[-1] < expected[0]
 
-    options = [text, "--weights", folder, "--device", device, "--steps=3", "--batch=4", "--tokens=16"]
+    options = [
+        text,
+        "--weights",
+        folder,
+        "--batch=4",
+        "--tokens=16",
+        "--split-sequence" if trained else "--fsdp",
+    ]
+    assert losses("finetune_gpt2", device, *options) == pytest.approx(expected, abs=2e-3)
+
+
+def test_finetuning_on_split_rows_gives_the_losses_of_one_process(resnet_model, torch, device, tmp_path):
+    from PIL import Image
+    from skimage import data
+
+    model, arguments = copy.deepcopy(resnet_model[0]).train(), resnet_model[1]
+    photographs = [photograph()[100:197, 200:297] for photograph in (data.chelsea, data.coffee)]
+    paths = [tmp_path / f"{index}.png" for index in range(2)]
+    for path, pixels in zip(paths, photographs, strict=True):
+        Image.fromarray(pixels).save(path)
+    images, expected = normalised(torch, np.stack(photographs)), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(3):
+        with torch.enable_grad():
+            (loss := model(images, labels=torch.arange(2)).loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        expected.append(loss.item())
+    assert expected[-1] < expected[0]
+    tolerance = 2e-3 if device == "cpu" else 5e-2  # On a GPU, PyTorch convolves in TF32.
+    assert losses("finetune_resnet18", device, *arguments, "--size=97", *paths) == pytest.approx(
+        expected, abs=tolerance
+    )
+
+
+def losses(example, device, *options):
+    """Of three steps on two ranks."""
+    from tests.jobs.test_torchrun import torchrun
+
     job = run(
-        [*torchrun(2), EXAMPLES / "finetune_gpt2.py", *options, *([] if trained else ["--fsdp"])],
+        [*torchrun(2), EXAMPLES / f"{example}.py", "--device", device, "--steps=3", *options],
         300,
         PYTHONPATH=PATH,
     )
     assert job.returncode == 0, job.stdout + job.stderr
-    assert [float(loss) for loss in re.findall(r"loss (\S+)", job.stdout)] == pytest.approx(
-        expected, abs=2e-3
-    )
+    return [float(loss) for loss in re.findall(r"loss (\S+)", job.stdout)]

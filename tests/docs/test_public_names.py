@@ -19,7 +19,7 @@ PAGES = {
     "pyshmem.ops": ["ops"],
     "pyshmem.qp": ["reference"],
     "pyshmem.external": ["vulkan"],
-    "pyshmem.torch": ["pytorch"],
+    "pyshmem.torch": ["pytorch", "training"],
     "pyshmem.compat": ["migrating"],
     "pyshmem.compat.shmem": ["migrating", "reference"],
 }

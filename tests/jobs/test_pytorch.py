@@ -18,6 +18,7 @@ pytestmark = whole
 
 CALLS = ("groups", "collectives", "overlap", "messages", "tensors")
 LOCAL_GLOO = {"GLOO_SOCKET_IFNAME": "lo"}
+QUICK = {"PYTEST_ADDOPTS": "-k 'not compile and not transformers and not small'"}
 SCENARIOS = (
     *("starting_again", "joining_a_running_job", "beside_gloo", "choosing_the_timeout"),
     *("messages_stay_in_their_group", "a_small_group_takes_a_large_ones_place"),
@@ -25,7 +26,7 @@ SCENARIOS = (
     *("disagreeing", "disagreeing_on_a_message", "one_rank_has_an_unsupported_dtype"),
     *("a_future_carries_the_error", "a_callback_races_in_another_group", "ddp_raises_a_futures_error"),
     *("a_receives_future_times_out", "a_stuck_callback_times_out", "timing_out"),
-    *("a_sender_has_left", "a_futures_sender_has_left", "aborting"),
+    *("a_sender_has_left", "a_futures_sender_has_left", "aborting", "one_rank_skips_the_backward_pass"),
 )
 
 
@@ -39,9 +40,9 @@ def device(request):
 @pytest.mark.parametrize(
     ("n", "transport", "names", "env"),
     [
-        (3, "direct", (*CALLS, "training"), {}),
-        (2, "loopback", CALLS, FAULT_INJECTION),
-        (4, "auto", (*CALLS, "training"), TWO_HOSTS),
+        (3, "direct", (*CALLS, "training", "split_ops", "split_attention", "split_model"), {}),
+        (2, "loopback", (*CALLS, "split_ops", "split_attention"), FAULT_INJECTION | QUICK),
+        (4, "auto", (*CALLS, "training", "split_model"), TWO_HOSTS),
     ],
     ids=["direct", "loopback", "two-hosts"],
 )

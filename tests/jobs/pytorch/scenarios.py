@@ -299,6 +299,17 @@ def aborting(rank):
     rank.fails(shmem.PeerError, "PE 1 aborted a process group", rank.count)
 
 
+def one_rank_skips_the_backward_pass(rank):
+    x, weight = rank.ones(4).view(1, 1, 4).requires_grad_(), rank.ones(3).view(1, 1, 3)
+    for call in (
+        lambda: pyshmem.torch.conv(x, weight, padding=1),
+        lambda: pyshmem.torch.attention(*[x[None]] * 3),
+    ):
+        rank.start()
+        loss = call().sum()
+        rank.fails(shmem.MismatchError, "backward pass", rank.count if rank.me == 1 else loss.backward)
+
+
 def run(scenario, rank):
     try:
         scenario(rank)

@@ -1,0 +1,1 @@
+"""Differentiable operations on tensors that are split over ranks."""

@@ -1,0 +1,238 @@
+"""Attention's two passes over a split sequence.
+
+A rank computes one step while the next one's operands travel, and the last one's sums return to their owners.
+So it holds the keys of three ranks at most, and the backward pass fetches them again. Large calls take a few
+heads at a time, since those copies and their sums would otherwise outweigh the rank's own part.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyshmem.ops._attention.arguments import Scoring
+from pyshmem.ops._attention.plan import queries_should_travel
+from pyshmem.ops._exchange import exchange
+from pyshmem.ops._layout import replaced
+from pyshmem.torch._ops.attention_kernels import choose_kernel
+from pyshmem.torch._ops.attention_steps import TOKENS, Side, Step, along_tokens, schedule
+from pyshmem.torch._ops.attention_tiles import Tile, Visibility
+from pyshmem.torch._ops.rows import parts_of
+from pyshmem.torch._ops.split import bounds_of, even_sizes, team_numbered
+from pyshmem.torch._ops.transfers import Transfer, move, moving, plan_rows
+
+_ALIGNMENT = 16  # in bytes, as the fused kernels need
+_MAX_CHUNKS = 4
+MIN_CHUNK_ROWS = {"cpu": 1 << 8, "cuda": 1 << 15}  # Queries of one head. Fewer would leave a GPU half idle.
+MIN_BALANCED_TOKENS = 256  # of a rank
+
+
+class Passes:
+    """It takes and returns tensors as [batch, tokens, heads, width], and holds them with the heads first."""
+
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        ranges: Tensor | None,
+        team: int,
+        sizes: list[int],
+        key_sizes: list[int],
+        documents: list[int],
+        causal: bool,
+        scale: float,
+        softcap: float | None,
+    ) -> None:
+        lead, scoring = sum(key_sizes) - sum(sizes) if causal else None, Scoring(scale, softcap)
+        visibility = Visibility(sum(key_sizes), lead, tuple(documents))
+        shapes = sizes, key_sizes, k.shape[2], v.shape[3]
+        self.details = *shapes, hash(visibility.documents), ranges is None, causal, *scoring
+        self._team, self._sizes, self._key_sizes = team_numbered(team), sizes, key_sizes
+        self._q, self._k, self._v = map(_by_head, (q, k, v))
+        self._kernel = choose_kernel(self._q, self._v, visibility, ranges, scoring)
+        self._wide = torch.promote_types(q.dtype, torch.float32)
+
+        device, longest = q.device.type, max(sizes)
+        is_triangle = causal and sizes == key_sizes and ranges is None and longest >= MIN_BALANCED_TOKENS
+        balanced = is_triangle and len(sizes) > 1 and exchange.has_dedicated_processor(device)
+        self._steps, fetched = schedule(
+            tuple(sizes), tuple(key_sizes), visibility, balanced, self._team.my_pe()
+        )
+        self._sends_queries = queries_should_travel(
+            replaced(q.shape, 1, sum(sizes)), v.shape, q.itemsize, fetched
+        )
+        chunks = len(q) * longest * q.shape[2] // MIN_CHUNK_ROWS[device] if len(self._steps) > 1 else 1
+        self._chunks = max(min(chunks, k.shape[2], _MAX_CHUNKS), 1)
+
+    def forward(self) -> list[Tensor]:
+        work = self._send_queries if self._sends_queries else self._forward
+        y, lse = self._in_chunks(work, [self._q.dtype, self._wide], self._q, self._k, self._v)
+        return [y, lse.transpose(1, 2).contiguous()]
+
+    def backward(self, y: Tensor, lse: Tensor, dy: Tensor) -> list[Tensor]:
+        operands = self._q, self._k, self._v, _by_head(y), lse, _by_head(dy)
+        return self._in_chunks(self._backward, [y.dtype] * 3, *operands)
+
+    def _in_chunks(
+        self, work: Callable[..., list[Tensor]], dtypes: list[torch.dtype], *operands: Tensor
+    ) -> list[Tensor]:
+        """Returns dense results with the tokens first."""
+        if self._chunks == 1:
+            return [*map(_by_token, work(*operands), dtypes)]
+        key_heads, results = self._k.shape[1], []
+        for first, stop in itertools.pairwise(bounds_of(even_sizes(key_heads, self._chunks))):
+            parts = work(*(x.unflatten(1, (key_heads, -1))[:, first:stop].flatten(1, 2) for x in operands))
+            for index, part in enumerate(x.transpose(1, 2) for x in parts):
+                group = part.shape[2] // (stop - first)
+                if not first:
+                    results.append(
+                        part.new_empty(replaced(part.shape, 2, key_heads * group), dtype=dtypes[index])
+                    )
+                results[index][:, :, first * group : stop * group] = part
+            del parts, part  # The next chunk needs their memory.
+        return results
+
+    def _forward(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        result = _Result(q, v)
+
+        def compute(step: Step, queries: list[Tensor], keys: list[Tensor]) -> list[Transfer]:
+            partial = result if step.queries.is_own else _Result(queries[0], v)
+            self._attend(step, partial, queries[0], keys[0], keys[1])
+            sums = partial.tensors() if step.queries.plan else []
+            return step.queries.send_back(sums, self._wide)
+
+        def take_back(step: Step, transfers: list[Transfer]) -> None:
+            result.add_returned(step.queries, transfers)
+
+        self._run(compute, take_back, [q], [k, v])
+        return result.tensors()
+
+    def _backward(self, q: Tensor, k: Tensor, v: Tensor, y: Tensor, lse: Tensor, dy: Tensor) -> list[Tensor]:
+        own = [*map(self._zeros_like, (q, k, v))]
+
+        def compute(step: Step, queries: list[Tensor], keys: list[Tensor]) -> list[Transfer]:
+            dq = own[0] if step.queries.is_own else self._zeros_like(queries[0])
+            dkeys = own[1:] if step.keys.is_own else [*map(self._zeros_like, keys)]
+            for tile, rows, seen in self._tiles(step):
+                first, *others = (x[rows] for x in queries)
+                totals = [dq[rows], *(x[seen] for x in dkeys)]
+                self._kernel.add_gradients(tile, totals, first, *(x[seen] for x in keys), *others)
+            return step.queries.send_back([dq], q.dtype) + step.keys.send_back(dkeys, q.dtype)
+
+        def take_back(step: Step, transfers: list[Transfer]) -> None:
+            plans = step.queries.plan, step.keys.plan, step.keys.plan
+            targets = [(plan, total) for plan, total in zip(plans, own, strict=True) if plan]
+            for (plan, total), transfer in zip(targets, transfers, strict=True):
+                plan.add_returned(total, TOKENS, transfer)
+
+        self._run(compute, take_back, [q, y, lse, dy], [k, v])
+        return own
+
+    def _run(
+        self,
+        compute: Callable[[Step, list[Tensor], list[Tensor]], list[Transfer]],
+        take_back: Callable[[Step, list[Transfer]], None],
+        own_queries: list[Tensor],
+        own_keys: list[Tensor],
+    ) -> None:
+        """`compute` returns the transfers of a step's sums, which `take_back` gets once they have run."""
+        operands, returning, steps = (own_queries, own_keys), list[Transfer](), self._steps
+        for before, step, after in zip([None, *steps], steps, [*steps[1:], None], strict=False):
+            query_transfers, queries = after.queries.fetch(own_queries) if after else ([], [])
+            key_transfers, keys = after.keys.fetch(own_keys) if after else ([], [])
+            with moving(self._team, *query_transfers, *key_transfers, *returning):
+                sums = compute(step, *operands)
+            if before:
+                take_back(before, returning)
+            operands, returning = (queries, keys), sums
+        move(self._team, *returning)
+        take_back(steps[-1], returning)
+
+    def _send_queries(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        """Every rank attends to its own keys for all the queries, whose owners merge the results."""
+        rank, everyones = self._team.my_pe(), (0, sum(self._sizes))
+        (start, stop), keys = parts_of(self._sizes)[rank], parts_of(self._key_sizes)[rank]
+        side = Side(
+            everyones, 0, False, plan_rows(tuple(self._sizes), (everyones,) * len(self._sizes), False, rank)
+        )
+        transfers, (others,) = side.fetch([q])
+        move(self._team, *transfers)
+        queries = torch.cat([others[:, :, :start], q, others[:, :, start:]], TOKENS)
+        partial, result = _Result(queries, v), _Result(q, v)
+        self._attend(
+            Step(side, Side(keys, keys[0], True, None)), partial, _by_head(queries.transpose(1, 2)), k, v
+        )
+
+        sums = [torch.cat([x[:, :, :start], x[:, :, stop:]], TOKENS) for x in partial.tensors()]
+        move(self._team, *(transfers := side.send_back(sums, self._wide)))
+        result.add(along_tokens((start, stop), start), *(x[:, :, start:stop] for x in partial.tensors()))
+        result.add_returned(side, transfers)
+        return result.tensors()
+
+    def _attend(self, step: Step, result: "_Result", q: Tensor, k: Tensor, v: Tensor) -> None:
+        for tile, rows, seen in self._tiles(step):
+            result.add(rows, *self._kernel.forward(tile, q[rows], k[seen], v[seen]))
+
+    def _tiles(self, step: Step) -> Iterator[tuple[Tile, Any, Any]]:
+        """Yields each tile, with its indices into the step's queries and keys."""
+        queries, keys = step.queries.tokens, step.keys.tokens
+        if len(self._q) and queries[0] < queries[1] and keys[0] < keys[1]:
+            for tile in self._kernel.tiles(queries, keys):
+                yield tile, step.queries.place_of(tile.queries), step.keys.place_of(tile.keys)
+
+    def _zeros_like(self, x: Tensor) -> Tensor:
+        return _zeros_by_head(x, x.shape[3], self._wide)
+
+
+class _Result:
+    """The result over the tiles so far. That of a lone tile with all the queries is not copied."""
+
+    def __init__(self, q: Tensor, v: Tensor) -> None:
+        self._q, self._width, self._wide = q, v.shape[3], torch.promote_types(q.dtype, torch.float32)
+        self._tensors: list[Tensor] | None = None
+
+    def tensors(self) -> list[Tensor]:
+        if self._tensors is None:
+            y = _zeros_by_head(self._q, self._width, self._wide)
+            self._tensors = [y, y.new_full(y.shape[:3], -math.inf)]
+        return self._tensors
+
+    def add(self, queries: Any, more: Tensor, more_lse: Tensor) -> None:
+        if self._tensors is None and more.shape[2] == self._q.shape[2]:
+            self._tensors = [more, more_lse]
+            return
+        all_y, all_lse = self.tensors()
+        self._tensors = [all_y.to(self._wide), all_lse]
+        y, lse = (whole[queries] for whole in self._tensors)
+        # Unlike quotients of a rounded total, these shares add up to one. Two tiles without keys give NaN.
+        share = (more_lse - lse).sigmoid().masked_fill(more_lse == -math.inf, 0)[..., None]
+        y.mul_(1 - share).addcmul_(more, share)
+        lse.copy_(torch.logaddexp(lse, more_lse))
+
+    def add_returned(self, queries: Side, transfers: list[Transfer]) -> None:
+        if plan := queries.plan:
+            for (rows, y), (_, lse) in zip(*(plan.returned(each, TOKENS) for each in transfers), strict=True):
+                self.add(along_tokens(rows), y, lse)
+
+
+def _by_head(x: Tensor) -> Tensor:
+    """A view with the heads first. It is of a copy if a fused kernel could not read `x`."""
+    *strides, inner = x.stride()
+    is_usable = (
+        inner == 1
+        and all(strides)
+        and math.gcd(x.data_ptr(), *(s * x.itemsize for s in strides)) % _ALIGNMENT == 0
+    )
+    return (x if is_usable else x.clone(memory_format=torch.contiguous_format)).transpose(1, 2)
+
+
+def _by_token(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format).contiguous()
+
+
+def _zeros_by_head(like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    return like.new_zeros(len(like), like.shape[2], like.shape[1], width, dtype=dtype).transpose(1, 2)

@@ -1,0 +1,136 @@
+"""Runs an existing network on an input that is split over ranks."""
+
+import functools
+import inspect
+import operator
+import sys
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from pyshmem.torch._ops import part_rules  # noqa: F401
+from pyshmem.torch._ops.parts import Part, UnsplittableError, as_part, plain
+from pyshmem.torch._ops.split import AnyTeam, split_of
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+# These move rows along every spatial axis. Whatever else would be wrong is refused when it meets a part.
+_UNSPLITTABLE = (
+    nn.modules.conv._ConvTransposeNd,
+    nn.modules.pooling._MaxUnpoolNd,
+    nn.Upsample,
+    nn.PixelShuffle,
+    nn.PixelUnshuffle,
+    nn.Fold,
+    nn.Unfold,
+    nn.FractionalMaxPool2d,
+    nn.FractionalMaxPool3d,
+)
+_SPANNING_ROWS = (
+    nn.modules.conv._ConvNd,
+    nn.modules.pooling._MaxPoolNd,
+    nn.modules.pooling._AvgPoolNd,
+    nn.modules.pooling._AdaptiveAvgPoolNd,
+    nn.modules.pooling._AdaptiveMaxPoolNd,
+    nn.modules.batchnorm._NormBase,
+    nn.GroupNorm,
+)
+
+
+def split_model(model: _Model, dim: int = 2, team: AnyTeam = None) -> _Model:
+    """Makes the model take this rank's part of its first argument, split along `dim`, and returns it.
+
+    Calling the model is then collective. Its results are parts too, unless a global pooling has given every
+    rank the whole. A layer that would be wrong on a part raises ValueError, here or when it is called.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    for name, layer in model.named_modules():
+        if _plain_output in layer._forward_hooks.values():
+            raise ValueError(f"{_describe(name, layer)} is split already")
+        if reason := _why_unsplittable(layer):
+            raise ValueError(f"{_describe(name, layer)} would be wrong on a part of its input: {reason}")
+    model.register_forward_pre_hook(_InputSplitter(dim := operator.index(dim), team), with_kwargs=True)
+    convolutions = [len(m.kernel_size) for m in model.modules() if isinstance(m, nn.modules.conv._ConvNd)]
+    for name, layer in model.named_modules():
+        if isinstance(layer, _SPANNING_ROWS) and convolutions and layer is not model:
+            layer.register_forward_pre_hook(
+                functools.partial(_require_part, name, 2 + max(convolutions), dim)
+            )
+    model.register_forward_hook(_plain_output, always_call=True)
+    return model
+
+
+def _why_unsplittable(layer: nn.Module) -> str | None:
+    if isinstance(layer, _UNSPLITTABLE):
+        return "it has no split form"
+    if isinstance(layer, nn.modules.conv._ConvNd) and layer.padding_mode != "zeros":
+        return f"its padding_mode is {layer.padding_mode!r}"
+    if isinstance(layer, nn.modules.pooling._AdaptiveAvgPoolNd | nn.modules.pooling._AdaptiveMaxPoolNd):
+        size = layer.output_size
+        return None if set([size] if isinstance(size, int) else size) == {1} else "its output_size is not 1"
+    return None
+
+
+def _describe(name: str, layer: nn.Module) -> str:
+    return f"layer {name!r} ({type(layer).__name__})" if name else f"the model ({type(layer).__name__})"
+
+
+class _InputSplitter:
+    def __init__(self, dim: int, team: AnyTeam) -> None:
+        self._dim, self._team = dim, team
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of the model, as for a moving average, is split over the same team."""
+        return self
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, model: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if args:
+            return (self._as_part(args[0]), *args[1:]), keywords
+        if (first := next(iter(inspect.signature(model.forward).parameters), None)) not in keywords:
+            raise TypeError("a split model takes a tensor as its first argument")
+        return args, keywords | {first: self._as_part(keywords[first])}
+
+    def _as_part(self, x: Tensor) -> Tensor:
+        split = split_of(x, self._dim, self._team, None)
+        return as_part(plain(x), split)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _require_part(name: str, ndim: int, dim: int, layer: nn.Module, args: tuple[Any, ...]) -> None:
+    """A plain image would be taken for a whole one. Only after a global pooling is it surely that."""
+    if (
+        args
+        and not isinstance(args[0], Part)
+        and args[0].ndim == ndim
+        and dim % ndim > 1
+        and args[0].shape[dim] > 1
+    ):
+        raise ValueError(
+            f"{_describe(name, layer)} got a tensor that is not known to be split. Only the first argument "
+            "of a call of the model is, and what PyTorch's functions make of it. TorchScript, vmap, nested "
+            "checkpoints and hooks that copy saved tensors lose track of that."
+        )
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _plain_output(model: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+    """It also runs as an error passes, and names the layer in a refusal."""
+    if output is None and isinstance(error := sys.exception(), UnsplittableError):
+        layer = _innermost_layer(error.__traceback__, model)
+        error.args = (f"{layer}: {error.args[0]}",)
+    has_parts = any(isinstance(leaf, Part) for leaf in pytree.tree_leaves(output))
+    return pytree.tree_map_only(Part, plain, output) if has_parts else output
+
+
+def _innermost_layer(trace: TracebackType | None, model: nn.Module) -> str:
+    names, found = {id(layer): name for name, layer in model.named_modules()}, _describe("", model)
+    while trace:
+        if id(layer := trace.tb_frame.f_locals.get("self")) in names:
+            found = _describe(names[id(layer)], layer)
+        trace = trace.tb_next
+    return found

@@ -1,0 +1,98 @@
+"""attn_implementation="pyshmem" for Transformers. Each rank passes its stretch of the sequence."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyshmem.torch._ops.attention import attention
+from pyshmem.torch._ops.rows import take_whole
+from pyshmem.torch._ops.split import AnyTeam, Split, collective, split_of
+
+
+class Mask(NamedTuple):
+    """What a model hands to its layers in place of a mask."""
+
+    window: int | None  # Some models tell their layers of it in no other way.
+
+
+def make_mask(
+    attention_mask: Tensor | None = None, local_size: int | None = None, use_vmap: bool = False, **_: Any
+) -> Tensor | Mask | None:
+    """Without a function for masks, Transformers would drop the padding unnoticed."""
+    if use_vmap:
+        raise ValueError("pyshmem's attention cannot take this model's own rule for its mask")
+    if attention_mask is not None and not attention_mask.all():
+        return attention_mask
+    return Mask(local_size) if local_size else None
+
+
+def attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | Mask | None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """Operands are [batch, heads, tokens, width]. A model passes its call's `pyshmem_team` on to here."""
+    causal = options.get("is_causal")
+    q, k, v = (operand.transpose(1, 2) for operand in (query, key, value))
+    causal = getattr(module, "is_causal", True) if causal is None else causal
+    arguments = _transformers_attention(
+        q, k, causal, attention_mask, options, team=options.get("pyshmem_team")
+    )
+    return attention(q, k, v, **arguments), None
+
+
+@collective
+def _transformers_attention(
+    q: Tensor, k: Tensor, causal: bool, mask: Tensor | Mask | None, options: dict[str, Any], *, team: AnyTeam
+) -> dict[str, Any]:
+    """Returns the keywords for `attention`."""
+    if isinstance(mask, Tensor):
+        raise ValueError(
+            "pyshmem's attention takes no mask. Pack the documents or, if the padding is at the end of a "
+            "causal sequence, leave attention_mask out."
+        )
+    if options.get("dropout"):
+        raise ValueError("pyshmem's attention has no dropout: set that of the model's attention to 0")
+    for name in ("s_aux", "position_bias", "head_mask"):
+        if options.get(name) is not None:
+            raise ValueError(f"pyshmem's attention does not take {name}")
+    if causal and q.shape[1] != k.shape[1]:
+        raise ValueError("pyshmem's attention does not continue from a cache: pass use_cache=False")
+    split, documents = split_of(q, 1, team, None), options.get("cu_seq_lens_q")
+    if (positions := options.get("pyshmem_positions")) is None:
+        raise ValueError("this model does not pass its call's keywords on to its attention")
+    # Some bidirectional models keep such documents apart, and others do not.
+    if documents is None and (documents := _documents(positions, split)) and not causal:
+        raise ValueError("the positions start again: give a bidirectional model's documents as cu_seq_lens_q")
+    window, tokens = options.get("sliding_window"), sum(split.sizes)
+    if mask and not window:
+        window = mask.window if causal else mask.window and mask.window + 1
+    return {
+        "causal": causal,
+        "scale": options.get("scaling"),
+        "softcap": options.get("softcap"),
+        "cu_seqlens": documents,
+        "key_ranges": _window_ranges(window, tokens, q.device) if window and window < tokens else None,
+        "team": team,
+    }
+
+
+def _documents(positions: Tensor, split: Split) -> list[int] | None:
+    """As in Transformers, a new document starts wherever the positions do not count on."""
+    if positions.ndim != 2:
+        return None
+    breaks = take_whole(positions, split).diff() != 1
+    starts = [index + 1 for index in breaks.any(0).nonzero().flatten().tolist()]
+    if starts and not torch.equal(breaks.any(0), breaks.all(0)):
+        raise ValueError("the sequences of a batch must be packed alike")
+    return [0, *starts, sum(split.sizes)] if starts else None
+
+
+def _window_ranges(window: int, tokens: int, device: torch.device) -> Tensor:
+    ranges = torch.zeros(tokens, 4, dtype=torch.int64, device=device)
+    ranges[:, 0], ranges[:, 1] = torch.arange(1 - window, tokens + 1 - window, device=device), 2 * window - 1
+    return ranges

@@ -1,0 +1,193 @@
+"""split_model on networks that know nothing of it."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import pyshmem.torch as pt
+from tests.jobs.pytorch.helpers import WORLD
+from tests.jobs.pytorch.splits import assert_near, compare, normal, random_sizes
+
+
+class Network(nn.Module):
+    """It has a residual, squeeze and excitation, a checkpoint, channels-last layers and functional calls."""
+
+    def __init__(self, dense):
+        super().__init__()
+        self.dense = dense
+        self.stem = nn.Sequential(
+            nn.Conv2d(3, 8, 7, 2, 3),
+            nn.BatchNorm2d(8),
+            nn.ReLU(inplace=True),
+            nn.MaxPool2d(3, 2, 1, ceil_mode=True),
+        )
+        self.main = nn.Sequential(
+            nn.Conv2d(8, 8, 3, 1, 0, groups=2),
+            nn.GroupNorm(2, 8),
+            nn.SiLU(),
+            nn.Conv2d(8, 8, 4, 1, 3),
+            nn.InstanceNorm2d(8),
+            nn.AvgPool2d(2, 1),
+        )
+        self.gate = nn.Sequential(
+            nn.AdaptiveAvgPool2d(1), nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.Hardsigmoid()
+        )
+        self.mix = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 4), nn.GELU(), nn.Dropout(0.0))
+        self.head = nn.Sequential(nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(4, 4))
+
+    def forward(self, x):
+        x = self.stem(x.to(torch.float64) / 2)
+        y = checkpoint(lambda x: self.main(functional.max_pool2d(x, 3, 1, 1)), x, use_reentrant=False)
+        y += x
+        y = torch.cat([y * self.gate(y), x.softmax(1)], dim=1)
+        y = self.mix(y.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        return {"map": y - y.mean(1, keepdim=True)} if self.dense else {"map": self.head(y) + y.mean((2, 3))}
+
+
+@pytest.mark.parametrize("dense", [False, True], ids=["classifier", "dense"])
+@pytest.mark.parametrize("dim", [2, 3])
+def test_results_gradients_and_buffers(device, me, n, dense, dim):
+    torch.manual_seed(0)
+    one = Network(dense).double()
+    model = copy.deepcopy(one).to(device)
+    assert pt.split_model(model, dim) is model and [*model.state_dict()] == [*one.state_dict()]
+    for seed in range(3):
+        x = normal(seed, 3, 3, 45, 38)
+        for network in (one, model):
+            network.train(seed < 2).zero_grad()
+        y, expected = (
+            model(x.split(random_sizes(seed, x.shape[dim]), dim)[me].to(device))["map"],
+            one(x)["map"],
+        )
+        assert type(y) is torch.Tensor
+        assert_near(
+            y,
+            expected.split(WORLD.allgather(y.shape[dim]), dim)[me] if dense else expected,
+            x.dtype,
+            "the result",
+        )
+        y.square().sum().backward()
+        (expected.square().sum() * (1 if dense else n)).backward()
+        for (name, mine), theirs in zip(model.named_parameters(), one.parameters(), strict=True):
+            assert (mine.grad is None) == (theirs.grad is None)
+            if mine.grad is not None:
+                assert_near(sum(WORLD.allgather(mine.grad.cpu())), theirs.grad, x.dtype, name)
+        for (name, mine), theirs in zip(model.named_buffers(), one.buffers(), strict=True):
+            assert_near(mine, theirs.double(), x.dtype, name)
+
+
+def test_ddp_on_top_trains_as_one_process_does(device, me, n):
+    torch.manual_seed(0)
+    one, x = Network(dense=False).double(), normal(0, 3, 3, 40, 36)
+    model = nn.parallel.DistributedDataParallel(pt.split_model(copy.deepcopy(one).to(device)))
+    for network, images in ((one, x), (model, x.tensor_split(n, 2)[me].to(device))):
+        optimizer = torch.optim.SGD(network.parameters(), lr=0.05)
+        for _ in range(3):
+            optimizer.zero_grad()
+            functional.cross_entropy(network(images)["map"], torch.arange(3, device=images.device)).backward()
+            optimizer.step()
+    for (name, mine), theirs in zip(model.named_parameters(), one.parameters(), strict=True):
+        assert_near(mine, theirs, x.dtype, name)
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Upsample(scale_factor=2),
+        nn.ConvTranspose2d(2, 2, 2),
+        nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect"),
+        nn.AdaptiveAvgPool2d(7),
+        nn.Flatten(),
+        nn.Softmax(2),
+        nn.LayerNorm([4, 4]),
+        nn.ReflectionPad2d(1),
+        nn.Dropout2d(),
+        nn.MaxPool2d(2, return_indices=True),
+        Calling(lambda x: x[:, :, 1:]),
+        Calling(lambda x: x.max()),
+        Calling(lambda x: x.flip(1, 2)),
+        Calling(lambda x: torch.cat([x, x], axis=2)),
+        Calling(lambda x: torch.from_numpy(x.cpu().numpy())),
+        Calling(lambda x: x.min(2)),
+        Calling(lambda x: torch.where(x > 0)),
+        Calling(lambda x: torch.equal(x, x)),
+        Calling(lambda x: x + x.transpose(2, 3)),
+        Calling(lambda x: functional.interpolate(x, scale_factor=2)),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_a_layer_that_would_be_wrong_is_refused_by_name(device, layer):
+    with pytest.raises(ValueError, match=rf"layer '1' \({type(layer).__name__}\)"):
+        pt.split_model(nn.Sequential(nn.ReLU(), layer).to(device))(torch.ones(1, 2, 4, 4, device=device))
+
+
+class Identity(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, dy: dy)
+
+
+class Square(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: ctx.save_for_backward(x) or x * x)
+    backward = staticmethod(lambda ctx, dy: 2 * dy * ctx.saved_tensors[0])
+
+
+IDIOMS = {
+    "numpy's keywords": lambda x: x - x.mean(axis=1, keepdims=True) * x.mean(axis=(2, 3), keepdim=True),
+    "the whole's shape": lambda x: (
+        x * x.sum((2, 3), True) / x.size(2) + torch.linspace(0, 1, x.shape[2]).to(x)[:, None]
+    ),
+    "a constant like it": lambda x: x / torch.ones(4, 1, 1).to(x).sum() * x.new_ones(len(x), 1, 1, 1),
+    "other axes": lambda x: torch.cat([x[:, 2:], x.max(1, True)[0], x.var(1, keepdim=True)], 1).flip(1, 3),
+    "padding": lambda x: functional.pad(x, (1, 0, 2, 1), value=3.0),
+    "a gate": lambda x: x * x.mean((2, 3), True).expand_as(x),
+    "functions of its own": lambda x: Square.apply(Identity.apply(x)),
+    "a reentrant checkpoint": lambda x: checkpoint(functional.avg_pool2d, x, 3, 1, 1, use_reentrant=True),
+}
+
+
+@pytest.mark.parametrize("idiom", IDIOMS)
+def test_idioms(device, idiom):
+    one = nn.Sequential(Calling(IDIOMS[idiom]), nn.MaxPool2d(3, 1, 1))
+    model = copy.deepcopy(pt.split_model(copy.deepcopy(one), team=torch.distributed.group.WORLD))
+    compare(model, one, [normal(0, 2, 4, 11, 5)], [], 2, device, seed=1)
+
+
+@pytest.mark.only("cpu")
+def test_compiled(device):
+    torch.manual_seed(0)
+    one = nn.Sequential(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), nn.PReLU(4)).double()
+    model = torch.compile(pt.split_model(copy.deepcopy(one)), backend="aot_eager")
+    compare(model, one, [normal(0, 2, 4, 11, 5)], [], 2, device)
+
+
+def test_dropout_keeps_the_generators_in_step(device, me, n):
+    torch.manual_seed(0)
+    y = pt.split_model(nn.Dropout(0.5))(torch.ones(1, 1, 2 + me // 2, 200, device=device))
+    assert y.unique().tolist() == [0, 2]
+    assert len({tuple(row) for row in WORLD.allgather(y[0, 0, 0].tolist())}) == n
+    assert len(set(WORLD.allgather(torch.rand(1, device=device).item()))) == 1
+
+
+def test_a_part_that_is_not_known_as_one_is_refused(device):
+    model = pt.split_model(nn.Sequential(Calling(torch.vmap(torch.sin)), nn.Conv2d(2, 2, 3)).to(device))
+    for call in (model, model.forward):
+        with pytest.raises(ValueError, match=r"layer '1' \(Conv2d\) got a tensor that is not known"):
+            call(torch.ones(1, 2, 4, 4, device=device))
+
+
+def test_a_model_is_split_once(device):
+    with pytest.raises(ValueError, match="split already"):
+        pt.split_model(nn.Sequential(pt.split_model(nn.ReLU())))
