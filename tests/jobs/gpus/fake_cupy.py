@@ -65,7 +65,7 @@ class RawModule:
         self._code = code
 
     def get_function(self, name):
-        assert name in self._code
+        assert name.rstrip("0123456789") in self._code  # A macro may append a number.
         return Kernel(name)
 
 
