@@ -1,14 +1,26 @@
 """The names that `import pyshmem` gives."""
 
 from pyshmem import _callbacks, _core
-from pyshmem._api.add_at import atomic_add_at
 from pyshmem._api.alltoallv import alltoallv
 from pyshmem._api.arrays import array, empty, free, full, new_signal, ones, zeros
 from pyshmem._api.contexts import Ctx
+from pyshmem._api.indexed import (
+    atomic_add_at,
+    atomic_and_at,
+    atomic_compare_swap_at,
+    atomic_fetch_add_at,
+    atomic_max_at,
+    atomic_min_at,
+    atomic_or_at,
+    atomic_swap_at,
+    atomic_xor_at,
+    get_at,
+    put_at,
+)
 from pyshmem._api.locks import Lock
-from pyshmem._api.query import addr_accessible, my_pe, n_pes, pe_accessible, ptr, transport
+from pyshmem._api.query import addr_accessible, my_pe, n_pes, pe_accessible, ptr, query_initialized, transport
 from pyshmem._api.stats import stats, traffic_matrix
-from pyshmem._api.strided import alltoalls, iget, iput
+from pyshmem._api.strided import alltoalls, ibget, ibput, iget, iput
 from pyshmem._api.teams import TEAM_SHARED, TEAM_WORLD, Team
 from pyshmem._api.waits import (
     test_all,
@@ -76,6 +88,7 @@ from pyshmem._core import (
     max_reduce,
     min_reduce,
     or_reduce,
+    pe_quiet,
     prod_reduce,
     put,
     put_nbi,
@@ -84,7 +97,9 @@ from pyshmem._core import (
     quiet,
     reduce,
     reduce_scatter,
+    signal_add,
     signal_fetch,
+    signal_set,
     signal_wait_until,
     sum_exscan,
     sum_inscan,
@@ -141,10 +156,13 @@ __all__ = [
     "atomic_add",
     "atomic_add_at",
     "atomic_and",
+    "atomic_and_at",
     "atomic_compare_swap",
+    "atomic_compare_swap_at",
     "atomic_compare_swap_nbi",
     "atomic_fetch",
     "atomic_fetch_add",
+    "atomic_fetch_add_at",
     "atomic_fetch_add_nbi",
     "atomic_fetch_and",
     "atomic_fetch_and_nbi",
@@ -161,12 +179,17 @@ __all__ = [
     "atomic_fetch_xor_nbi",
     "atomic_inc",
     "atomic_max",
+    "atomic_max_at",
     "atomic_min",
+    "atomic_min_at",
     "atomic_or",
+    "atomic_or_at",
     "atomic_set",
     "atomic_swap",
+    "atomic_swap_at",
     "atomic_swap_nbi",
     "atomic_xor",
+    "atomic_xor_at",
     "barrier_all",
     "broadcast",
     "collect",
@@ -178,8 +201,11 @@ __all__ = [
     "free",
     "full",
     "get",
+    "get_at",
     "get_nbi",
     "global_exit",
+    "ibget",
+    "ibput",
     "iget",
     "init",
     "iput",
@@ -192,16 +218,21 @@ __all__ = [
     "ones",
     "or_reduce",
     "pe_accessible",
+    "pe_quiet",
     "prod_reduce",
     "ptr",
     "put",
+    "put_at",
     "put_nbi",
     "put_signal",
     "put_signal_nbi",
+    "query_initialized",
     "quiet",
     "reduce",
     "reduce_scatter",
+    "signal_add",
     "signal_fetch",
+    "signal_set",
     "signal_wait_until",
     "stats",
     "sum_exscan",

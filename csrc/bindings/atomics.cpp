@@ -1,4 +1,4 @@
-// The atomic_* calls.
+// The atomic_* calls on one element, and those that update a signal alone.
 #include <utility>
 
 #include "fastcall.h"
@@ -16,6 +16,7 @@ struct Variant {
   bool fetching;
   ExtraArgument extra_argument;  // With nothing, the operand is 1.
   const char* effect;
+  bool on_signal = false;
 };
 
 constexpr Variant kVariants[] = {
@@ -38,6 +39,8 @@ constexpr Variant kVariants[] = {
     {"atomic_fetch_min", Atomic::Min, true, ExtraArgument::Value, "lowers, to at most `value`,"},
     {"atomic_max", Atomic::Max, false, ExtraArgument::Value, "raises, to at least `value`,"},
     {"atomic_fetch_max", Atomic::Max, true, ExtraArgument::Value, "raises, to at least `value`,"},
+    {"signal_add", Atomic::Add, false, ExtraArgument::Value, "adds `value` to", true},
+    {"signal_set", Atomic::Swap, false, ExtraArgument::Value, "stores `value` in", true},
 };
 
 struct Given {
@@ -83,7 +86,8 @@ nb::object apply(const char* name, const Variant& variant, const Given& given, c
   const CurrentRuntime runtime = CurrentRuntime::healthy();
   const auto context = choose_context(runtime->job, given.ctx);
   const int pe = peer(*context, given.pe);
-  const SymmetricWord target(runtime->job, name, given.target, "target");
+  const SymmetricWord target(runtime->job, name, given.target, variant.on_signal ? "signal" : "target");
+  if (variant.on_signal) target.require_signal();
   target.require_support(name, variant.op);
   const u64 one = with_type(target.word, []<class T>(T) { return bit_cast<u64>(T{1}); });
   const u64 value = given.value ? target.bits(given.value) : one;
@@ -132,6 +136,7 @@ nb::object apply(const char* name, const Variant& variant, const Given& given, c
 constexpr const char* kNames[][6] = {{"fetch", "target", "pe", "ctx"},
                                      {"fetch", "target", "value", "pe", "ctx"},
                                      {"fetch", "target", "cond", "value", "pe", "ctx"}};
+constexpr const char* kSignalNames[] = {"signal", "value", "pe", "ctx"};
 
 template <size_t I>
 const char* nbi_name() {
@@ -144,7 +149,8 @@ nb::object atomic_call(const FastcallArgs& args) {
   constexpr const Variant& variant = kVariants[I];
   constexpr size_t kOperands = size_t(variant.extra_argument), kCount = 3 + kOperands + Nbi;
   const char* name = Nbi ? nbi_name<I>() : variant.name;
-  const auto got = arguments<kCount>(name, args, {kCount - 1, kCount}, kNames[kOperands] + !Nbi);
+  const auto got = arguments<kCount>(name, args, {kCount - 1, kCount},
+                                     variant.on_signal ? kSignalNames : kNames[kOperands] + !Nbi);
   const Given given{got[Nbi], kOperands == 2 ? got[Nbi + 1] : nullptr, kOperands ? got[kCount - 3] : nullptr,
                     got[kCount - 2], got[kCount - 1]};
   if constexpr (!Nbi) return apply(name, variant, given, nullptr);
@@ -156,9 +162,10 @@ template <size_t I>
 void define_variant(nb::module_& module) {
   constexpr const char* kOperands[] = {"", "value, ", "cond, value, "};
   constexpr const Variant& variant = kVariants[I];
-  const std::string parameters = text("target, ", kOperands[int(variant.extra_argument)], "pe, ctx=None");
+  const char* const target = variant.on_signal ? "signal" : "target";
+  const std::string parameters = text(target, ", ", kOperands[int(variant.extra_argument)], "pe, ctx=None");
   const std::string effect =
-      text("Atomically ", variant.effect, " PE `pe`'s copy of `target`, one symmetric element.\n\n");
+      text("Atomically ", variant.effect, " PE `pe`'s copy of `", target, "`, one symmetric element.\n\n");
   nb::list names = module.attr("ATOMICS");
   names.append(variant.name);
   define<atomic_call<I, false>>(

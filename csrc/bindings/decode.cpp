@@ -46,8 +46,9 @@ nb::dict decode_wqe(nb::bytes data, bool dci) {
   set("dctn", dci && addressed, wqe.dc_target.number);
   const auto [run, rows, row_pitch, plane_pitch] = wqe.strides;
   set("strides", run, nb::make_tuple(run, rows, row_pitch, plane_pitch));
-  set("atomic", typed, kAtomicNames[wqe.update.op]);
-  set("dtype", typed, kWordNames[wqe.update.word]);
+  const Access listed = wqe.list.access();
+  set("atomic", typed || listed.is_atomic(), kAtomicNames[typed ? wqe.update.op : u32(listed.op)]);
+  set("dtype", typed || listed.is_atomic(), kWordNames[typed ? wqe.update.word : u32(listed.word)]);
   return out;
 }
 

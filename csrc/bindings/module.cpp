@@ -65,7 +65,7 @@ NB_MODULE(_core, module) {
   bind_rma(module);
   bind_atomics(module);
   bind_sync(module);
-  bind_add_at(module);
+  bind_indexed(module);
   bind_alltoallv(module);
   bind_handles(module);
   bind_collectives(module);

@@ -30,7 +30,7 @@ void bind_setup(nb::module_& module);
 void bind_rma(nb::module_& module);
 void bind_atomics(nb::module_& module);
 void bind_sync(nb::module_& module);
-void bind_add_at(nb::module_& module);
+void bind_indexed(nb::module_& module);
 void bind_alltoallv(nb::module_& module);
 void bind_handles(nb::module_& module);
 void bind_collectives(nb::module_& module);

@@ -182,6 +182,26 @@ nb::object quiet(const FastcallArgs& args) {
   return !args.positional && !args.keywords && try_fast_quiet() ? nb::none() : any_quiet(args);
 }
 
+// Calls on the GPU heap are completed whatever their PEs, as a stream has one order for all.
+nb::object pe_quiet(const FastcallArgs& args) {
+  const auto [ranks, ctx] = arguments("pe_quiet", args, {1, 2}, {"pes", "ctx"});
+  const CurrentRuntime runtime = CurrentRuntime::healthy();
+  const auto context = choose_context(runtime->job, ctx);
+  std::vector<int> pes;
+  for (const nb::handle rank : nb::handle(ranks)) pes.push_back(peer(*context, rank.ptr()));
+  ++runtime->quiets;
+  runtime->run_on_host("pe_quiet", *context, [&](WaitContext& waiter) {
+    for (const int pe : pes) context->path.quiet(waiter, pe);
+  });
+  if (!runtime->job.gpu || pes.empty()) return nb::none();
+  const StreamScope scope(StreamScope::kBoth);
+  runtime->run_on_stream("pe_quiet", [](WaitContext& waiter, StreamPath& path, cuda::Stream stream) {
+    path.quiet(waiter, stream);
+  });
+  runtime->release_from_streams();
+  return nb::none();
+}
+
 nb::object barrier_all(const FastcallArgs& args) {
   static constexpr Signature kBarrier{"barrier_all()"};
   const auto [stream] = arguments("barrier_all", args, {0, 0}, {"stream"});
@@ -260,6 +280,8 @@ void bind_sync(nb::module_& module) {
   define<quiet>(module, "quiet", "ctx=None, *, stream=None",
                 "Completes this PE's calls, the current stream's work, and what finished kernels posted.\n\n"
                 "With `stream`, that CUDA stream waits in place of the host.");
+  define<pe_quiet>(module, "pe_quiet", "pes, ctx=None",
+                   "A quiet that need complete only the calls to the PEs in `pes`, a sequence.");
   define<barrier_all>(
       module, "barrier_all", "*, stream=None",
       "A quiet, then a wait for all PEs.\n\n"

@@ -39,6 +39,8 @@ inline const char* name_of(Opcode opcode) {
       return "typed_atomic";
     case Opcode::PostedWrite:
       return "posted_write";
+    case Opcode::Indexed:
+      return "indexed";
   }
   return "WQE of unknown opcode";
 }

@@ -11,6 +11,7 @@
 
 #include "csrc/failure/wait_context.h"
 #include "csrc/memory/regions.h"
+#include "index_list.h"
 #include "update.h"
 
 namespace pyshmem::core {
@@ -24,22 +25,28 @@ struct Arrival {
 };
 
 struct Request {
-  enum class Kind : u8 { Nothing, Write, Read, Atomic };
+  enum class Kind : u8 { Nothing, Write, Read, Atomic, Indexed };
 
   Kind kind;
   bool fence;
-  u32 bytes;             // packed, if it has strides
+  u32 bytes;             // packed, if it has strides; of the list, if it is indexed
   KeyedAddress remote;   // for the back end to check
-  MappedAddress local;   // the checked local side of a write or a read
+  MappedAddress local;   // the checked local side of a write or a read, or a list
   MappedAddress mapped;  // `remote`, as the back end has resolved it
   Update update;
   u64 old;  // an atomic's result, from the back end
   Arrival arrival = {};
   Strides strides = {};  // for the remote side; valid for `bytes`, or with no run
   bool posted = false;   // A write that may count as complete once it has left. No back end has to heed it.
+  // An indexed request has no order with those that follow it, unless they are fenced. All that it touches is
+  // host memory.
+  ListFormat list = {};  // valid for `bytes`
+  char* results = nullptr;
+
+  std::span<const char> records() const { return {local.address, bytes}; }
 
   // The distance from `remote` to the end of the last byte that it touches there.
-  u64 span() const { return strides.span(bytes); }
+  u64 span() const { return kind == Kind::Indexed ? list.span : strides.span(bytes); }
 };
 
 struct Outcome {

@@ -140,6 +140,15 @@ Syndrome Executor::decode(u64 index, u64 limit, Request& request, Pending& pendi
     request.strides = wqe.strides;
     return Syndrome::None;
   }
+  if (wqe.opcode == Opcode::Indexed) {
+    request.kind = Request::Kind::Indexed;
+    request.list = wqe.list;
+    const bool fetches = wqe.list.access().fetches();
+    request.results = fetches ? reinterpret_cast<char*>(wqe.results.address) : nullptr;
+    // No peer can change a list in private memory between its check and its use.
+    const bool is_private = wqe.local.key == kProcessKey && (!fetches || wqe.results.key == kProcessKey);
+    return is_private ? Syndrome::None : Syndrome::LocalProtection;
+  }
   request.kind = Request::Kind::Atomic;
   request.update = wqe.update;
   request.update.result_unused = wqe.local.address == reinterpret_cast<u64>(memory_.results + memory_.depth);

@@ -16,6 +16,8 @@ inline void execute_on_host(Request& request) {
     copy_bytes(remote, request.local.address, request.bytes);
   } else if (request.kind == Request::Kind::Read) {
     copy_bytes(request.local.address, remote, request.bytes);
+  } else if (request.kind == Request::Kind::Indexed) {
+    execute_list(request.list, remote, request.records(), request.results);
   } else {
     request.old = update_word(remote, request.bytes, [&](u64 old) { return request.update.applied_to(old); });
   }

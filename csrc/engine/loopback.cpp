@@ -29,6 +29,10 @@ Outcome Loopback::check(int pe, std::span<Request> requests) const {
     if (request.kind == Request::Kind::Atomic && request.remote.address % request.bytes) {
       return {i, Syndrome::RemoteInvalidRequest};
     }
+    if (request.kind == Request::Kind::Indexed &&
+        (request.mapped.on_gpu() || !request.list.covers(request.remote.address, request.records()))) {
+      return {i, Syndrome::RemoteInvalidRequest};
+    }
     if (i && !request.mapped.on_gpu())
       prefetch_for_store(request.mapped.address);  // so that the misses overlap
   }

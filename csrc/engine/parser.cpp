@@ -75,6 +75,20 @@ const char* parse_strided(Segments& rest, ParsedWqe& wqe) {
                                            : "the strides do not give whole runs in ascending order";
 }
 
+const char* parse_indexed(Segments& rest, ParsedWqe& wqe) {
+  if (rest.left() < 2) return "the list is missing";
+  const u8* fields = rest.take();
+  wqe.list.span = be32(fields), wqe.list.run = be32(fields + 4), wqe.list.code = be32(fields + 8);
+  Segments list(rest.take(), 1);
+  if (const char* problem = parse_data(list, wqe)) return problem;
+  if (!wqe.list.valid_for(wqe.length)) return "the list is not whole records of a known access";
+  if (rest.left() != wqe.list.access().fetches()) return "a list has one segment of results if it fetches";
+  if (!rest.left()) return nullptr;
+  const u8* results = rest.take();
+  wqe.results = {be64(results + 8), be32(results + 4)};
+  return be32(results) == wqe.list.result_bytes(wqe.length) ? nullptr : "the results do not fit the list";
+}
+
 const char* parse_typed_atomic(Segments& rest, u8 opmod, ParsedWqe& wqe) {
   if (!rest.left()) return "the atomic segment is missing";
   const u8* fields = rest.take();
@@ -134,8 +148,8 @@ const char* parse(std::span<const u8> bytes, QpType qp_type, ParsedWqe& wqe) {
   const bool plain = wqe.opcode == Opcode::FetchAdd || wqe.opcode == Opcode::CompareSwap;
   const bool masked = wqe.opcode == Opcode::MaskedAdd || wqe.opcode == Opcode::MaskedSwap;
   const bool strided = wqe.opcode == Opcode::StridedWrite || wqe.opcode == Opcode::StridedRead;
-  const bool typed = wqe.opcode == Opcode::TypedAtomic;
-  if (!transfers && !plain && !masked && !strided && !typed) return "the opcode is unknown";
+  const bool typed = wqe.opcode == Opcode::TypedAtomic, indexed = wqe.opcode == Opcode::Indexed;
+  if (!transfers && !plain && !masked && !strided && !typed && !indexed) return "the opcode is unknown";
   if (opmod && !masked && !typed) return "the opcode takes no modifier";
   if (wqe.opcode == Opcode::WriteImmediate) wqe.immediate = be32(control + 12);
 
@@ -146,6 +160,7 @@ const char* parse(std::span<const u8> bytes, QpType qp_type, ParsedWqe& wqe) {
   const u8* remote = rest.take();
   wqe.remote = {be64(remote), be32(remote + 8)};
   if (transfers) return parse_transfer(rest, wqe);
+  if (indexed) return parse_indexed(rest, wqe);
   if (strided) return parse_strided(rest, wqe);
   return typed ? parse_typed_atomic(rest, opmod, wqe) : parse_atomic(rest, opmod, wqe);
 }

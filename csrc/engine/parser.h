@@ -22,6 +22,8 @@ struct ParsedWqe {
   const u8* inline_data;  // within the bytes parsed; null unless the WQE carries its data
   Update update;
   Strides strides;  // with no run, unless the WQE is strided
+  ListFormat list;
+  KeyedAddress results;  // of a list that fetches
 
   struct {
     u64 key;

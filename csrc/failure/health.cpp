@@ -88,7 +88,7 @@ void Health::report(const char* call, Cause cause, int pe, u64 detail) {
     case Cause::Mismatch:
       return report_mismatch(pe, detail >> 32, u32(detail));
     case Cause::BadIndex:
-      return fail(ErrorKind::Kernel, text("atomic_add_at on PE ", me_, " met the index ", i64(detail),
+      return fail(ErrorKind::Kernel, text("an access by index on PE ", me_, " met the index ", i64(detail),
                                           ", which is out of range"));
     case Cause::Overflow:
       return fail(ErrorKind::Kernel, text("a collect or an alltoallv gathers ", detail, " bytes on PE ", me_,

@@ -8,6 +8,7 @@ namespace pyshmem::core {
 Heap::Heap(std::unique_ptr<Window> window, int me, int pes, const std::vector<int>& mapped, u64 stride)
     : window_(std::move(window)),
       stride_(stride),
+      window_bytes_(stride * mapped.size()),
       peer_offsets_(pes, kUnmapped),
       peers_(pes),
       numbers_(stride / kWindowAlignment) {

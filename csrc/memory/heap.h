@@ -62,13 +62,15 @@ class Heap {
     return (low >= recent_.begin && high <= recent_.end) || search(low, high);
   }
   bool within_own_part(const char* address) const { return u64(address - base()) < stride_; }
+  // Whether the address is in any PE's part.
+  bool within_window(const char* address) const { return u64(address - window_->base()) < window_bytes_; }
 
  private:
   bool search(const char* low, const char* high) const;
   void mark(ChunkPlace chunk, u8 number);
 
   const std::unique_ptr<Window> window_;
-  const u64 stride_;
+  const u64 stride_, window_bytes_;
   std::vector<i64> peer_offsets_;
   std::vector<PeerKeys> peers_;
   std::vector<u8> numbers_;

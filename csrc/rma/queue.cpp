@@ -124,7 +124,7 @@ void Queue::drain(WaitContext& waiter) {
 
 void Queue::after_post(WaitContext& waiter, bool ok) {
   if (!ok) {
-    if (executor_) executor_->abandon();  // The caller's buffers are about to be released.
+    abandon();  // The caller's buffers are about to be released.
     waiter.health.raise();
   }
   if (!executor_) return;

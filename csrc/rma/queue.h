@@ -55,6 +55,11 @@ class Queue : public Progress {
   // Call this after a host thread's post. It starts the work, or throws the reason why the post failed.
   void after_post(WaitContext& waiter, bool ok);
 
+  // For a job that has stopped: the engine will not touch the posted operands again.
+  void abandon() {
+    if (executor_) executor_->abandon();
+  }
+
   // The WQEs that are still in the ring, the oldest first.
   std::vector<std::string> contents() const;
 

@@ -10,6 +10,7 @@ using Kind = Request::Kind;
 
 bool well_formed(const MessageEntry& entry) {
   if (entry.kind == Kind::Atomic) return (entry.bytes == 4 || entry.bytes == 8) && !entry.strided;
+  if (entry.kind == Kind::Indexed) return entry.bytes && !entry.strided;
   return (entry.kind == Kind::Write || entry.kind == Kind::Read) && entry.bytes;
 }
 
@@ -27,12 +28,14 @@ Update read_update(const char* at) {
 char* write_entry(char* at, const Request& request, u64 offset, u32 bytes) {
   const bool fence = request.fence && !offset;
   const bool strided = is_strided(request, bytes);
-  const u64 address = request.remote.address + request.strides.offset(offset);
+  const bool indexed = request.kind == Kind::Indexed;
+  const u64 address = request.remote.address + (indexed ? 0 : request.strides.offset(offset));
   const MessageEntry entry{address, request.remote.key, bytes, request.kind, fence, strided};
   std::memcpy(at, &entry, sizeof entry);
   if (strided) std::memcpy(at + sizeof entry, &request.strides, sizeof(Strides));
   if (request.kind == Kind::Atomic) std::memcpy(at + sizeof entry, &request.update, sizeof(Update));
-  return at + entry_bytes(strided);
+  if (indexed) std::memcpy(at + sizeof entry, &request.list, sizeof(ListFormat));
+  return at + entry_bytes(strided) + (indexed ? sizeof(ListFormat) : 0);
 }
 
 std::optional<Syndrome> MessageHandler::start(WaitContext& waiter, Backend& backend, std::span<char> entries,
@@ -55,9 +58,8 @@ bool MessageHandler::parse(std::span<char> entries, std::vector<char>& reply) {
     MessageEntry entry;
     if (entries.size() < sizeof entry) return false;
     std::memcpy(&entry, entries.data(), sizeof entry);
-    end += reply_bytes(entry.kind, entry.bytes);
     const u64 size = request_bytes(entry.kind, entry.bytes, entry.strided);
-    if (!well_formed(entry) || size > entries.size() || end > kMessageBytes) return false;
+    if (!well_formed(entry) || size > entries.size()) return false;
     char* rest = entries.data() + entry_bytes(entry.strided);
     Request& request = requests_.emplace_back();
     request.kind = entry.kind;
@@ -71,14 +73,21 @@ bool MessageHandler::parse(std::span<char> entries, std::vector<char>& reply) {
         (entry.strided && !request.strides.valid_for(entry.bytes))) {
       return false;
     }
+    if (entry.kind == Kind::Indexed) {
+      std::memcpy(&request.list, rest, sizeof(ListFormat));
+      request.local.address += sizeof(ListFormat);
+      if (!request.list.valid_for(entry.bytes)) return false;
+    }
+    if ((end += reply_bytes(request, entry.bytes)) > kMessageBytes) return false;
     entries = entries.subspan(size);
   }
 
   reply.resize(end);
   char* result = reply.data() + start;
   for (Request& request : requests_) {
-    if (request.kind != Kind::Write) request.local.address = result;
-    result += reply_bytes(request.kind, request.bytes);
+    if (request.kind != Kind::Write)
+      (request.kind == Kind::Indexed ? request.results : request.local.address) = result;
+    result += reply_bytes(request, request.bytes);
   }
   return true;
 }

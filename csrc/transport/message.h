@@ -2,8 +2,8 @@
 // registered, and small transfers where packing them together is cheaper.
 //
 // A message is a header and, in a request, an entry for each operation, followed by its Strides if it has
-// any, and by a write's packed data or an atomic's Update. A reply holds the data of the reads and the old
-// values of the atomics, in order. Every part is padded to 8 bytes. Numbers are in host order, which all PEs
+// any, and by a write's packed data, an atomic's Update, or a ListFormat and its records. A reply holds what
+// they all fetch, in order. Every part is padded to 8 bytes. Numbers are in host order, which all PEs
 // share. In a traced job, a reply that has room ends with the time at which the request had been carried out.
 #pragma once
 
@@ -37,12 +37,14 @@ constexpr u64 padded(u64 bytes) { return (bytes + 7) / 8 * 8; }
 // What an operation adds to its request, and to the reply.
 constexpr u64 entry_bytes(bool strided) { return sizeof(MessageEntry) + (strided ? sizeof(Strides) : 0); }
 constexpr u64 request_bytes(Request::Kind kind, u64 bytes, bool strided) {
-  return entry_bytes(strided) + (kind == Request::Kind::Write    ? padded(bytes)
-                                 : kind == Request::Kind::Atomic ? sizeof(Update)
-                                                                 : 0);
+  return entry_bytes(strided) + (kind == Request::Kind::Write     ? padded(bytes)
+                                 : kind == Request::Kind::Atomic  ? sizeof(Update)
+                                 : kind == Request::Kind::Indexed ? sizeof(ListFormat) + padded(bytes)
+                                                                  : 0);
 }
-constexpr u64 reply_bytes(Request::Kind kind, u64 bytes) {
-  return kind == Request::Kind::Write ? 0 : padded(bytes);
+inline u64 reply_bytes(const Request& request, u64 bytes) {
+  if (request.kind == Request::Kind::Indexed) return padded(request.list.result_bytes(bytes));
+  return request.kind == Request::Kind::Write ? 0 : padded(bytes);
 }
 
 // Whether a `Strides::piece` of the request has more than one run.
@@ -50,7 +52,7 @@ inline bool is_strided(const Request& request, u32 bytes) {
   return request.strides.run && bytes > request.strides.run;
 }
 
-// Writes the entry for such a piece, and returns where a write's data goes.
+// Writes the entry for such a piece, and returns where a write's data or a list's records go.
 char* write_entry(char* at, const Request& request, u64 offset, u32 bytes);
 
 // Carries out a request's entries on this PE, trusting none of their bytes.

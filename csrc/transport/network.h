@@ -58,7 +58,7 @@ class Network final : public Pollable {
 
   using Buffers = std::array<std::array<char, kMessageBytes>, kBuffers>;
 
-  // Where part of a read, or an atomic's old value, belongs.
+  // Where part of a read or of a list's results, or an atomic's old value, belongs.
   struct Delivery {
     Request* request;
     u32 offset, bytes;

@@ -135,7 +135,7 @@ bool NetworkBatch::overlaps_pending(const Request& request) const {
 }
 
 bool NetworkBatch::goes_by_message(const Request& request, const RemoteRegion& remote_region) const {
-  if (request.kind == Kind::Atomic || !remote_region.registered) return true;
+  if (request.kind == Kind::Atomic || request.kind == Kind::Indexed || !remote_region.registered) return true;
   if (needs_no_reply(request)) return true;
   if (request.strides.run)
     return request.strides.run <= (network_.traits.in_software ? kPackedRunBytes : kPackedBytes);
@@ -177,6 +177,7 @@ bool NetworkBatch::open_message() {
 
 u32 NetworkBatch::pack(Request& request) {
   if (!open_message()) return 0;
+  if (request.kind == Kind::Indexed) return pack_list(request);
   u64& used = message_->work.bytes;
   const u64 entry = entry_bytes(request.strides.run);
   const u64 least = request_bytes(request.kind, kFlagBytes, request.strides.run);
@@ -194,7 +195,28 @@ u32 NetworkBatch::pack(Request& request) {
   if (tracing_arrivals.load(std::memory_order_relaxed) && message_->wants_reply) [[unlikely]]
     message_->carried.push_back(&request);
   used += request_bytes(request.kind, piece, is_strided(request, piece));
-  reply_bytes_ += reply_bytes(request.kind, piece);
+  reply_bytes_ += reply_bytes(request, piece);
+  return piece;
+}
+
+u32 NetworkBatch::pack_list(Request& request) {
+  u64& used = message_->work.bytes;
+  const ListFormat& list = request.list;
+  const u64 start = used + request_bytes(Kind::Indexed, 0, false), record = list.record_bytes();
+  u64 records =
+      std::min(request.bytes - offset_, u32(kMessageBytes - std::min(start, kMessageBytes))) / record;
+  if (list.access().fetches()) records = std::min(records, (kMessageBytes - reply_bytes_) / list.run);
+  const u32 piece = records * record;
+  if (!piece) return 0;
+
+  std::memcpy(write_entry(message_->buffer + used, request, offset_, piece), request.local.address + offset_,
+              piece);
+  if (list.access().fetches())
+    message_->deliveries.push_back(
+        {&request, u32(list.result_bytes(offset_)), u32(list.result_bytes(piece))});
+  message_->wants_reply = true;
+  used += request_bytes(Kind::Indexed, piece, false);
+  reply_bytes_ += reply_bytes(request, piece);
   return piece;
 }
 
@@ -272,6 +294,8 @@ void NetworkBatch::on_completion(WaitContext& waiter, const WorkRequest& wr, Syn
   for (const auto& [request, offset, bytes] : wr.deliveries) {
     if (request->kind == Kind::Atomic) {
       std::memcpy(&request->old, next, sizeof request->old);
+    } else if (request->kind == Kind::Indexed) {
+      std::memcpy(request->results + offset, next, bytes);
     } else {
       stage(Kind::Write, *request, offset, next, bytes);
     }

@@ -32,6 +32,7 @@ class NetworkBatch final : public InFlightBatch {
   bool may_follow(bool by_message) const;
   // These take the next piece of the request, and return its size; 0 if it has to wait.
   u32 pack(Request& request);
+  u32 pack_list(Request& request);
   u32 transfer(WaitContext& waiter, Request& request, const RemoteRegion& remote_region);
   bool message_reads() const;
   bool open_message();

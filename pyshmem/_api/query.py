@@ -7,7 +7,12 @@ from pyshmem._base.entry import entry
 from pyshmem._base.observers import observed
 from pyshmem._base.operands import Array, on_gpu, require_array
 from pyshmem._base.raw_arrays import gpu_array, host_array
-from pyshmem._runtime.job import current_job
+from pyshmem._runtime.job import current_job, running_job
+
+
+def query_initialized() -> bool:
+    """Whether a job is running: `init` has been called, and `finalize` has not followed it."""
+    return running_job() is not None
 
 
 def my_pe() -> int:

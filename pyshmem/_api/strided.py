@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy
+from numpy.lib.stride_tricks import as_strided
 
 from pyshmem import _core
 from pyshmem._api.contexts import Ctx, note_remote_write
+from pyshmem._api.indexed import get_at, put_at
 from pyshmem._api.teams import TEAM_WORLD, Team
 from pyshmem._base.observers import observed
-from pyshmem._base.operands import Array, as_source, require_array
+from pyshmem._base.operands import Array, as_array, as_source, on_gpu, require_array
+from pyshmem._base.raw_arrays import copyable
 from pyshmem._base.tensors import note_write
 from pyshmem._cuda.staging import assign, dense_copy, device_of
 
@@ -57,6 +60,71 @@ def iget(
     for row, span in remote.rows(count):
         _core.get(values[span], row, pe, None, ctx)
     to.write_back(values, count)
+    note_write(target)
+
+
+@observed
+def ibput(
+    target: Array,
+    source: Any,
+    pe: int,
+    tst: int = 1,
+    sst: int = 1,
+    bsize: int = 1,
+    nblocks: int | None = None,
+    ctx: Ctx | None = None,
+) -> None:
+    """Puts blocks of `bsize` elements, which start `sst` apart in `source` and `tst` apart in `target`.
+
+    It moves `nblocks` of them, or all that the source holds.
+    """
+    _core.require_writable(target)
+    to = _Blocks(require_array(target, "target"), tst, bsize, "tst")
+    values = as_source(source, to.array.dtype)
+    if values.ndim:
+        blocks = _Blocks(values, sst, bsize, "sst")
+        count = _block_count(to, blocks.count, nblocks)
+        values = (blocks if blocks.has_view else blocks.copy()).view(count)
+    else:
+        count = _block_count(to, to.count, nblocks)
+    note_remote_write(target, pe, ctx)
+    if to.has_view:
+        _core.put(to.view(count), values, pe, None, ctx)
+    else:
+        put_at(to.array, to.indices(count), values, operator.index(pe), ctx)
+
+
+@observed
+def ibget(
+    target: Array,
+    source: Array,
+    pe: int,
+    tst: int = 1,
+    sst: int = 1,
+    bsize: int = 1,
+    nblocks: int | None = None,
+    ctx: Ctx | None = None,
+) -> None:
+    """Gets blocks of `bsize` elements, which start `sst` apart in `source` and `tst` apart in `target`.
+
+    It moves `nblocks` of them, or all that the source holds.
+    """
+    _core.require_writable(target)
+    to = _Blocks(require_array(target, "target"), tst, bsize, "tst")
+    remote = _Blocks(require_array(source, "source"), sst, bsize, "sst")
+    count = _block_count(to, remote.count, nblocks)
+    if remote.array.dtype != to.array.dtype:
+        raise TypeError(f"the source has dtype {remote.array.dtype} and the target {to.array.dtype}")
+    flat = to if to.has_view else to.copy()
+    if remote.has_view:
+        _core.get(flat.view(count), remote.view(count), pe, None, ctx)
+    else:
+        assign(
+            flat.view(count), as_array(get_at(remote.array, remote.indices(count), operator.index(pe), ctx))
+        )
+    if flat is not to:
+        index = to.indices(count)
+        copyable(to.array)[index] = copyable(flat.view(count))  # Peers may be writing between the blocks.
     note_write(target)
 
 
@@ -124,6 +192,46 @@ class _StridedElements:
             done += row.size
             if done == count:
                 return
+
+
+class _Blocks:
+    """Blocks of `size` elements of an array, which start `stride` elements apart."""
+
+    def __init__(self, array: Array, stride: int, size: int, name: str) -> None:
+        self._stride, self._size, self._name = operator.index(stride), operator.index(size), name
+        if not 1 <= self._size <= self._stride:
+            raise ValueError(
+                f"bsize is {size} and {name} is {stride}; both must be at least 1, and {name} >= bsize"
+            )
+        self.array = array.reshape(-1) if array.flags.c_contiguous else array
+        self.has_view = self.array.ndim == 1
+        self.count = (array.size - self._size) // self._stride + 1
+
+    def copy(self) -> "_Blocks":
+        return _Blocks(dense_copy(self.array, device_of(self.array)), self._stride, self._size, self._name)
+
+    def view(self, count: int) -> Array:
+        """Returns the first `count` blocks as rows."""
+        array, (step,) = self.array, self.array.strides
+        shape, strides = (count, self._size), (self._stride * step if count > 1 else 0, step)
+        if on_gpu(array):
+            return type(array)(shape, array.dtype, array.data, strides)
+        as_bytes = array.view(f"V{array.itemsize}")  # as_strided cannot describe every dtype.
+        return as_strided(as_bytes, shape, strides).view(array.dtype)
+
+    def indices(self, count: int) -> tuple[Array, ...]:
+        """Returns the indices of the same elements."""
+        starts = numpy.array(range(0, count * self._stride, self._stride), numpy.int64)
+        return numpy.unravel_index(starts[:, None] + numpy.arange(self._size), self.array.shape)
+
+
+def _block_count(target: _Blocks, available: int, nblocks: int | None) -> int:
+    count = available if nblocks is None else operator.index(nblocks)
+    if not 0 <= count <= min(available, target.count):
+        raise ValueError(
+            f"nblocks {count} does not fit a source of {available} blocks and a target of {target.count}"
+        )
+    return count
 
 
 def _count(target: _StridedElements, available: int, size: int | None) -> int:

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Self
 import numpy
 
 from pyshmem import _core
+from pyshmem._api import query
 from pyshmem._api.team_slots import Membership, SlotVote
 from pyshmem._base.observers import observed
+from pyshmem._base.operands import Array
 from pyshmem._runtime.job import JobLocal, checking_arguments, current_job
 
 if TYPE_CHECKING:
@@ -54,6 +56,13 @@ class Team:
             return -1
         wanted, theirs = self._member().pes[rank], other._member().pes
         return theirs.index(wanted) if wanted in theirs else -1
+
+    def ptr(self, target: Array, pe: int) -> Array | None:
+        """As `pyshmem.ptr`, for the PE that has rank `pe` in this team."""
+        pes = self._member().pes
+        if not 0 <= operator.index(pe) < len(pes):
+            raise ValueError(f"PE {pe} is out of range: there are {len(pes)} PEs")
+        return query.ptr(target, pes[pe])
 
     def sync(self) -> None:
         """Waits for all PEs of the team, and completes nothing."""

@@ -21,6 +21,7 @@ from pyshmem._base.tensors import is_tensor, tensor_behind
 
 _CUPY, _TORCH = 1, 2  # in a set of libraries, as in stream_scope.h
 _RELAXED_CAPTURE = 2  # from cuda.h
+_MAX_AXES = 64
 
 _waits: dict[int, Any] = {}  # by stream, an event that follows its latest wait for a value or a semaphore
 
@@ -99,6 +100,8 @@ def _libraries_among(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> in
     operands = [*arguments, *keywords.values()]
     if isinstance(bindings := keywords.get("bindings"), dict | list | tuple):
         operands += bindings.values() if isinstance(bindings, dict) else bindings
+    # Index arrays come in a tuple, with at most one for each axis.
+    operands += [item for obj in operands if type(obj) is tuple and len(obj) <= _MAX_AXES for item in obj]
     if any(getattr(tensor_behind(obj), "is_cuda", False) for obj in operands):
         return _CUPY | _TORCH
     return _CUPY * any(map(_is_on_gpu, operands))

@@ -22,6 +22,7 @@ class _PendingOperand:
     site: str
     region: Region
     owner: Callable[[], Array | None]  # None once the memory is gone, and its addresses may be another's
+    pes: set[int]  # whose calls use it
     contents: int | Snapshot | None = None  # of a source: a checksum, or a copy from the GPU
 
     def changed_on_host(self) -> bool:
@@ -65,17 +66,20 @@ class Buffers:
                 verb = "overwritten" if writing else "used"
                 self._report(f"a result was {verb} before quiet had completed it", pending.site, site)
 
-    def add_pending(self, site: str, context: int, array: Array, region: Region, is_result: bool) -> None:
+    def add_pending(
+        self, site: str, context: int, pe: int, array: Array, region: Region, is_result: bool
+    ) -> None:
         state = self._contexts.get(context) or self._contexts.setdefault(context, _Context())
         if len(state.pending) == _CAPACITY:
             return
-        new = _PendingOperand(site, region, lambda: array)
+        new = _PendingOperand(site, region, lambda: array, {pe})
         operands = state.results if is_result else state.sources
         pending = operands.setdefault(region, new)
         if pending.owner() is None:
             operands.remove(region)
             pending = operands.setdefault(region, new)
         if pending is not new:
+            pending.pes.add(pe)
             if pending.changed_on_host():
                 self._changed(pending, site)
             return
@@ -89,16 +93,16 @@ class Buffers:
         elif not is_result and self.snapshots:
             new.contents = self.snapshots.take(array, region)
 
-    def complete(self, site: str, context: int | None, blocking: bool) -> Callable[[], None]:
+    def complete(
+        self, site: str, context: int | None, blocking: bool, pes: set[int] | None = None
+    ) -> Callable[[], None]:
         """Call this before a quiet of one context or all, since afterwards peers may write to a source.
 
         Call the result once the quiet has returned.
         """
         copied: list[tuple[_PendingOperand, Snapshot]] = []
         for number in list(self._contexts) if context is None else self._contexts.keys() & {context}:
-            state = self._contexts.pop(number)
-            self._held -= state.held
-            for pending in state.pending:
+            for pending in self._take(number, pes):
                 if pending.changed_on_host():
                     self._changed(pending, site)
                 elif blocking and isinstance(pending.contents, Snapshot) and pending.contents.take_again():
@@ -117,6 +121,23 @@ class Buffers:
         self._contexts.clear()
         self._held = 0
         self._watch_results(None)
+
+    def _take(self, context: int, pes: set[int] | None) -> list[_PendingOperand]:
+        """Removes and returns the operands that only calls to `pes` use; with None, all."""
+        state = self._contexts.pop(context)
+        done = [pending for pending in state.pending if pes is None or pending.pes <= pes]
+        if pes is None or len(done) == len(state.pending):
+            self._held -= state.held
+            return done
+        self._contexts[context] = state
+        for pending in state.pending:
+            pending.pes -= pes
+        for operands in (state.sources, state.results):
+            for pending in done:
+                if any(other is pending for _, other in operands.near(pending.region)):
+                    operands.remove(pending.region)
+        state.pending = [pending for pending in state.pending if pending.pes]
+        return done
 
     def _watch_results(self, span: tuple[int, int] | None) -> None:
         self._results_span = span

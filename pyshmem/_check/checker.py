@@ -145,11 +145,22 @@ class Checker:
             for region in regions if self.buffers else ():
                 self.buffers.touch(site, region, writing)
 
-    def quiet(self, site: str, context: int | None, call: Callable[[], T], blocking: bool = True) -> T:
+    def quiet(
+        self,
+        site: str,
+        context: int | None,
+        call: Callable[[], T],
+        blocking: bool = True,
+        pes: set[int] | None = None,
+    ) -> T:
+        """Runs `call`, which completes a context's calls or all contexts', to `pes` or to every PE."""
         with self.lock:
-            compare = self.buffers.complete(site, context, blocking)
+            compare = self.buffers.complete(site, context, blocking, pes)
             contexts = list(self._fetching) if context is None else [context]
             words = [word for number in contexts for word in self._fetching.pop(number, ())]
+            if context is not None and pes is not None:
+                self._fetching[context] = {word for word in words if word[0] not in pes}
+                words = [word for word in words if word[0] in pes]
         result = call()
         if words:
             stamp = self.log.stamp()

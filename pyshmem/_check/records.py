@@ -7,7 +7,7 @@ from pyshmem._check.regions import Area, Region
 # (stamp, ISSUE, site, context, target PE, accesses)
 # (stamp, OBSERVE, PE, array, region, condition): a wait, test or fetch ended, and may have seen writes there
 # (stamp, FENCE, context)
-# (stamp, QUIET, context or None for all)
+# (stamp, QUIET, context or None for all, and the PEs if it completes only the calls to those)
 # (stamp, SYNC, PEs): a team synchronised
 # (stamp, LOCAL, site, accesses): by NumPy or a collective, to the PE's own memory. These do not travel.
 ISSUE, OBSERVE, FENCE, QUIET, SYNC, LOCAL = range(6)

@@ -26,7 +26,7 @@ class Race(NamedTuple):
 
 @dataclass(slots=True)
 class _Context:
-    pending: list[Issued] = field(default_factory=list)
+    pending: dict[int, list[Issued]] = field(default_factory=dict)  # by the call's target PE
     channels: dict[int, Channel] = field(default_factory=lambda: collections.defaultdict(Channel))
 
 
@@ -67,7 +67,7 @@ class _Replay:
                 for channel in self._contexts[me][fields[0]].channels.values():
                     channel.fenced = len(channel.sent)
             elif kind == records.QUIET:
-                self._quiet(me, fields[0])
+                self._quiet(me, *fields)
             else:
                 runnable = self._sync_team(me, *fields)
             for pe in runnable:
@@ -91,7 +91,7 @@ class _Replay:
                 if mode == records.FETCH:  # It has been applied, and so has what a fence put before it.
                     channel.deliver(channel.fenced, me, clock[me])
             else:
-                state.pending.append(issued)
+                state.pending.setdefault(target, []).append(issued)
             if ends == records.ON_DELIVERY:
                 channel.sent.append(issued)
 
@@ -160,12 +160,12 @@ class _Replay:
         if write.seen_bytes[me] >= write.issued.access.region.nbytes:
             write.issued.ended.setdefault(me, clock[me])
 
-    def _quiet(self, me: int, context: int | None) -> None:
+    def _quiet(self, me: int, context: int | None, pes: list[int] | None = None) -> None:
         contexts = self._contexts[me]
         for state in contexts.values() if context is None else [contexts[context]]:
-            for issued in state.pending:
-                issued.ended.setdefault(me, self._clocks[me][me])
-            state.pending.clear()
+            for pe in list(state.pending) if pes is None else pes:
+                for issued in state.pending.pop(pe, ()):
+                    issued.ended.setdefault(me, self._clocks[me][me])
 
     def _sync_team(self, me: int, pes: list[int]) -> list[int]:
         """Returns the PEs that may go on."""

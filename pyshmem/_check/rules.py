@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from pyshmem import _core
-from pyshmem._api import add_at, waits
+from pyshmem._api import indexed as indexed_calls
+from pyshmem._api import waits
 from pyshmem._api.contexts import Ctx
 from pyshmem._api.teams import TEAM_WORLD, Team
 from pyshmem._base.observers import OPERATIONS
 from pyshmem._base.operands import Array, as_array, as_source, exports_memory, on_gpu, require_array
-from pyshmem._check import records, transfers
+from pyshmem._check import indexed, records, transfers
 from pyshmem._check.call import ObservedCall
 from pyshmem._check.checker import Checker
 from pyshmem._check.regions import regions_of
@@ -37,6 +38,26 @@ def _quiet(checker: Checker, call: ObservedCall) -> None:
     stamp, context = checker.log.stamp(), checker.context(ctx)
     checker.quiet(call.site, context, call.run, blocking=call.given.get("stream") is None)
     checker.log.add((stamp, records.QUIET, context))
+
+
+def _pe_quiet(checker: Checker, call: ObservedCall) -> None:
+    ctx = call.given.get("ctx")
+    try:
+        ranks = list(call.given["pes"])  # It may be an iterator.
+    except (KeyError, TypeError):
+        call.run()
+        return
+    if "pes" in call.keywords:
+        call.keywords["pes"] = ranks
+    else:
+        call.args = (ranks, *call.args[1:])
+    if not isinstance(ctx, Ctx | None):
+        call.run()
+        return
+    pes = {pe for rank, pe in enumerate(call.pes()) if rank in ranks}
+    stamp, context = checker.log.stamp(), checker.context(ctx)
+    checker.quiet(call.site, context, call.run, pes=pes)
+    checker.log.add((stamp, records.QUIET, context, sorted(pes)))
 
 
 def _barrier(checker: Checker, call: ObservedCall) -> None:
@@ -173,11 +194,12 @@ def _rules() -> dict[str, tuple[Rule, tuple[str, ...]]]:
         (transfers.put, _core, ["put", "put_nbi", "put_signal", "put_signal_nbi"]),
         (transfers.get, _core, ["get", "get_nbi"]),
         (transfers.atomic, _core, _core.ATOMICS),
-        (transfers.add_at, add_at, ["atomic_add_at"]),
+        (indexed.access, indexed_calls, list(_core.INDEXED)),
         (transfers.wait, _core, ["wait_until", "test", "signal_wait_until", "signal_fetch"]),
         (transfers.wait_for_many, waits, on_many),
         (_fence, _core, ["fence"]),
         (_quiet, _core, ["quiet"]),
+        (_pe_quiet, _core, ["pe_quiet"]),
         (_sync, _core, ["sync", "sync_all"]),
         (_collective, _core, list(_core.COLLECTIVES)),
     ]

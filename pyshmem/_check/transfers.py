@@ -4,17 +4,13 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-import numpy
-
 from pyshmem import _core
-from pyshmem._api.add_at import flat_indices, index_arrays
 from pyshmem._base.entry import caller
 from pyshmem._base.operands import Array, as_array, as_source, on_gpu
 from pyshmem._check.call import ObservedCall
 from pyshmem._check.checker import Checker
 from pyshmem._check.records import (
     FETCH,
-    HINT,
     ISSUE,
     ON_DELIVERY,
     ON_QUIET,
@@ -31,7 +27,7 @@ from pyshmem._check.regions import Region, element_of, regions_of
 from pyshmem._check.statements import drops_waits_result
 from pyshmem._core import Cmp
 
-_MAX_ELEMENTS = 1024  # of an atomic_add_at, or a wait on many, that are followed one by one
+_MAX_ELEMENTS = 1024  # of a wait on many, that are followed one by one
 _MAX_CONDITIONS = 64  # of a wait on many, that are noted with their elements
 
 
@@ -55,7 +51,7 @@ def put(checker: Checker, call: ObservedCall) -> None:
         checker.touch(call.site, written, writing=True)
     if nbi and not (pe == me and any(a.overlaps(b) for a in read for b in written)):
         _add_pending(checker, call, source, read, is_result=False)
-    checker.log.add(_issue(checker, call, stamp, pe, accesses))
+    checker.log.add(issue(checker, call, stamp, pe, accesses))
 
 
 def get(checker: Checker, call: ObservedCall) -> None:
@@ -71,17 +67,18 @@ def get(checker: Checker, call: ObservedCall) -> None:
     if nbi:
         _add_pending(checker, call, target, written, is_result=True)
     accesses = checker.accesses(READ, ends, pe, read) + checker.accesses(WRITE, ends, me, written)
-    checker.log.add(_issue(checker, call, stamp, pe, accesses))
+    checker.log.add(issue(checker, call, stamp, pe, accesses))
 
 
 def atomic(checker: Checker, call: ObservedCall) -> Any:
     stamp = checker.log.stamp()
     old = call.run()
-    target, fetch, pe = as_array(call.given["target"]), call.array("fetch"), call.pe()
+    target = as_array(call.given["signal" if "signal" in call.given else "target"])
+    fetch, pe = call.array("fetch"), call.pe()
     word, seen, expected = regions_of(target), _word(target, old), _word(target, call.given.get("cond"))
     failed_swap = seen is not None and expected is not None and seen != expected
     reading = failed_swap or call.name in ("atomic_fetch", "atomic_fetch_nbi")
-    value = _word(target, call.given["value"]) if call.name == "atomic_set" else None
+    value = _word(target, call.given["value"]) if call.name.endswith("_set") else None
     adds = "_add" in call.name or "_inc" in call.name
     increment = _word(target, call.given.get("value", 1)) if adds else None
     ends = ON_RETURN if reading and fetch is None else ON_DELIVERY  # An update is seen by its own fetch.
@@ -97,31 +94,13 @@ def atomic(checker: Checker, call: ObservedCall) -> Any:
         accesses += checker.accesses(WRITE, ON_QUIET, checker.job.me, regions_of(fetch))
         if on_gpu(fetch):
             checker.log.suspend_race_detection()  # What it will see is yet to be written.
-    noted = [_issue(checker, call, stamp, pe, accesses)]
+    noted = [issue(checker, call, stamp, pe, accesses)]
     if old is not None:
         noted += checker.observations(pe, word, None if seen is None else Condition(Cmp.EQ.value, seen))
     if fetch is not None:
         checker.observe_at_quiet(checker.context(call.given.get("ctx")), checker.observations(pe, word, None))
     checker.note(noted, polling=reading)
     return old
-
-
-def add_at(checker: Checker, call: ObservedCall) -> None:
-    stamp = checker.log.stamp()
-    call.run()
-    for parameter in ("indices", "values", "pe"):
-        if (operand := call.array(parameter)) is not None:
-            checker.touch(call.site, regions_of(operand), writing=False)
-    target, pes = as_array(call.given["target"]), call.pes()
-    chosen = _chosen(target, call.given["indices"], call.given["pe"])
-    for rank, pe in enumerate(pes):
-        if chosen is None:
-            accesses = checker.accesses(HINT, ON_DELIVERY, pe, regions_of(target))
-        else:
-            words = [element_of(target, index) for index in chosen.get(rank, ())]
-            accesses = checker.accesses(UPDATE, ON_DELIVERY, pe, words)
-        if accesses:
-            checker.log.add(_issue(checker, call, stamp, pe, accesses))
 
 
 def wait(checker: Checker, call: ObservedCall) -> Any:
@@ -168,7 +147,7 @@ def _observe(checker: Checker, regions: list[Region], condition: Condition | Non
         checker.note(observations, polling=True)
 
 
-def _issue(checker: Checker, call: ObservedCall, stamp: int, pe: int, accesses: list[Access]) -> Record:
+def issue(checker: Checker, call: ObservedCall, stamp: int, pe: int, accesses: list[Access]) -> Record:
     return stamp, ISSUE, call.site, checker.context(call.given.get("ctx")), pe, accesses
 
 
@@ -178,7 +157,7 @@ def _add_pending(
     with checker.lock:
         for region in regions:
             checker.buffers.add_pending(
-                call.site, checker.context(call.given.get("ctx")), array, region, is_result
+                call.site, checker.context(call.given.get("ctx")), call.pe(), array, region, is_result
             )
 
 
@@ -208,19 +187,3 @@ def _awaited(variables: Array, index: int, cmp: Any, value: Any) -> Condition | 
         if reached >= least:
             return Condition(cmp.value, bound, least, reached, variables.dtype.kind == "u")
     return Condition(cmp.value, bound)
-
-
-def _chosen(target: Array, indices: Any, pe: Any) -> dict[int, set[int]] | None:
-    """By rank, the elements that an atomic_add_at named; None if they are many, or known only to a GPU."""
-    given = [as_array(operand) for operand in (*(indices if isinstance(indices, tuple) else [indices]), pe)]
-    if any(map(on_gpu, given)):
-        return None
-    arrays, ranks = index_arrays(target, tuple(given[:-1])), given[-1]
-    flat = flat_indices(target, arrays)
-    if flat.size > _MAX_ELEMENTS:
-        return None
-    ranks = numpy.broadcast_to(ranks.reshape(ranks.shape + (1,) * (target.ndim - len(arrays))), flat.shape)
-    chosen: dict[int, set[int]] = {}
-    for rank, index in zip(ranks.ravel().tolist(), flat.ravel().tolist(), strict=True):
-        chosen.setdefault(rank, set()).add(index % target.size)
-    return chosen

@@ -11,7 +11,7 @@ class Wqe:
 
     op: str
     """nop, write, write_imm, read, fetch_add, compare_swap, masked_fetch_add or masked_compare_swap; or one
-    that only the engine knows: strided_write, strided_read, typed_atomic or posted_write."""
+    that only the engine knows: strided_write, strided_read, typed_atomic, posted_write or indexed."""
     index: int
     """The index of the WQE's first 64-byte block, modulo 65536."""
     blocks: int

@@ -13,7 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 FUZZED = ["csrc/engine/parser.cpp", "csrc/engine/executor.cpp", "csrc/engine/loopback.cpp"]
-FUZZED += ["csrc/engine/host_requests.cpp"]
+FUZZED += ["csrc/engine/host_requests.cpp", "csrc/engine/index_list.cpp", "csrc/engine/scatter.cpp"]
 FUZZED += ["csrc/transport/message.cpp", "csrc/transport/network_batch.cpp", "csrc/transport/network.cpp"]
 LINKED = ["cuda/*.cpp", "failure/wait_context.cpp", "common/signature.cpp", "failure/health.cpp"]
 LINKED += [
@@ -67,6 +67,19 @@ def seeds():
     for kind, strided, payload in [*entries, (1, 1, strides + b"12345678"), (2, 1, strides)]:
         entry = struct.pack("QIIBxB5x", address, key, 8, kind, strided)
         yield bytes([IS_MESSAGE, 0, 0, 0]) + 2 * (entry + payload)
+    # Lists of each kind of access, in a message and in a WQE. Kinds 2 and 3 are atomics.
+    codes = [
+        0,
+        1 << 16,
+        *(kind << 16 | op << 8 | word for kind in (2, 3) for op in range(1, 9) for word in range(6)),
+    ]
+    for code in codes:
+        operands = b"12345678" * (0 if not code else 2 if code >> 8 & 255 == 2 else 1)
+        records = b"".join(struct.pack("I", offset) + operands for offset in (56, 8))
+        entry = struct.pack("QIIB7x4I", address, key, len(records), 4, 64, 8, code, 0)
+        yield bytes([IS_MESSAGE, 0, 0, 0]) + 2 * (entry + records)
+        segments = struct.pack(">4I2IQ", 64, 8, code, 0, len(records), 0x100, 0)
+        yield bytes([STAMPED, 1, 0, 0, 0, 0, 0, 0xE4, 0, 0, 0, 4]) + add[8:32] + segments
 
 
 def build(folder, counted):

@@ -95,6 +95,50 @@ inline std::vector<u64> places(u64 bytes, u64 run, u64 rows, u64 row_pitch, u64 
   return found;
 }
 
+// The list of an indexed request. `code` has the kind of access, the operation and the type, a byte each.
+struct List {
+  u64 span, run, code;
+  std::span<const u8> records;
+
+  u64 kind() const { return code >> 16; }
+  bool fetches() const { return kind() == 0 || kind() == 3; }
+  Typed call(u64 operand = 0, u64 compare = 0) const {
+    return {code >> 8 & 255, code & 255, operand, compare};
+  }
+  u64 record() const { return 4 + run * (kind() == 0 ? 0 : call().op == 2 ? 2 : 1); }
+  u64 result_bytes() const { return fetches() ? records.size() / record() * run : 0; }
+
+  bool well_formed() const {
+    if (!run || run > 8192 || run > span || kind() > 3 || records.size() % record()) return false;
+    return kind() < 2 ? code % 65536 == 0 : call().op && call().exists() && run % call().width() == 0;
+  }
+
+  bool within_span(u64 address) const {
+    for (u64 at = 0; at < records.size(); at += record()) {
+      const u64 offset = little(&records[at], 4), alignment = kind() < 2 ? 1 : call().width();
+      if (offset + run > span || address % alignment || offset % alignment) return false;
+    }
+    return true;
+  }
+
+  // Returns whether the effect is defined.
+  bool apply(u8* base, u8* results) const {
+    for (u64 at = 0; at < records.size(); at += record()) {
+      u8* there = base + little(&records[at], 4);
+      const u8* values = records.data() + at + 4;
+      if (fetches()) results = std::copy_n(there, run, results);
+      if (kind() == 1) std::copy_n(values, run, there);
+      for (u64 k = 0, width = call().width(); kind() >= 2 && k < run; k += width) {
+        const Typed one =
+            call(little(values + k, width), call().op == 2 ? little(values + run + k, width) : 0);
+        if (one.undefined(there + k)) return false;
+        one.apply(there + k);
+      }
+    }
+    return true;
+  }
+};
+
 // Plays a NIC of PE 0 whose peer is PE 1.
 class Nic {
  public:
@@ -107,6 +151,7 @@ class Nic {
   // this points them at real memory.
   Verdict execute(std::span<u8> wqe) {
     const u8 opmod = wqe[0], opcode = wqe[3];
+    ++executed_;
     std::span rest = wqe.subspan(16);
     if (wqe[11] & 0xe0) reads_.clear();  // a fence
     if (opcode == 0x00) return kDone;
@@ -121,6 +166,7 @@ class Nic {
     if (opcode == 0x08 || opcode == 0xe3 || opcode == 0x10) return transfer(opcode != 0x10, remote, rest);
     if (opcode == 0xe0 || opcode == 0xe1) return strided(opcode == 0xe0, remote, rest);
     if (opcode == 0xe2) return typed(opmod, remote, rest);
+    if (opcode == 0xe4) return indexed(remote, rest);
     if (!masked && opcode != 0x11 && opcode != 0x12) return kRefused;
 
     const bool adds = opcode == 0x12 || opcode == 0x15;
@@ -183,6 +229,25 @@ class Nic {
     return kDone;
   }
 
+  // All private memory ends at one address here, so a list would be overwritten by its own results.
+  Verdict indexed(KeyedAddress remote, std::span<u8> rest) {
+    if (rest.size() < 32 || big(&rest[20], 4) != kProcessKey) return kRefused;
+    const u8* records = local(rest.subspan(16, 16));
+    if (!records) return kUndefined;
+    const List list{big(&rest[0], 4), big(&rest[4], 4), big(&rest[8], 4), {records, big(&rest[16], 4)}};
+    if (!list.well_formed() || rest.size() != (list.fetches() ? 48 : 32)) return kRefused;
+    if (list.fetches())
+      return big(&rest[32], 4) == list.result_bytes() && big(&rest[36], 4) == kProcessKey ? kUndefined
+                                                                                          : kRefused;
+    u8* base = memory_.open(1, remote.key, remote.address, list.span);
+    if (!base) return kRefused;
+    // The engine checks a whole batch before it starts, and over a network only the peer sees the offsets.
+    if (executed_ > 1 || (late_reads_ && !list.within_span(remote.address))) return kUndefined;
+    if (!list.within_span(remote.address)) return kRefused;
+    const bool sums_floats = list.kind() == 2 && list.call().op == 3 && list.call().real();
+    return !sums_floats && list.apply(base, nullptr) ? kDone : kUndefined;
+  }
+
   // Notes a transfer's local bytes, and returns whether their contents are defined.
   bool claim(bool writes, u8* here, u64 bytes) {
     const auto overlaps = [&](std::span<u8> other) {
@@ -204,16 +269,23 @@ class Nic {
 
   Memory& memory_;
   const bool dci_, late_reads_;
+  u64 executed_ = 0;
   std::vector<std::span<u8>> results_, reads_;
 };
 
 // Carries out a message to PE 1, and returns whether all of it was sound, or nothing if its effect is
 // undefined. A malformed one does nothing, and any other stops at its first refused entry.
 inline std::optional<bool> answer(Memory& memory, std::span<const u8> message, std::vector<u8>& reply) {
-  enum Kind { kWrite = 1, kRead, kAtomic };
+  enum Kind { kWrite = 1, kRead, kAtomic, kIndexed };
   const auto padded = [](u64 bytes) { return (bytes + 7) & ~u64{7}; };
   const auto typed = [](const u8* entry) {
     return Typed{entry[26], entry[27], little(entry + 32, 8), little(entry + 48, 8)};
+  };
+  const auto list = [](const u8* entry) {
+    return List{little(entry + 24, 4),
+                little(entry + 28, 4),
+                little(entry + 32, 4),
+                {entry + 40, little(entry + 12, 4)}};
   };
   std::vector<std::pair<const u8*, std::vector<u64>>> entries;
   for (u64 at = 0, reply_bytes = 0; at < message.size();) {
@@ -221,7 +293,13 @@ inline std::optional<bool> answer(Memory& memory, std::span<const u8> message, s
     const u8* entry = &message[at];
     const u64 bytes = little(entry + 12, 4), kind = entry[16];
     const bool strided = entry[18];
-    if (kind < kWrite || kind > kAtomic || !bytes) return false;
+    if (kind < kWrite || kind > kIndexed || !bytes) return false;
+    if (kind == kIndexed) {
+      if (strided || (at += 40 + padded(bytes)) > message.size() || !list(entry).well_formed()) return false;
+      if ((reply_bytes += padded(list(entry).result_bytes())) > 65536) return false;
+      entries.emplace_back(entry, std::vector<u64>());
+      continue;
+    }
     if (kind == kAtomic && (strided || (bytes != 4 && bytes != 8))) return false;
     at += 24 + 16 * strided + (kind == kWrite ? padded(bytes) : kind == kAtomic ? 40 : 0);
     reply_bytes += kind == kWrite ? 0 : padded(bytes);
@@ -235,6 +313,13 @@ inline std::optional<bool> answer(Memory& memory, std::span<const u8> message, s
   }
   for (const auto& [entry, places] : entries) {
     const u64 address = little(entry, 8), bytes = places.size(), kind = entry[16], at = reply.size();
+    if (kind == kIndexed) {
+      u8* base = memory.open(1, little(entry + 8, 4), address, list(entry).span);
+      if (!base || !list(entry).within_span(address)) return false;
+      reply.resize(at + padded(list(entry).result_bytes()));
+      if (!list(entry).apply(base, reply.data() + at)) return {};
+      continue;
+    }
     u8* there = memory.open(1, little(entry + 8, 4), address, places.back() + 1);
     if (!there || (kind == kAtomic && address % bytes)) return false;
     if (kind != kWrite) reply.resize(at + padded(bytes));

@@ -152,10 +152,15 @@ def test_disagreement_in_kernels(job, gpu, transport):
 
 
 @both_transports
-def test_an_index_on_the_gpu_that_is_out_of_range(job, gpu, transport):
-    call = "shmem.atomic_add_at(t[:5], cupy.asarray([0, 5, 1]), 1, 0)"
-    ((said,),) = outcomes(job, 1, [call], "cuda", transport, "import cupy").values()
-    assert said[1].startswith("KernelError"), said
+def test_an_index_or_a_pe_on_the_gpu_that_is_out_of_range(job, gpu, transport):
+    calls = {
+        "shmem.atomic_add_at(t[:5], cupy.asarray([0, 5, 1]), 1, 0)": "index 5",
+        "shmem.atomic_swap_at(t, cupy.arange(3), 1, cupy.asarray([0, 0, 1]))": "PE 1",
+        "shmem.put_at(t.reshape(-1, 3), cupy.asarray([0, -100_001]), 1, 0)": "index -100001",
+        "shmem.get_at(t[:5], cupy.asarray([0, 5, 1]), 0)": "index 5",
+    }
+    for call, ((_, later),) in outcomes(job, 1, calls, "cuda", transport, "import cupy").items():
+        assert later.startswith("KernelError") and calls[call] in later, later
 
 
 @both_transports

@@ -51,7 +51,7 @@ OPEN_MPI_STATUSES = {
     "kill-parent": 128 + signal.SIGKILL,
     "term": 128 + signal.SIGTERM,
 }
-ACTIVITIES = ("barrier", "wait", "put", "sleep", "compute")
+ACTIVITIES = ("barrier", "wait", "put", "indexed", "sleep", "compute")
 
 QUICK = [
     ("beside-thread", "barrier", "fabric"),
@@ -60,6 +60,7 @@ QUICK = [
     ("exit-3", "barrier", "loopback"),
     ("_exit-0", "sleep", "direct"),
     ("segv", "put", "hosts"),
+    ("abort", "indexed", "fabric"),
     ("term", "compute", "direct"),
     ("ctrl-c", "wait", "loopback"),
 ]

@@ -52,7 +52,9 @@ def test_after_finalize_and_a_second_init(job):
         from mpi4py import MPI
         descriptors = []
         for transport in ("direct", "loopback", "direct", "loopback"):
+            assert not shmem.query_initialized()
             shmem.init(transport=transport)
+            assert shmem.query_initialized()
             shmem.init()
             assert "already running" in outcome(shmem.init, timeout=5)
             if descriptors:

@@ -56,7 +56,7 @@ def test_attention_on_four_pes():
 def test_collectives_between_hosts():
     """Two hosts of two PEs and one of one, over a link that demands all it may and promises nothing."""
     files = spmd_files(
-        ["collectives", "reductions", "repeatable_sums", "alltoallv", "teams", "ordering", "rma"]
+        ["collectives", "reductions", "repeatable_sums", "alltoallv", "teams", "ordering", "rma", "indexed"]
     )
     run_suite(5, "auto", "cpu", files=files, PYSHMEM_TEST_HOST_PES=2, **FAULT_INJECTION)
 

@@ -76,6 +76,7 @@ def test_calls_and_arrivals_on_each_transport(job, file):
         for transport in {list(known)}:
             shmem.init(transport=transport)
             exchange("cpu")
+            shmem.get_at(shmem.zeros((20, 4)), range(20), 1 - shmem.my_pe())
             shmem.finalize()
     """
     environment = {"PYSHMEM_TRACE": file, **nic()}
@@ -88,7 +89,7 @@ def test_calls_and_arrivals_on_each_transport(job, file):
         put = 524288 + 2400 + 24
         assert timeline.summary["traffic"] == {
             "bytes_put": [[0, put], [put, 0]],
-            "bytes_got": [[0, 32], [32, 0]],
+            "bytes_got": [[0, 672], [672, 0]],
             "atomics": [[0, 2], [2, 0]],
         }
         for me in (0, 1):
@@ -100,6 +101,7 @@ def test_calls_and_arrivals_on_each_transport(job, file):
                 ("put", 2400, small),
                 ("put_signal", 24, small),
                 ("get", 32, None),
+                ("get_at", 640, None),
                 ("atomic_add", 8, None),
             ):
                 (call,) = timeline.slices(me, name)

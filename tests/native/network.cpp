@@ -83,6 +83,21 @@ void bad_requests() {
   EXPECT(answer(request(Kind::Atomic, good, 2, 5)) == Syndrome::RemoteInvalidRequest);
   EXPECT(answer(request(Kind::Atomic, harness.heap.remote(1028), 8, 5)) == Syndrome::RemoteInvalidRequest);
 
+  // A list's first record is sound, and must not be carried out if its second is not.
+  const auto list = [&](Access access, u32 span, u32 second) {
+    Bytes message = request(Kind::Indexed, good, 16, 0);
+    append(message, ListFormat(access, 4, span));
+    append(message, std::array<u32, 4>{0, 1, second, 1});
+    return message;
+  };
+  const Access put{Access::Kind::Put}, add{Access::Kind::Update, pyshmem::Atomic::Add};
+  EXPECT(answer(list(put, 64, 61)) == Syndrome::RemoteInvalidRequest);
+  EXPECT(answer(list(put, 64, ~0u)) == Syndrome::RemoteInvalidRequest);
+  EXPECT(answer(list(put, TestHeap::kBytes, 8)) == Syndrome::RemoteAccess);
+  EXPECT(answer(list(add, 64, 6)) == Syndrome::RemoteInvalidRequest);
+  EXPECT(answer(list({Access::Kind::Update, pyshmem::Atomic::Xor, Word::Float32}, 64, 8)) ==
+         Syndrome::RemoteInvalidRequest);
+
   // Whatever else a message says, a wrong key keeps it out.
   std::mt19937 random(1);
   for (int i = 0; i < 3000; ++i) {
@@ -93,6 +108,7 @@ void bad_requests() {
   }
   EXPECT(harness.untouched() && !harness.pe.health.failed());
   EXPECT(answer(request(Kind::Write, good, 8, 1)) == Syndrome::None && harness.heap.bytes[1031] == 1);
+  EXPECT(answer(list(add, 64, 60)) == Syndrome::None && harness.heap.bytes[1024 + 60] == 1);
 }
 
 // Requests before a bad one go, and none after it.

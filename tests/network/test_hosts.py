@@ -18,7 +18,17 @@ from tests.support.suites import CPU_SUITE, quick_and_rest
 from tests.support.tally import check_passed
 
 SUITES = ("rma", "atomics", "atomics_nbi", "collectives", "reductions", "ops_conv", "ops_attention")
-MORE_SUITES = ("add_at", "contexts", "locks", "ordering", "strided", "teams", "waits", "ops_sharded")
+MORE_SUITES = (
+    "add_at",
+    "indexed",
+    "contexts",
+    "locks",
+    "ordering",
+    "strided",
+    "teams",
+    "waits",
+    "ops_sharded",
+)
 QUICK, REST = quick_and_rest(SUITES, MORE_SUITES, slow=["seventy_thousand"])
 
 cluster, hosts, start = jobs.cluster, jobs.hosts, jobs.start

@@ -112,7 +112,7 @@ def check_route(route, n, names, *switches):
     [
         ("verbs", 2, "rma atomics_nbi"),
         ("mlx5", 2, "rma atomics contexts queue_pair"),
-        ("mixed-dc", 3, "swap_loops"),
+        ("mixed-dc", 3, "swap_loops indexed"),
     ],
     ids=["verbs", "mlx5", "mixed-dc"],
 )
@@ -125,7 +125,7 @@ def test_suites(route, n, names):
 def test_more_suites(route):
     more = {"verbs": "ordering locks ops_sharded", "mlx5": "ordering locks teams ops_sharded"}.get(route, "")
     if route.endswith("dc"):
-        more = "atomics_nbi add_at ordering stats strided locks"
+        more = "atomics_nbi add_at indexed ordering stats strided locks"
     check_route(route, 3, f"rma atomics collectives {more}", *(["roce"] if route == "dc" else []))
 
 

@@ -103,3 +103,40 @@ def test_a_wait_releases_the_gil(device, me):
     shmem.wait_until(word, "!=", 0)
     thread.join()
     assert host(word)[0] == 3
+
+
+def test_a_signal_alone_follows_a_fence(device, me, n, left, right):
+    data, signal = shmem.zeros(1000, "int64", device=device), shmem.new_signal(device=device)
+    count = shmem.new_signal(device=device)
+    shmem.put_nbi(data, me + 1, right)
+    shmem.fence()
+    shmem.signal_set(signal, 2**63 + me, right)
+    shmem.signal_add(signal=count, value=me + 1, pe=0)
+    assert shmem.signal_wait_until(signal, "!=", 0) == 2**63 + left
+    assert (data == left + 1).all()
+    if me == 0:
+        shmem.signal_wait_until(count, "==", n * (n + 1) // 2)
+    for call in (shmem.signal_set, shmem.signal_add):
+        with pytest.raises(TypeError, match="a signal has dtype uint64"):
+            call(data[:1], 1, right)
+
+
+def test_pe_quiet_completes_the_calls_to_those_pes(device, xp, me, n, left):
+    a = shmem.zeros(50_000, "int64", device=device)
+    with shmem.TEAM_WORLD.split_strided(n - 1, -1) as team, team.create_ctx() as ctx:
+        rank = team.my_pe()
+        for value in range(1, 6):
+            shmem.put_nbi(a, xp.full(a.size, value * n + me), (rank - 1) % n, ctx=ctx)
+            shmem.pe_quiet(iter([(rank - 1) % n]), ctx)
+            shmem.sync_all()
+            assert (a == value * n + left).all()
+            got = xp.zeros(100, "int64")
+            shmem.get_nbi(got, a[:100], me)
+            shmem.pe_quiet(pes=numpy.arange(n))
+            assert (got == value * n + left).all()
+            shmem.sync_all()
+    shmem.pe_quiet([])
+    with pytest.raises(ValueError, match=f"PE {n} is out of range"):
+        shmem.pe_quiet([0, n])
+    with pytest.raises(TypeError, match="not iterable"):
+        shmem.pe_quiet(0)

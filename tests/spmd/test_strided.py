@@ -85,3 +85,49 @@ def test_a_scalar_fills_and_a_source_may_overlap(device, me):
     shmem.iput(m[1:, :3], m.ravel()[2:8], me)
     shmem.quiet()
     assert a.tolist() == [7, 0] * 3 and m.tolist() == [[0, 1, 2, 3], [2, 3, 4, 7], [5, 6, 7, 11]]
+
+
+def blocks_assigned(target, source, tst, sst, bsize, nblocks):
+    values, result = source.ravel(), target.copy()
+    for block in range((values.size - bsize) // sst + 1 if nblocks is None else nblocks):
+        result.flat[block * tst : block * tst + bsize] = values[block * sst : block * sst + bsize]
+    return result
+
+
+@pytest.mark.parametrize(
+    "view", [lambda a: a, lambda a: a.ravel()[::-2], lambda a: a.T[1:]], ids=["C", "1-D", "T"]
+)
+def test_blocks(device, xp, me, left, right, view):
+    blank = numpy.zeros((9, 8), "int16")
+    a, source = (
+        shmem.empty((9, 8), "int16", device=device),
+        shmem.array(pattern(me, (6, 5), "int16"), device=device),
+    )
+    for blocks in [(1, 1, 1, None), (5, 4, 3, None), (9, 2, 2, 4), (4, 4, 4, 0), (10**18, 10**18, 7, 1)]:
+        load(a, 0)
+        got = xp.asarray(blank.copy())
+        shmem.ibput(view(a), view(xp.asarray(pattern(me, (6, 5), "int16"))), right, *blocks)
+        shmem.ibget(view(got), view(source), right, *blocks)
+        shmem.barrier_all()
+        for result, sender in ((got, right), (a, left)):
+            expected = blocks_assigned(view(blank), view(pattern(sender, (6, 5))), *blocks)
+            assert_array_equal(host(view(result)), expected)
+            assert host(result).sum() == expected.sum()
+
+
+def test_bad_blocks_move_nothing(device, xp, right):
+    a, ones = shmem.zeros(10, "int64", device=device), xp.ones(12, "int64")
+    for blocks, text in [
+        ((2, 3, 3), "tst is 2"),
+        ((3, 0, 1), "sst is 0"),
+        ((3, 3, 0), "bsize is 0"),
+        ((3, 3, 2), "nblocks 4 .* target of 3"),
+        ((3, 3, 2, -1), "nblocks -1"),
+    ]:
+        with pytest.raises(ValueError, match=text):
+            shmem.ibput(a, ones, right, *blocks)
+    with pytest.raises(TypeError, match="float64"):
+        shmem.ibget(xp.zeros(10), a, right)
+    shmem.ibput(a, 7, right, tst=4, bsize=2)
+    shmem.barrier_all()
+    assert a.tolist() == [7, 7, 0, 0, 7, 7, 0, 0, 7, 7]

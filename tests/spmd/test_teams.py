@@ -350,3 +350,17 @@ def test_a_late_pe_finds_a_whole_sm_while_the_others_wait_in_three_teams(me, n):
     assert all((array.get() == n).all() for array in arrays)
     for team in teams[1:]:
         team.destroy()
+
+
+def test_ptr_takes_a_rank(device, me, n):
+    a = shmem.full(3, me, device=device)
+    with shmem.TEAM_WORLD.split_strided(n - 1, -1) as team:
+        for rank in range(n):
+            view, pe = team.ptr(a[1:], rank), n - 1 - rank
+            reached = pe == me or shmem.transport(pe, device=device) == "direct"
+            assert view.tolist() == [pe, pe] if reached else view is None
+        for rank in (-1, n):
+            with pytest.raises(ValueError, match=f"PE {rank} is out of range"):
+                team.ptr(a, rank)
+    with pytest.raises(ValueError, match="destroyed"):
+        team.ptr(a, 0)

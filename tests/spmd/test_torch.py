@@ -102,6 +102,21 @@ def test_tensors_in_atomics(torch, device, right):
     assert fetch.item() == 5 and list(host(a)) == [6, 4, 2]
 
 
+def test_access_by_index_to_a_tensor_gives_tensors(torch, device, me, right):
+    table = torch.from_dlpack(shmem.full((5, 2), me, "int16", device=device)).view(torch.bfloat16)
+    counts, indices = (
+        torch.from_dlpack(shmem.zeros(5, "int32", device=device)),
+        torch.tensor([4, 1]).to(device),
+    )
+    rows = torch.tensor([[1.5, 2], [3, 4]], dtype=torch.bfloat16).to(device)
+    shmem.put_at(table, indices, rows, right)
+    shmem.quiet()
+    got, version = shmem.get_at(table, indices.flip(0), torch.full_like(indices, right)), counts._version
+    assert got.device == table.device and torch.equal(got, rows.flip(0))
+    old = shmem.atomic_fetch_add_at(counts, [2, 2], 7, me)
+    assert old.dtype == torch.int32 and sorted(old.tolist()) == [0, 7] and counts._version > version
+
+
 def test_dtypes_must_be_equal(torch, device, right):
     a = shmem.zeros(2, "float16", device=device)
     with pytest.raises(TypeError, match="bfloat16"):

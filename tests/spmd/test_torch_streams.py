@@ -65,6 +65,35 @@ def test_a_sum_of_tensors(torch, cupy, streams, me, n):
             g.zero_()
 
 
+def test_indices_that_are_late_tensors(torch, cupy, streams, right):
+    """A table on the CPU leaves only the tensors within a tuple to choose the stream."""
+    values = numpy.arange(12).reshape(3, 4)
+    on_host, on_gpu = shmem.array(values), torch.from_dlpack(shmem.array(values, device="cuda"))
+    index = torch.zeros(COUNT, dtype=torch.int64, device="cuda")
+    for row in (1, 2):
+        with streams():
+            delay(torch, cupy, "torch")
+            index.fill_(row)
+            assert (shmem.get_at(on_gpu, index, right) * 1).tolist() == [values[row].tolist()] * COUNT
+            delay(torch, cupy, "torch")
+            index.fill_(row - 1)
+            assert (shmem.get_at(on_host, (index, 2), right) == values[row - 1, 2]).all()
+
+
+def test_pytorchs_graph_captures_an_access_by_index(torch, right):
+    table = torch.from_dlpack(shmem.zeros((8, 5), "float32", device="cuda"))
+    index, rows = torch.zeros(3, dtype=torch.int64, device="cuda"), torch.zeros((3, 5), device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        shmem.put_at(table, index, rows, right)
+        got = shmem.get_at(table, index, right)
+    for first in (1, 4):
+        index.copy_(torch.arange(first, first + 3))
+        rows.copy_(index[:, None].expand(3, 5))
+        graph.replay()
+        assert torch.equal(got, rows)
+
+
 @pytest.mark.parametrize("reader", ["torch", "cupy"])
 @pytest.mark.parametrize("writer", ["torch", "cupy"])
 def test_either_library_writes_and_either_reads(torch, cupy, streams, me, n, writer, reader):

@@ -10,17 +10,17 @@ namespace pyshmem::core {
 
 class BounceBuffer {
  public:
-  BounceBuffer(WaitContext& waiter, Endpoint to, u64 bytes)
+  BounceBuffer(WaitContext& waiter, const TransportManager& transport, int pe, u64 bytes)
       : size(std::min(bytes, HostLayout::kBounceBytes)) {
-    if (!to->transport().has_rings()) {
+    if (!transport.has_rings()) {
       own_ = std::make_unique_for_overwrite<char[]>(size);
       data = own_.get();
       return;
     }
-    table = &to->transport().cpu_heap().table();
+    table = &transport.cpu_heap().table();
     HostLayout& layout = HostLayout::of(table->base);
     u32 slot = 0;
-    waiter.wait(Awaited::Buffer, to.pe, [&] {
+    waiter.wait(Awaited::Buffer, pe, [&] {
       slot = (slot + 1) % HostLayout::kBounceSlots;
       return try_lock(layout.bounce_locks + slot);
     });

@@ -20,24 +20,43 @@ void HostPath::make_progress(WaitContext& waiter) {
   for (const auto& queue : opened()) queue->ring()->poll(&waiter, load(&queue->ring()->reserved));
 }
 
-bool HostPath::fetch_nbi(WaitContext& waiter, char* word, const AtomicCall& update, int pe, char* fetch) {
+bool HostPath::fetch_nbi(WaitContext& waiter, char* word, const AtomicCall& update, int pe, char* fetch,
+                         u32 flags) {
   if (!direct(pe) && !by_nic()) {
     // Only a typed atomic delivers 4 bytes in host order.
     const Endpoint to = endpoint(waiter, pe);
     post_fetch(waiter, to, Wqe::typed_atomic(remote_word(to, heap_, word), update),
-               {reinterpret_cast<u64>(fetch), kProcessKey});
+               {reinterpret_cast<u64>(fetch), kProcessKey}, flags);
     return true;
   }
   if (by_nic() && update.is_emulated())
     return loops_.add(waiter, endpoint(waiter, pe), word, update, fetch), true;
   if (by_nic()) {
     follow_loops(waiter, word, update, pe);
-    if (fetches_.post(waiter, endpoint(waiter, pe), word, update, fetch)) return true;
+    if (fetches_.post(waiter, endpoint(waiter, pe), word, update, fetch, flags)) return true;
     quiet(waiter);  // frees this context's slots, for the calls that follow
   }
   const u64 old = atomic(waiter, word, update, pe, true);
   std::memcpy(fetch, &old, width_of(update.word));
   return false;
+}
+
+void HostPath::quiet(WaitContext& waiter, int pe) {
+  // Swap loops and a NIC's fetches are completed together, whatever their PEs.
+  if (by_nic() && (has_loops() || fetches_.pending())) return quiet(waiter);
+  if (Queue* queue = queues_.empty() ? nullptr : queues_[pe].load(std::memory_order_acquire))
+    core::quiet(waiter, *queue);
+  full_fence();
+}
+
+void HostPath::release_operands(WaitContext& waiter) {
+  try {
+    if (!waiter.health.stopped()) return quiet(waiter);
+  } catch (const Error&) {
+    // The job has failed meanwhile, which the next call reports.
+  }
+  for (const auto& queue : opened()) queue->abandon();
+  loops_.abandon();
 }
 
 Queue& HostPath::open_queue(int pe) {

@@ -22,6 +22,7 @@ class HostPath : public Progress {
   // Whether a NIC reads the rings, in place of the engine.
   bool by_nic() const { return transport_.has_rings(); }
   const Heap& heap() const { return heap_; }
+  const TransportManager& transport() const { return transport_; }
   Progress* progress() { return queues_.empty() ? nullptr : this; }
 
   void make_progress(WaitContext& waiter) override;
@@ -72,16 +73,18 @@ class HostPath : public Progress {
     post_unacknowledged(waiter, endpoint(waiter, pe), heap_, target, source, bytes, flag, value);
   }
 
-  u64 atomic(WaitContext& waiter, char* word, const AtomicCall& atomic, int pe, bool fetching) {
+  u64 atomic(WaitContext& waiter, char* word, const AtomicCall& atomic, int pe, bool fetching,
+             u32 flags = kSignalIfIdle) {
     if (direct_atomics(pe)) return processor_atomic(heap_.peer_ptr(pe, word), atomic);
     if (by_nic() && atomic.is_emulated() && !fetching)
       return loops_.add(waiter, endpoint(waiter, pe), word, atomic, nullptr), 0;
     follow_loops(waiter, word, atomic, pe);
-    return post_atomic(waiter, endpoint(waiter, pe), heap_, word, atomic, fetching ? kFetch : kSignalIfIdle);
+    return post_atomic(waiter, endpoint(waiter, pe), heap_, word, atomic, fetching ? kFetch : flags);
   }
 
   // The old value is at `fetch` after the next quiet. Returns whether it is yet to be written.
-  bool fetch_nbi(WaitContext& waiter, char* word, const AtomicCall& atomic, int pe, char* fetch);
+  bool fetch_nbi(WaitContext& waiter, char* word, const AtomicCall& atomic, int pe, char* fetch,
+                 u32 flags = kSignalIfIdle);
 
   // The signal is seen only after this thread's earlier puts to `pe`.
   void signal(WaitContext& waiter, u64* signal, Signal op, u64 value, int pe, u32 flags) {
@@ -114,7 +117,23 @@ class HostPath : public Progress {
     full_fence();
   }
 
+  // Completes at least the calls to that PE.
+  void quiet(WaitContext& waiter, int pe);
+
+  // `post` posts operands that an exception would free. This lets none pass while they are in use.
+  template <class F>
+  void with_operands(WaitContext& waiter, F post) {
+    try {
+      post();
+    } catch (const std::exception&) {
+      release_operands(waiter);
+      throw;
+    }
+  }
+
  private:
+  void release_operands(WaitContext& waiter);
+
   std::span<const std::shared_ptr<Queue>> opened() const {
     return {opened_.data(), open_count_.load(std::memory_order_acquire)};
   }

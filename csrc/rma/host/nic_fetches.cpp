@@ -7,13 +7,13 @@
 namespace pyshmem::core {
 
 bool NicFetches::post(WaitContext& waiter, Endpoint to, const char* word, const AtomicCall& atomic,
-                      char* fetch) {
+                      char* fetch, u32 flags) {
   HostLayout& layout = HostLayout::of(heap_.base());
   for (u32 tries = 0; tries < HostLayout::kFetchSlots; ++tries) {
     const u32 slot = next_slot_++ % HostLayout::kFetchSlots;
     if (!try_lock(layout.fetch_locks + slot)) continue;
     const Wqe wqe = atomic_wqe(remote_word(to, heap_, word), atomic);
-    post_fetch(waiter, to, wqe, heap_.table().local(layout.fetched + slot).start);
+    post_fetch(waiter, to, wqe, heap_.table().local(layout.fetched + slot).start, flags);
     const std::lock_guard lock(mutex_);
     pending_.push_back({slot, atomic, fetch});
     ++posted_;

@@ -16,11 +16,16 @@ class NicFetches {
   explicit NicFetches(const Heap& heap) : heap_(heap) {}
 
   // Posts the atomic, unless all slots are taken. `fetch` must outlive its delivery.
-  bool post(WaitContext& waiter, Endpoint to, const char* word, const AtomicCall& atomic, char* fetch);
+  bool post(WaitContext& waiter, Endpoint to, const char* word, const AtomicCall& atomic, char* fetch,
+            u32 flags);
 
   // Take a mark before a quiet, and deliver up to it after: other threads may post more meanwhile.
   u64 mark() const { return posted_.load(std::memory_order_acquire); }
   void deliver(u64 mark);
+  bool pending() {
+    const std::lock_guard lock(mutex_);
+    return !pending_.empty();
+  }
 
  private:
   struct Pending {

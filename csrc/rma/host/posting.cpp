@@ -43,7 +43,7 @@ void post_transfer(WaitContext& waiter, Endpoint to, const Transfer& transfer, c
   }
   // A scattered local view passes through a buffer, so that its gaps cost no WQEs. So does memory that a NIC
   // has not registered.
-  const BounceBuffer buffer(waiter, to, transfer.bytes);
+  const BounceBuffer buffer(waiter, to->transport(), to.pe, transfer.bytes);
   const u64 size = buffer.size;
   const Strided packed = contiguous(buffer.data, size);
   for (u64 begin = 0; begin < transfer.bytes; begin += size) {

@@ -27,9 +27,9 @@ inline u64 post_atomic(WaitContext& waiter, Endpoint to, const Heap& heap, const
 }
 
 // Does not wait. The ring's reader delivers the old value to `result`, in the form that the WQE gives it.
-inline void post_fetch(WaitContext& waiter, Endpoint to, Wqe wqe, KeyedAddress result) {
+inline void post_fetch(WaitContext& waiter, Endpoint to, Wqe wqe, KeyedAddress result, u32 flags) {
   wqe.set_result_address(result);
-  to->after_post(waiter, to->ring()->post(&waiter, wqe, kSignalIfIdle | kHasResultAddress).ok);
+  to->after_post(waiter, to->ring()->post(&waiter, wqe, flags | kHasResultAddress).ok);
 }
 
 // Posts data that fits inline, and then a flag, for a peer that is waiting for them. Neither is acknowledged.

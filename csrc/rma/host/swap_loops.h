@@ -21,6 +21,8 @@ class SwapLoops final : Pollable {
 
   bool busy() const { return updates_ != 0; }
   void finish(WaitContext& waiter);
+  // For a job that has stopped: returns once no thread is storing a fetch.
+  void abandon() { const std::lock_guard lock(mutex_); }
   // Keeps another atomic on that word from overtaking its loop.
   void finish_if_on(WaitContext& waiter, int pe, const char* word, Word type);
 

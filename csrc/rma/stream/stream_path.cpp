@@ -102,8 +102,13 @@ StreamPath::StreamPath(const DeviceContext& context, TransportManager& transport
       sync_settle_(cuda::Function(kernels.at("sync_settle"))),
       sync_barrier_(cuda::Function(kernels.at("sync_barrier"))),
       sync_arrive_(cuda::Function(kernels.at("sync_arrive"))),
-      add_at_check_(cuda::Function(kernels.at("add_at_check"))),
-      add_at_(cuda::Function(kernels.at("add_at"))),
+      indexed_check_(cuda::Function(kernels.at("indexed_check"))),
+      indexed_claim_(cuda::Function(kernels.at("indexed_claim"))),
+      indexed_copy_(cuda::Function(kernels.at("indexed_copy"))),
+      indexed_update_(cuda::Function(kernels.at("indexed_update"))),
+      indexed_combine_(cuda::Function(kernels.at("indexed_combine"))),
+      indexed_post_copies_(cuda::Function(kernels.at("indexed_post_copies"))),
+      indexed_post_updates_(cuda::Function(kernels.at("indexed_post_updates"))),
       write_words_(cuda::Function(kernels.at("write_words"))),
       spoil_(cuda::Function(kernels.at("spoil"))),
       log_(*context.device),
@@ -139,24 +144,26 @@ bool StreamPath::transfer(WaitContext& waiter, Stream stream, const Transfer& tr
   TransferLaunch args{transfer.remote, transfer.local, {}, transfer.bytes, 0, transfer.direction, pe,
                       nullptr};
   if (scalar) args.value = *scalar, args.local.data = nullptr;
+  return logged(waiter, stream, [&] { launch_transfer(stream, args); });
+}
+
+void StreamPath::launch_transfer(Stream stream, TransferLaunch args) {
   args.unit = widest_unit(args);
-  return logged(waiter, stream, [&] {
-    if (context_.direct(pe)) {
-      args.remote.data = context_.heap->peer_ptr(pe, args.remote.data);
-      if (!scalar && !args.remote.rank && !args.local.rank) {
-        const bool put = args.direction == Direction::Put;
-        return launch(transfer_contiguous_, stream, divide_up(args.bytes, kSliceBytes), kDirectThreads,
-                      put ? args.remote.data : args.local.data, put ? args.local.data : args.remote.data,
-                      args.bytes, args.unit);
-      }
-      const u64 blocks = divide_up(args.bytes / args.unit, kDirectThreads * kUnitsPerThread);
-      return launch(transfer_strided_, stream, std::min<u64>(blocks, max_blocks_), kDirectThreads, args);
+  if (context_.direct(args.pe)) {
+    args.remote.data = context_.heap->peer_ptr(args.pe, args.remote.data);
+    if (args.local.data && !args.remote.rank && !args.local.rank) {
+      const bool put = args.direction == Direction::Put;
+      return launch(transfer_contiguous_, stream, divide_up(args.bytes, kSliceBytes), kDirectThreads,
+                    put ? args.remote.data : args.local.data, put ? args.local.data : args.remote.data,
+                    args.bytes, args.unit);
     }
-    if (args.local.rank || !context_.heap->table().covers(args.local.data, args.bytes))
-      args.bounce = context_.bounce();
-    const u64 blocks = args.bounce ? std::min<u64>(divide_up(args.bytes, kBounceSlotBytes), kBounceSlots) : 1;
-    launch(transfer_queued_, stream, blocks, kQueuedThreads, handle_, args);
-  });
+    const u64 blocks = divide_up(args.bytes / args.unit, kDirectThreads * kUnitsPerThread);
+    return launch(transfer_strided_, stream, std::min<u64>(blocks, max_blocks_), kDirectThreads, args);
+  }
+  if (args.local.rank || !context_.heap->table().covers(args.local.data, args.bytes))
+    args.bounce = context_.bounce();
+  const u64 blocks = args.bounce ? std::min<u64>(divide_up(args.bytes, kBounceSlotBytes), kBounceSlots) : 1;
+  launch(transfer_queued_, stream, blocks, kQueuedThreads, handle_, args);
 }
 
 void StreamPath::launch_atomic(Stream stream, char* word, const AtomicCall& atomic, int pe, void* result) {
@@ -169,15 +176,58 @@ bool StreamPath::update(WaitContext& waiter, Stream stream, char* word, const At
   return logged(waiter, stream, [&] { launch_atomic(stream, word, atomic, pe, result); });
 }
 
-bool StreamPath::add_at(WaitContext& waiter, Stream stream, const Additions& additions) {
-  const u64 blocks =
-      std::min<u64>(divide_up(additions.count, kAddThreads * kUnitsPerThread), max_blocks_ / 8);
+bool StreamPath::access_by_index(WaitContext& waiter, Stream stream, const IndexedPlan& plan) {
+  IndexedLaunch args = plan.launch;
+  const IndexedCall& call = args.call;
+  const Members members = call.members;
   PeList list;
-  if (additions.members.list) std::copy_n(additions.members.list, additions.members.size, list.pes);
+  if (members.list) std::copy_n(members.list, members.size, list.pes);
+  const auto run = [&](cuda::Function kernel, u64 threads) {
+    const u64 blocks = std::clamp<u64>(divide_up(threads, kIndexedThreads), 1, max_blocks_);
+    launch(kernel, stream, blocks, kIndexedThreads, handle_, args, list);
+  };
+  // The engine is far slower than a few blocks that post.
+  const auto post = [&](cuda::Function kernel, u64 blocks) {
+    launch(kernel, stream, std::min<u64>(blocks, kBounceSlots), kIndexedQueuedThreads, handle_, args, list);
+  };
+  const u64 bytes = call.count * call.row_bytes, units = bytes / args.unit;
+  const bool gets = call.access.kind == Access::Kind::Get;
+
+  const auto update = [&] {
+    if (plan.combines_in_blocks) {
+      run(indexed_combine_, std::min<u64>(units / kUnitsPerThread, max_blocks_ / 4 * kIndexedThreads));
+    } else if (!plan.posts || args.mirror.data) {
+      run(indexed_update_, units);
+    }
+    const u64 updates = args.mirror.data ? call.owners() * call.rows * call.row_bytes / args.unit : units;
+    if (plan.posts) post(indexed_post_updates_, divide_up(updates, kIndexedQueuedThreads));
+  };
+  const auto get_through_mirror = [&] {
+    Mirror& mirror = args.mirror;
+    for (const u64 most = mirror.rows; mirror.first_row < call.rows; mirror.first_row += most) {
+      mirror.rows = std::min(most, call.rows - mirror.first_row);
+      const u64 size = mirror.rows * call.row_bytes;
+      const Strided part = contiguous(call.table.data + mirror.first_row * call.row_bytes, size);
+      for (u64 owner = 0; owner < call.owners(); ++owner) {
+        const int pe = members.pe(call.rank_of(owner));
+        if (context_.direct(pe)) continue;
+        launch_transfer(
+            stream,
+            {part, contiguous(mirror.data + owner * size, size), {}, size, 0, Direction::Get, pe, nullptr});
+      }
+      run(indexed_copy_, units);
+    }
+  };
   return logged(waiter, stream, [&] {
-    launch(add_at_check_, stream, blocks, kAddThreads, handle_, additions);
-    // Each block sends its own sums, and the engine takes microseconds over each.
-    launch(add_at_, stream, handle_.rings ? 1 : blocks, kAddThreads, handle_, additions, list);
+    // A get writes only its result, so the kernels that read can check its items as they go.
+    if (!gets || !bytes) run(indexed_check_, std::max(call.count, args.scratch_words) / kCheckedAtOnce);
+    if (!bytes) return;
+    if (call.access.is_atomic()) return update();
+    if (args.mirror.data) return get_through_mirror();
+    if (args.won) run(indexed_claim_, call.count);
+    // A posted get fills its whole result, so the rows that loads reach come after it.
+    if (plan.posts) post(indexed_post_copies_, divide_up(bytes, kBounceSlotBytes));
+    if (plan.reaches_some) run(indexed_copy_, units);
   });
 }
 

@@ -8,6 +8,7 @@
 #include "collective_plan.h"
 #include "csrc/rma/layout.h"
 #include "device_context.h"
+#include "indexed_plan.h"
 #include "stream_log.h"
 
 namespace pyshmem::core {
@@ -36,7 +37,7 @@ class StreamPath {
   // Some return whether they were captured.
   bool transfer(WaitContext& waiter, Stream stream, const Transfer& transfer, int pe, const Segment* scalar);
   bool update(WaitContext& waiter, Stream stream, char* word, const AtomicCall& atomic, int pe, void* result);
-  bool add_at(WaitContext& waiter, Stream stream, const Additions& additions);
+  bool access_by_index(WaitContext& waiter, Stream stream, const IndexedPlan& plan);
   void collective(WaitContext& waiter, Stream stream, const TeamOnStream& team, CollectiveLaunch args,
                   CollectiveOptions options);
   bool signal(WaitContext& waiter, Stream stream, const SignalLaunch& signal);
@@ -108,6 +109,7 @@ class StreamPath {
   void launch(cuda::Function kernel, Stream stream, Grid grid, u32 threads, const Arguments&... arguments);
   template <class F>
   bool logged(WaitContext& waiter, Stream stream, F enqueue);
+  void launch_transfer(Stream stream, TransferLaunch args);
   void launch_atomic(Stream stream, char* word, const AtomicCall& atomic, int pe, void* result);
   void write(Stream stream, void* target, const void* data, u64 bytes);
   const TeamLayout& prepare_team(Stream stream, const TeamOnStream& team, bool captured);
@@ -119,8 +121,9 @@ class StreamPath {
   TransportManager& transport_;
   const u32 max_blocks_;
   const cuda::Function transfer_contiguous_, transfer_strided_, transfer_queued_, word_atomic_, word_signal_,
-      word_wait_, sync_quiet_, sync_queue_, sync_settle_, sync_barrier_, sync_arrive_, add_at_check_, add_at_,
-      write_words_, spoil_;
+      word_wait_, sync_quiet_, sync_queue_, sync_settle_, sync_barrier_, sync_arrive_, indexed_check_,
+      indexed_claim_, indexed_copy_, indexed_update_, indexed_combine_, indexed_post_copies_,
+      indexed_post_updates_, write_words_, spoil_;
   // A job in which no team can have a hierarchy does without that kernel.
   std::array<cuda::Function, std::size(kCollectiveKernelNames)> collectives_{};
   std::array<TeamState, kMaxTeams> teams_;  // by slot

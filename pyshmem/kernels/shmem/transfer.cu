@@ -4,6 +4,8 @@
 #include <pyshmem/detail/rma/launches.h>
 #include <pyshmem/device.cuh>
 
+#include "shmem/bounce.cuh"
+
 using namespace pyshmem;
 using namespace pyshmem::core;
 
@@ -97,16 +99,7 @@ extern "C" __global__ void __launch_bounds__(512)
     post_runs(handle, args, 0, args.bytes, args.local.data);
     return;
   }
-  // Kernels on other streams use the slots too.
-  u32* lock = &args.bounce->locks[blockIdx.x];
-  const bool locked = by_leader<Block>([&] {
-    SpinGuard::Spin spin(&handle.state->guard, Awaited::Buffer, args.pe);
-    while (!try_lock(lock)) {
-      if (!spin.again()) return false;
-    }
-    return true;
-  });
-  if (!locked) return;
+  if (!lock_bounce_slot(handle, args.bounce, args.pe)) return;
 
   const Cursor slot{args.bounce->slots[blockIdx.x], nullptr, 0};
   for (u64 begin = blockIdx.x * kBounceSlotBytes; begin < args.bytes; begin += gridDim.x * kBounceSlotBytes) {
@@ -116,6 +109,5 @@ extern "C" __global__ void __launch_bounds__(512)
     if (!post_runs(handle, args, begin, begin + bytes, slot.data)) break;
     if (args.direction == Direction::Get) move(args.unit, here, slot, bytes, threadIdx.x, blockDim.x);
   }
-  __syncthreads();
-  if (threadIdx.x == 0) unlock(lock);
+  unlock_bounce_slot(args.bounce);
 }

@@ -59,6 +59,20 @@ def test_a_source_is_overwritten_by_a_get(a, xp, right, fixed):
         shmem.get(source, a[4:], right)  # B
 
 
+@wrong_and_fixed
+def test_pe_quiet_frees_only_what_goes_to_those_pes(a, me, right, fixed):
+    own, shared = numpy.zeros(2, "int64"), numpy.zeros(2, "int64")
+    shmem.put_nbi(a[:2], own, me)
+    for place, pe in ((a[2:4], me), (a[4:6], right)):
+        shmem.put_nbi(place, shared, pe)  # A
+    shmem.pe_quiet([me])
+    if fixed:
+        shmem.pe_quiet([right])
+    own[:] = shared[:] = 1
+    with finds("a source was changed", unless=fixed):
+        shmem.quiet()  # B
+
+
 USES = {
     "put": lambda a, result, pe: shmem.put(a[4:], result, pe),  # B
     "iput": lambda a, result, pe: shmem.iput(a[4:], result, pe),  # B

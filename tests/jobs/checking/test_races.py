@@ -65,6 +65,14 @@ def test_the_words(a, me):
         ("atomic_add(a[:1], 1, 2)", "get(b, a, 2)", False),
         ("atomic_add_at(a, [1, -1], 1, [2, 0])", "put(a[2:], 1, 2)", True),
         ("atomic_add_at(a, [1, -1], 1, [0, 2])", "put(a[2:], 1, 2)", False),
+        ("put_at(a.reshape(4, 3), [0, 2], 1, 2)", "get_at(a, [3, 5, -1], 2)", True),
+        ("put_at(a.reshape(4, 3), [0, 2], 1, 2)", "get_at(a, [3, 8, -1], 2)", False),
+        ("get_at(a, [1, 2] * 5000, 2)", "put(a[3:], 1, 2)", True),
+        ("get_at(a, [1, 2] * 5000, 2)", "put(a, 1, 2)", False),
+        ("atomic_xor_at(a, [1], 1, 2)", "atomic_swap_at(a, [1], 1, 2)", True),
+        ("atomic_compare_swap_at(a, [1], 5, 1, 2)", "get(b, a, 2)", True),
+        ("ibput(a, 1, 2, tst=4, bsize=2)", "ibget(b, a[2:], 2, 4, 4, 2)", True),
+        ("ibput(a, 1, 2, tst=4, bsize=3)", "ibget(b, a[2:], 2, 4, 4, 2)", False),
     ],
 )
 def test_what_conflicts(a, device, me, first, second, apart):
@@ -113,11 +121,40 @@ def test_a_team_orders_its_members(a, me, fixed):
     barrier_finds_race(unless=fixed)
 
 
+@wrong_and_fixed
+def test_pe_quiet_completes_no_other_pes_calls(a, me, fixed):
+    if me == 0:
+        shmem.put(a, 1, 2)  # A
+        shmem.pe_quiet(iter([1, 2 if fixed else 0]))
+    shmem.sync_all()
+    if me == 1:
+        read(a, 2)
+    barrier_finds_race(unless=fixed)
+
+
+@wrong_and_fixed
+@pytest.mark.parametrize("count", [1, 2000])
+def test_a_fetch_by_index_sees_a_flag(a, flags, me, count, fixed):
+    if me == 0:
+        shmem.put(a, 1, 2)  # A
+        if fixed:
+            shmem.quiet()
+        shmem.atomic_inc(flags[1:2], 1)
+    elif me == 1:
+        while not shmem.atomic_fetch_add_at(flags, [1] * count, 0, 1).any():
+            time.sleep(0.001)
+        read(a, 2)
+    barrier_finds_race(unless=fixed)
+
+
 RAISE = {
     "atomic": lambda flag, pe: shmem.atomic_set(flag, 1, pe),
     "put": lambda flag, pe: shmem.put(flag, 1, pe),
     "signal": lambda flag, pe: shmem.put_signal(flag, 0, pe, flag, 1, ADD, size=0),
     "add_at": lambda flag, pe: shmem.atomic_add_at(flag, [0], 1, pe),
+    "put_at": lambda flag, pe: shmem.put_at(flag, [0] * 2000, 1, pe),
+    "signal_set": lambda flag, pe: shmem.signal_set(flag, 1, pe),
+    "signal_add": lambda flag, pe: shmem.signal_add(signal=flag, value=1, pe=pe),
 }
 LOOK = {
     "wait_until": lambda flags: shmem.wait_until(flags[1:2], "==", 1) is None,

@@ -95,6 +95,7 @@ ACTIVITIES = {
     "barrier": shmem.barrier_all,
     "wait": lambda: shmem.wait_until(word, "==", 1),
     "put": lambda: repeat(lambda: (shmem.put(block, 1, last), shmem.quiet())),
+    "indexed": lambda: repeat(lambda: shmem.get_at(block, block.repeat(100), last)),
     "sleep": lambda: time.sleep(60),
     "compute": lambda: sum(range(1 << 33)),  # It holds the GIL and answers no signal.
     "gpu-kernel": lambda: (launch(), shmem.quiet()),

@@ -24,6 +24,8 @@ BORROWED = [
     "csrc/engine/copy_stream.cpp",
     "csrc/engine/gpu_copier.cpp",
     "csrc/engine/host_requests.cpp",
+    "csrc/engine/index_list.cpp",
+    "csrc/engine/scatter.cpp",
     "csrc/engine/slab.cpp",
     "csrc/cuda/driver.cpp",
     "csrc/failure/wait_context.cpp",

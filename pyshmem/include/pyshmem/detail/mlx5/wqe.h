@@ -32,6 +32,7 @@ enum class Opcode : u8 {
   StridedRead = 0xe1,
   TypedAtomic = 0xe2,
   PostedWrite = 0xe3,
+  Indexed = 0xe4,
 };
 
 // The opcode modifier gives a masked atomic's width.
@@ -139,6 +140,18 @@ class Wqe {
     wqe.set_remote(remote);
     wqe.set(1, segment(strides.run, strides.rows, strides.row_pitch, strides.plane_pitch));
     wqe.set(2, data_segment(local, bytes));
+    return wqe;
+  }
+
+  // A list of runs, each of `run` bytes, that lie within `span` bytes of `remote`. `code` says what is done
+  // to them. Only an access that fetches has results.
+  PYSHMEM_FN static Wqe indexed(KeyedAddress remote, u32 span, u32 run, u32 code, KeyedAddress list,
+                                u32 list_bytes, KeyedAddress results, u32 result_bytes) {
+    Wqe wqe(Opcode::Indexed);
+    wqe.set_remote(remote);
+    wqe.set(1, segment(span, run, code, 0));
+    wqe.set(2, data_segment(list, list_bytes));
+    if (result_bytes) wqe.set(3, data_segment(results, result_bytes));
     return wqe;
   }
 

@@ -3,8 +3,8 @@
 
 #include <pyshmem/detail/collectives/launches.h>
 #include <pyshmem/detail/mlx5/verbs.h>
-#include <pyshmem/detail/rma/additions.h>
 #include <pyshmem/detail/rma/device_state.h>
+#include <pyshmem/detail/rma/indexed.h>
 #include <pyshmem/detail/rma/strided.h>
 
 namespace pyshmem::core {
@@ -55,8 +55,28 @@ struct WaitLaunch {
 
 constexpr u32 kPoisonThreads = 256;
 
-constexpr u32 kAddThreads = 512;
+constexpr u32 kIndexedThreads = 256, kIndexedQueuedThreads = 512;
+constexpr u32 kCheckedAtOnce = 4;  // items, by a thread
+// The most words in which a block combines its updates before it applies them.
 constexpr u64 kSharedBins = 4096;
+
+// A private, dense stand-in for the same rows of every owner's table.
+struct Mirror {
+  char* data;  // null if there is none
+  u64 first_row, rows;
+};
+
+struct IndexedLaunch {
+  IndexedCall call;
+  u32 unit;  // an atomic's word, or else the widest access that every address, run and stride allows
+  // Memory for `mirror`, or for `claims` and `won`. The first kernel sets all its words to `scratch_fill`.
+  u64* scratch;
+  u64 scratch_words, scratch_fill;
+  Mirror mirror;
+  Claims claims;
+  u8* won;  // by item, whether its claim has succeeded; null if duplicates may all be written
+  Bounce* bounce;
+};
 
 // A copy of `Members::list` that travels with a launch.
 struct PeList {

@@ -1,0 +1,91 @@
+// Access by index on the GPU heap: the kernels that post WQEs. Each owner's go to its ring, where lanes share
+// a doorbell and the engine takes hundreds at a time. They are complete when the kernel ends.
+#include <pyshmem/device.cuh>
+
+#include "shmem/bounce.cuh"
+#include "shmem/indexed.cuh"
+
+using namespace pyshmem;
+using namespace pyshmem::core;
+
+namespace {
+
+// Moves the bytes from `begin` to `end` of the values into a slot, or of the results out of it.
+struct Tile : IndexedKernel {
+  char* slot;
+  u64 begin, end;
+
+  template <class U>
+  __device__ void operator()(U) const {
+    U *const staged = reinterpret_cast<U*>(slot), *const results = reinterpret_cast<U*>(call.results);
+    const u64 first = begin / sizeof(U);
+    for (u32 i = threadIdx.x; i < (end - begin) / sizeof(U); i += blockDim.x) {
+      if (results) {
+        results[first + i] = __ldcg(staged + i);
+      } else {
+        staged[i] = unit_of<U>(call.values, first + i);
+      }
+    }
+  }
+
+  // A thread posts a run at a time, as far as it lies in the slot.
+  __device__ void post() const {
+    const u64 run = call.run();
+    for (u64 i = begin / run + threadIdx.x; i * run < end; i += blockDim.x) {
+      const Place place = place_of_unit(i, run);
+      if (!place.valid || superseded(place) || mapped_address(place)) continue;
+      const u64 from = max(begin, i * run), bytes = min(end, (i + 1) * run) - from;
+      char *there = own_address(place) + (from - i * run), *here = slot + (from - begin);
+      const QueuePair queue(handle.queue(pe_of(place)));
+      call.results ? queue.get_nbi(here, there, bytes) : queue.put_nbi(there, here, bytes);
+    }
+  }
+};
+
+struct PostUpdates : IndexedKernel {
+  template <class Bits>
+  __device__ void operator()(Bits) const {
+    Bits* const results = reinterpret_cast<Bits*>(call.results);
+    const Bits* const mirror = reinterpret_cast<const Bits*>(args.mirror.data);
+    const Bits identity = call.access.identity();
+    each(mirror ? bins() : units(sizeof(Bits)), [&](u64 i) {
+      if (mirror && mirror[i] == identity) return;
+      const Place place = mirror ? place_of_bin(i) : place_of_unit(i, sizeof(Bits));
+      const AtomicCall atomic =
+          mirror ? AtomicCall{call.access.op, call.access.word, mirror[i], 0} : atomic_of<Bits>(i);
+      const u64 old = !place.valid || !healthy()
+                          ? 0
+                          : queue_atomic(handle.queue(pe_of(place)), own_address(place), atomic,
+                                         results ? kFetch : kSignalIfIdle);
+      if (results) results[i] = old;
+    });
+  }
+};
+
+}  // namespace
+
+// A get or a put, with a block for each bounce slot in use. It leaves out the rows that loads reach.
+extern "C" __global__ void __launch_bounds__(kIndexedQueuedThreads)
+    indexed_post_copies(PYSHMEM_INDEXED_PARAMETERS) {
+  const IndexedKernel kernel{handle, args, list};
+  if (!__syncthreads_and(kernel.healthy()) || !lock_bounce_slot(handle, args.bounce, handle.me))
+    return kernel.give_up();
+  const u64 bytes = kernel.units(1);
+  for (u64 begin = blockIdx.x * kBounceSlotBytes; begin < bytes; begin += gridDim.x * kBounceSlotBytes) {
+    const Tile tile{kernel, args.bounce->slots[blockIdx.x], begin, min(bytes, begin + kBounceSlotBytes)};
+    if (!args.call.results) with_unit(args.unit, tile);
+    __syncthreads();
+    tile.post();
+    if (!Ctx(handle).quiet<Block>()) break;
+    if (args.call.results) with_unit(args.unit, tile);
+  }
+  unlock_bounce_slot(args.bounce);
+}
+
+// Posts an atomic for each word of the items or, where a mirror has combined them, of the mirror.
+extern "C" __global__ void __launch_bounds__(kIndexedQueuedThreads)
+    indexed_post_updates(PYSHMEM_INDEXED_PARAMETERS) {
+  const PostUpdates kernel{{handle, args, list}};
+  args.unit == 4 ? kernel(u32{}) : kernel(u64{});
+  Ctx(handle).quiet<Block>();
+}
