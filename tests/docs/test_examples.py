@@ -24,17 +24,18 @@ def assert_succeeded(job, n, examples=1):
     assert [line.partition(":")[0] for line in job.stdout.splitlines()] == [f"{n} PEs"] * examples
 
 
-def test_in_a_job(example):
-    assert_succeeded(run_job(3, "--transport", "direct", example, PYTHONPATH=ROOT), 3)
+def test_in_a_job():
+    assert_succeeded(run_job(3, "--transport", "direct", EXAMPLES[0], PYTHONPATH=ROOT), 3)
 
 
-def test_on_loopback(tmp_path):
+@pytest.mark.parametrize(("n", "transport"), [(3, "direct"), (2, "loopback")])
+def test_on_several_pes(tmp_path, n, transport):
     """They share one job, because starting it takes longer than they do."""
     examples = [path for path in EXAMPLES if path != KERNEL or has_gpu()]
     script = tmp_path / "all.py"
     script.write_text("import runpy, sys\nfor path in sys.argv[1:]: runpy.run_path(path)")
-    job = run_job(2, "--transport", "loopback", script, *examples, PYTHONPATH=ROOT)
-    assert_succeeded(job, 2, len(examples))
+    job = run_job(n, "--transport", transport, script, *examples, PYTHONPATH=ROOT)
+    assert_succeeded(job, n, len(examples))
 
 
 def test_under_plain_python(example):
