@@ -105,6 +105,7 @@ EXTENDED = (
         Launch((8,), _DIRECT, env={MPI_YIELDS: "1"}, init="collectives.cpu:init_on_two_cores"),
     ),
     Benchmark("histogram", "cpu", ("traffic.histogram:tables",), Launch(transports=_BOTH, fixed_pes=True)),
+    Benchmark("indexed", "cpu", ("traffic.indexed:tables",), Launch(transports=_BOTH)),
     Benchmark("engine", "cpu", ("queue_pair.engine:tables",), _TWO_ON_DIRECT),
     Benchmark("idle", "cpu", ("runtime.idle:tables", "host_rma.tables:after_idling"), _IDLE),
     Benchmark("ops-cpu", "cpu", ("ops.cpu:all_shapes",), Launch(transports=_DIRECT), min_pes=1),
@@ -127,6 +128,7 @@ EXTENDED = (
         ("gpu_rma.tables:stream_barrier",),
         Launch(transports=_DIRECT, fixed_pes=True, mps=False),
     ),
+    Benchmark("indexed", "cuda", ("traffic.indexed:tables",), Launch(transports=_BOTH)),
     Benchmark("posting", "cuda", ("queue_pair.posting:gpu_rings",), _TWO_ON_DIRECT),
     Benchmark("gpu-sum", "cuda", ("collectives.gpu:small_sums",), Launch((2, 4), _DIRECT, equal_shares=True)),
     Benchmark(
@@ -160,7 +162,7 @@ EXTENDED = (
     Benchmark(
         "fabric",
         "cpu",
-        ("network.fabric:tables",),
+        ("network.fabric:tables", "traffic.indexed:tables"),
         Launch(
             transports=("fabric",),
             fixed_pes=True,

@@ -29,7 +29,7 @@ def measure(folder, *arguments):
 
 
 def test_the_host_suites_run(tmp_path):
-    suites = "puts", "collective-sizes", "oversubscribed", "histogram", "engine", "idle"
+    suites = "puts", "collective-sizes", "oversubscribed", "histogram", "indexed", "engine", "idle"
     rows = measure(tmp_path, *suites, "--device", "cpu")
     histogram = "CPU histogram of a million keys from each PE in 1,024 bins"
     peers = {
@@ -38,6 +38,11 @@ def test_the_host_suites_run(tmp_path):
         ("CPU alltoall latency, private arrays", "direct", "16 MiB"): "mpi4py",
         (histogram, "direct", "bins on both PEs"): "numpy.add.at",
         (histogram, "loopback", "bins on PE 0"): "numpy.add.at",
+        (
+            "CPU access to 10,000 random words from each PE",
+            "loopback",
+            "get_at, 8 MiB a PE",
+        ): "mpi4py, sort + Alltoallv",
         ("The engine alone, on a CPU heap", None, "8 B writes"): "",
         ("An idle PE with a CPU heap", "loopback", "in a wait"): "",
         ("CPU latency after idling", "loopback", "8 B put + quiet"): "",
