@@ -158,6 +158,9 @@ EXTENDED = (
     Benchmark("gradients", "cuda", ("pytorch.suite:gradients",), _ONE_PE),
     Benchmark("training", "cpu", ("pytorch.suite:training",), Launch(transports=_DIRECT)),
     Benchmark("training", "cuda", ("pytorch.suite:training",), Launch((2, 4), _BOTH)),
+    Benchmark("moe", "cpu", ("moe.cpu:tables",), _BESIDE_GLOO),
+    Benchmark("moe", "cuda", ("moe.gpu:tables",), Launch((2, 4), _DIRECT)),
+    Benchmark("moe", "cuda", ("moe.gpu:through_engine",), Launch((2,), ("loopback",), fixed_transport=True)),
     # These are last, since they fail where pyshmem was built without libfabric.
     Benchmark(
         "fabric",

@@ -71,7 +71,7 @@ def _case(ctx: Context, pattern: Pattern, size: int, goal: float | None) -> Case
         cupy.zeros(pattern.skip + block * (n if whole else 1), "float32")[pattern.skip :]
         for whole in (pattern.splits_source, pattern.joins_target)
     )
-    graph, salts = _Graph(partial(pattern.call, target, source), iters), itertools.count()
+    graph, salts = Graph(partial(pattern.call, target, source), iters), itertools.count()
 
     def terms(pe: int, salt: int) -> cupy.ndarray:
         return (cupy.arange(source.size) + salt + 7 * pe) % PERIOD
@@ -89,12 +89,14 @@ def _case(ctx: Context, pattern: Pattern, size: int, goal: float | None) -> Case
     def floor() -> timing.Sampler:
         # A kernel of 16-byte elements comes close to the memory's bandwidth.
         to, original = (cupy.zeros(-(-size // 16), "complex128") for _ in range(2))
-        return _Graph(partial(cupy.positive, original, out=to), iters).micros
+        return Graph(partial(cupy.positive, original, out=to), iters).micros
 
     return Case(sample, {"GPU copy": floor}, goal=ctx.on_direct(goal))
 
 
-class _Graph:
+class Graph:
+    """Calls that have been captured, `iters` in a row."""
+
     def __init__(self, call: Callable[[], object], iters: int) -> None:
         self._call, self._iters, self._stream = call, iters, cupy.cuda.Stream()
         with self._stream:

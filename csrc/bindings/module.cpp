@@ -69,6 +69,7 @@ NB_MODULE(_core, module) {
   bind_alltoallv(module);
   bind_handles(module);
   bind_collectives(module);
+  bind_moe(module);
   bind_replay(module);
   bind_decode(module);
   bind_queue_pair(module);

@@ -32,6 +32,7 @@ void bind_atomics(nb::module_& module);
 void bind_sync(nb::module_& module);
 void bind_indexed(nb::module_& module);
 void bind_alltoallv(nb::module_& module);
+void bind_moe(nb::module_& module);
 void bind_handles(nb::module_& module);
 void bind_collectives(nb::module_& module);
 void bind_replay(nb::module_& module);

@@ -8,11 +8,6 @@
 namespace pyshmem::core {
 namespace {
 
-template <class T>
-Operands private_operands(T* target, const T* source) {
-  return {reinterpret_cast<char*>(target), reinterpret_cast<const char*>(source), sizeof(T), 0, false, false};
-}
-
 void require_expected(const Group& group, Health& health, const RowCounts& counts) {
   const i64* const end = counts.expected + group.size();
   const auto [expected, received] = std::mismatch(counts.expected, end, counts.received);

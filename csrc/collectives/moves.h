@@ -5,6 +5,12 @@
 
 namespace pyshmem::core {
 
+// Operands of one T for each member, in memory that peers do not reach.
+template <class T>
+Operands private_operands(T* target, const T* source) {
+  return {reinterpret_cast<char*>(target), reinterpret_cast<const char*>(source), sizeof(T), 0, false, false};
+}
+
 void broadcast(Group& group, WaitContext& waiter, const Signature& signature, const Operands& operands,
                int root);
 void fcollect(Group& group, WaitContext& waiter, const Signature& signature, const Operands& operands);

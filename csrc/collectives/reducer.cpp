@@ -8,13 +8,8 @@
 #include <cstring>
 #include <type_traits>
 
+#include "csrc/common/clones.h"
 #include "csrc/common/float_mode.h"
-
-#ifdef __x86_64__
-#define PYSHMEM_CLONED [[gnu::target_clones("avx2", "default")]]
-#else
-#define PYSHMEM_CLONED
-#endif
 
 namespace pyshmem::core {
 namespace {

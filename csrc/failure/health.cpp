@@ -10,6 +10,7 @@
 
 #include "exit_deadline.h"
 #include "misuse.h"
+#include "routing_errors.h"
 
 namespace pyshmem::core {
 namespace {
@@ -100,6 +101,16 @@ void Health::report(const char* call, Cause cause, int pe, u64 detail) {
     case Cause::UnexpectedRows:
       return fail(ErrorKind::Mismatch, text("PE ", pe, " sends ", detail, " rows in alltoallv to PE ", me_,
                                             ", which expects another number"));
+    case Cause::BadExpert:
+      return fail(ErrorKind::Kernel, describe_bad_expert(me_, pe, detail));
+    case Cause::OverCapacity:
+      return fail(ErrorKind::Kernel, describe_over_capacity(me_, detail, pe));
+    case Cause::ShortOutputs:
+      return fail(ErrorKind::Kernel, text("combine on PE ", me_, " has outputs of ", pe,
+                                          " rows, but its experts were sent ", detail));
+    case Cause::OtherBatch:
+      return fail(ErrorKind::Mismatch,
+                  text("PE ", me_, " and PE ", pe, " passed the batches of different dispatches"));
     case Cause::NoSuchOp:
       return fail(ErrorKind::Kernel,
                   text(who, " asked for the reduction '", kReduceNames[detail % std::size(kReduceNames)],

@@ -148,6 +148,16 @@ def _operation(checker: Checker, call: ObservedCall) -> Any:
     return result
 
 
+def _dispatcher_call(checker: Checker, call: ObservedCall) -> Any:
+    """The rule for dispatch and combine. With `wait=False`, they promise no order between the PEs."""
+    waits = call.keywords.get("wait", True)
+    result = _sync_team(checker, call, call.args[0].team) if waits else call.run()
+    for operand in (*call.args, *call.keywords.values()) if checker.buffers else ():
+        if exports_memory(operand):
+            checker.touch(call.site, regions_of(as_array(operand)), writing=False)
+    return result
+
+
 def _not_collective(checker: Checker, call: ObservedCall) -> Any:
     """The call concerns this PE alone, and orders nothing."""
     return call.run()
@@ -209,6 +219,7 @@ def _rules() -> dict[str, tuple[Rule, tuple[str, ...]]]:
         (_sync, ("team",), "Team.split Team.split_strided Team.split_2d Team.destroy"),
         (_team_of, ("pes",), "Team.of"),
         (_alltoallv, ("target", "source", "counts", "team"), "alltoallv"),
+        (_dispatcher_call, (), "Dispatcher.dispatch Dispatcher.combine"),
         (_allocate, (), "empty zeros ones full new_signal"),
         (_allocate, ("obj",), "array"),
         (_not_collective, (), "ShardedArray.with_local dry_run"),

@@ -8,8 +8,16 @@ from pathlib import Path
 
 import pyshmem
 
-MODULES = ("pyshmem", "pyshmem.external", "pyshmem.ops", "pyshmem.qp")
-MADE_BY_USERS = {"CommandBuffer", "Ctx", "Event", "KeyRanges", "Lock", "QueuePair"}  # Calls make the rest.
+MODULES = ("pyshmem", "pyshmem.external", "pyshmem.moe", "pyshmem.ops", "pyshmem.qp")
+MADE_BY_USERS = {
+    "CommandBuffer",
+    "Ctx",
+    "Dispatcher",
+    "Event",
+    "KeyRanges",
+    "Lock",
+    "QueuePair",
+}  # Calls make the rest.
 PROTOCOLS = {"__bool__", "__enter__", "__eq__", "__getitem__", "__hash__"}
 
 

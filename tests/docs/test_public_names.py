@@ -17,6 +17,7 @@ from tests.support import ROOT
 PAGES = {
     "pyshmem": ["reference", "commands"],
     "pyshmem.ops": ["ops"],
+    "pyshmem.moe": ["moe"],
     "pyshmem.qp": ["reference"],
     "pyshmem.external": ["vulkan"],
     "pyshmem.torch": ["pytorch", "training"],

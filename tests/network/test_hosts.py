@@ -23,6 +23,7 @@ MORE_SUITES = (
     "indexed",
     "contexts",
     "locks",
+    "moe",
     "ordering",
     "strided",
     "teams",

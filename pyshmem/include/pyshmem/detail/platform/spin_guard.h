@@ -32,6 +32,10 @@ enum class Cause : u32 {
   Overflow,        // detail: the bytes that a target lacks room for
   BadCounts,       // detail: the rows of an alltoallv's source
   UnexpectedRows,  // pe: their sender; detail: their number
+  BadExpert,       // pe: the token; detail: the number given
+  OverCapacity,    // pe: the capacity; detail: the rows that arrive
+  ShortOutputs,    // pe: their rows; detail: the rows of the batch
+  OtherBatch,      // pe: the member that passed one
   NoSuchOp,        // detail: a Reduce
   BadGrid,         // pe: the axis; detail: its extent
   Misuse,          // see DeviceError::misuse

@@ -1,0 +1,1 @@
+"""Dispatch and combine for mixtures of experts."""

@@ -1,0 +1,109 @@
+"""A dispatcher's sizes, and the slots of symmetric memory that follow from them."""
+
+import functools
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+import numpy
+
+from pyshmem._memory.allocator import round_up
+
+# As in kernels/moe/share.cuh.
+MAX_EXPERTS, MAX_TOP_K = 4096, 32
+_MAX_ROUND_TOKENS, _MAX_ROUND_CHOICES = 32, 256
+_LOG_HEAD_WORDS, _ENVELOPE_BYTES = 3, 16
+
+MAX_ROWS = 2**31 - 2**16  # Kernels count rows in 32 bits, a few thousand past the last.
+_MAX_ROW_BYTES = 32 << 10  # Wider rows move in several passes.
+_LINE_BYTES = 128
+
+# Slots have these sizes where the total allows. A few channels can feed any bus or NIC.
+_CPU_SLOT_BYTES, _CPU_QUEUED_SLOT_BYTES, _CPU_TOTAL_BYTES = 1 << 20, 4 << 20, 32 << 20
+_GPU_SLOT_BYTES, _GPU_QUEUED_SLOT_BYTES, _GPU_TOTAL_BYTES = 512 << 10, 4 << 20, 256 << 20
+_FEW_CHANNELS = 16
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a dispatcher was made for."""
+
+    n_experts: int
+    top_k: int
+    max_tokens: int
+    width: int
+    dtype: numpy.dtype[Any]
+    capacity: int | None
+
+    def check(self, members: int) -> None:
+        limits = {"n_experts": MAX_EXPERTS, "top_k": MAX_TOP_K, "max_tokens": MAX_ROWS, "width": MAX_ROWS}
+        for name, limit in limits.items():
+            if not 1 <= getattr(self, name) <= limit:
+                raise ValueError(f"{name} is {getattr(self, name)}; it must be from 1 to {limit}")
+        if self.capacity is not None and self.capacity < 0:
+            raise ValueError(f"capacity is {self.capacity}; it must not be negative")
+        if (choices := members * self.max_tokens * self.top_k) > MAX_ROWS:
+            raise ValueError(f"{members} PEs could make {choices} choices in a call; the limit is {MAX_ROWS}")
+        if self.dtype.hasobject or self.dtype.shape or not self.dtype.itemsize:
+            raise TypeError(f"tokens cannot have dtype {self.dtype}")
+
+    def describe(self) -> str:
+        return ", ".join(f"{field.name}={getattr(self, field.name)}" for field in fields(self))
+
+    def experts_of(self, rank: int, members: int) -> range:
+        """As numpy.array_split deals them."""
+        each, extra = divmod(self.n_experts, members)
+        return range(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
+
+    def room(self, members: int) -> int:
+        """The most rows that a batch may have. A token may choose one expert several times."""
+        worst = members * self.max_tokens * self.top_k
+        return worst if self.capacity is None else min(self.capacity, worst)
+
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        """The most of a row that one pass of a combine moves. Experts turn float8 into 16 bits or more."""
+        return round_up(min(self.width * max(self.dtype.itemsize, 2), _MAX_ROW_BYTES), _LINE_BYTES)
+
+    @functools.cached_property
+    def token_head_bytes(self) -> int:
+        return round_up(self.top_k * _ENVELOPE_BYTES, _LINE_BYTES)
+
+    @functools.cached_property
+    def token_bytes(self) -> int:
+        """A token's room in a slot: for all its choices' rows, and for one row with its head and scales."""
+        scales = round_up(self.row_bytes // 8, _LINE_BYTES)
+        return max(self.top_k * self.row_bytes, self.token_head_bytes + self.row_bytes + scales)
+
+
+def cpu_slot_bytes(shape: Shape, members: int, direct: bool) -> int:
+    wanted = min(_CPU_SLOT_BYTES if direct else _CPU_QUEUED_SLOT_BYTES, _CPU_TOTAL_BYTES // (3 * members))
+    return min(max(wanted // shape.token_bytes, 1), shape.max_tokens) * shape.token_bytes
+
+
+class GpuGeometry(NamedTuple):
+    """See kernels/moe/share.cuh, and GpuTeam in the device header."""
+
+    channels: int
+    channel_bytes: int
+    slot_bytes: int
+    slot_head_bytes: int
+    round_tokens: int
+    log_words: int
+
+
+def gpu_geometry(shape: Shape, members: int, direct: bool, sm_share: int) -> GpuGeometry:
+    slots = (2 if direct else 4) * members  # of a channel
+    affordable = _GPU_TOTAL_BYTES // (slots * shape.token_bytes)  # tokens in a round, over all channels
+    channels = min(max(affordable, _FEW_CHANNELS) if direct else _FEW_CHANNELS, sm_share, shape.max_tokens)
+    share = -(-shape.max_tokens // channels)
+    wanted = (_GPU_SLOT_BYTES if direct else _GPU_QUEUED_SLOT_BYTES) // shape.token_bytes
+    round_tokens = max(
+        min(wanted, affordable // channels, share, _MAX_ROUND_TOKENS, _MAX_ROUND_CHOICES // shape.top_k), 1
+    )
+    head = round_up(4 + 4 * len(shape.experts_of(0, members)), _LINE_BYTES)
+    slot_bytes = head + round_tokens * shape.token_bytes
+    channel_bytes = round_up(_LINE_BYTES + 64 * members, _LINE_BYTES) + slots * slot_bytes
+    if channel_bytes >= 2**32:
+        raise ValueError(f"top_k={shape.top_k} with such rows is too much for a team of {members} GPUs")
+    log_words = _LOG_HEAD_WORDS + -(-share // round_tokens) * members * (1 + round_tokens * shape.top_k)
+    return GpuGeometry(channels, channel_bytes, slot_bytes, head, round_tokens, log_words)

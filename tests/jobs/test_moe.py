@@ -1,0 +1,95 @@
+"""Mistakes with a dispatcher that end the job, and the example of a layer of experts."""
+
+import ast
+
+import pytest
+
+from tests.support import ROOT, run_job, snippets, whole, with_whole
+from tests.support.snippets import lines
+
+job, device = snippets.job, snippets.device
+
+# A failed job can finalize and start again. In a call, `odd` is true on the last PE.
+PROGRAM = """
+from mpi4py import MPI
+from pyshmem import moe
+
+xp = numpy if DEVICE == "cpu" else __import__("cupy")
+for index, call in enumerate(CALLS):
+    shmem.init(timeout=20)
+    odd = shmem.my_pe() == 2
+    d, other = (moe.Dispatcher(6, 2, 40, 8, device=DEVICE, capacity=200) for _ in range(2))
+    x, ids = xp.ones((41, 8), "float32"), xp.asarray(numpy.arange(82).reshape(41, 2) % 6)
+    x, ids, many = x[:40], ids[:40].copy(), (x, ids)
+    first, second = d.dispatch(x, ids), d.dispatch(x, ids)
+    shmem.barrier_all()
+    MPI.COMM_WORLD.Barrier()
+    batch = y = None
+    raised = outcome(exec, call, globals())
+    later = outcome(shmem.quiet)
+    spoilt = (batch is None or not batch.offsets.any()) and (y is None or bool(xp.isnan(y).all()))
+    say(repr((index, shmem.my_pe(), raised, later, spoilt)))
+    shmem.finalize()
+"""
+
+# Each call, the error, and what its message must name.
+MISTAKES = {
+    "y = d.combine(first.tokens, first) if odd else d.dispatch(x, ids) and None": (
+        "MismatchError",
+        "combine(float32[8]",
+        "dispatch(float32[8])",
+    ),
+    "d.dispatch(x, ids, scales=x if odd else None)": ("MismatchError", "scales=float32[8]"),
+    "y = d.combine(first.tokens.astype('float16' if odd else 'float32'), first)": (
+        "MismatchError",
+        "float16",
+    ),
+    "y = d.combine(first.tokens, second if odd else first)": ("MismatchError", "dispatch"),
+    "d.dispatch(x[:, odd:], ids)": ("MismatchError", "dispatch() with a bad argument (ValueError)"),
+    "moe.Dispatcher(6 + odd, 2, 40, 8, device=DEVICE)": ("MismatchError", "n_experts=6", "n_experts=7"),
+}
+ON_DEVICE = {
+    "cpu": {
+        "(other if odd else d).dispatch(x, ids)": ("MismatchError", "dispatcher 1", "dispatcher 2"),
+        "shmem.barrier_all() if odd else d.dispatch(x, ids, wait=False).result()": (
+            "MismatchError",
+            "barrier",
+        ),
+    },
+    "cuda": {
+        "ids[39, 1] += 6 * odd; batch = d.dispatch(x, ids); y = d.combine(batch.tokens, batch)": (
+            "KernelError",
+            "PE 2 chose expert 7 for token 39",
+        ),
+        "b = d.dispatch(x, 0 * ids + 5); y = d.combine(b.tokens, b); batch = b if odd else None": (
+            "KernelError",
+            "240 rows to PE 2, more than its capacity of 200",
+        ),
+        "d.dispatch(*(many if odd else (x, ids)))": ("MismatchError", "more tokens than max_tokens"),
+        "y = d.combine(first.tokens[: 5 if odd else None], first)": (
+            "KernelError",
+            "PE 2 has outputs of 5 rows",
+        ),
+    },
+}
+
+
+@pytest.mark.parametrize("transport", with_whole(["direct"], ["loopback"]))
+def test_one_pes_mistake_is_named_on_every_pe(job, device, transport):
+    """What the GPU has written by then is no result: offsets are zeros, and sums are NaN."""
+    mistakes = MISTAKES | ON_DEVICE[device]
+    program = f"CALLS, DEVICE = {list(mistakes)!r}, {device!r}\n{PROGRAM}"
+    said = sorted(map(ast.literal_eval, lines(job(3, program, PYSHMEM_TRANSPORT=transport))))
+    assert len(said) == 3 * len(mistakes)
+    for index, pe, raised, later, spoilt in said:
+        call, (error, *words) = list(mistakes.items())[index]
+        kinds = (error, "PeerError") if error == "KernelError" and pe != 2 else (error,)
+        assert later.startswith(kinds) and all(word in later for word in words), (call, pe, raised, later)
+        assert spoilt and (device == "cuda" or raised != "no error"), (call, pe)
+
+
+@whole
+def test_the_example_trains_as_one_process_does():
+    pytest.importorskip("torch")
+    result = run_job(3, ROOT / "examples/models/experts.py", PYTHONPATH=ROOT, OMP_NUM_THREADS=1)
+    assert result.returncode == 0 and result.stdout.startswith("3 PEs: the loss fell"), result.stderr
