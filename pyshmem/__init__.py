@@ -19,7 +19,7 @@ class _Unloaded(_types.ModuleType):
     """This module's class until a name is first used, so that `pyshmem doctor` runs without the core."""
 
     def __getattr__(self, name: str) -> object:
-        if name in ("compat", "external", "moe", "ops", "qp", "torch") or (
+        if name in ("compat", "external", "moe", "numba", "ops", "qp", "torch", "triton") or (
             name.startswith("_") and name != "__all__"
         ):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -45,7 +45,7 @@ from pyshmem._base.errors import (
     TimeoutError,
     TransportError,
 )
-from pyshmem._base.jit import kernel_options
+from pyshmem._base.jit import get_include, kernel_options
 from pyshmem._command_buffer import CommandBuffer, Event, Slot, Submission
 from pyshmem._core import (
     alltoall,
@@ -202,6 +202,7 @@ __all__ = [
     "full",
     "get",
     "get_at",
+    "get_include",
     "get_nbi",
     "global_exit",
     "ibget",

@@ -18,6 +18,7 @@ settings.load_profile("seeded")
 # Every PE of a job runs tests/spmd in lockstep. test_suite.py starts those jobs.
 if not any(name in os.environ for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")):
     collect_ignore = ["spmd", "jobs/checking", "jobs/compat", "jobs/external", "jobs/gpus", "jobs/pytorch"]
+    collect_ignore += ["jobs/kernels"]
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol():

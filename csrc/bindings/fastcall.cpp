@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "c_callers.h"
 #include "eager.h"
 
 namespace pyshmem::core {
@@ -34,6 +35,7 @@ nb::object make_function(PyMethodDef& method) {
 void observe(nb::handle callback) {
   const nb::object previous = nb::steal(observer);
   observer = callback.is_none() ? nullptr : eager(callback).release().ptr();
+  CCaller::set_observed(observer);
   for (Definition& each : definitions) {
     each.method.ml_meth = erased(observer && each.observable ? each.entries.observed : each.entries.plain);
   }

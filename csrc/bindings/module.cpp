@@ -1,4 +1,5 @@
 #define PYSHMEM_IMPORTS_NUMPY
+#include "c_interface.h"
 #include "callbacks.h"
 #include "numpy_watch.h"
 #include "operand.h"
@@ -75,4 +76,5 @@ NB_MODULE(_core, module) {
   bind_queue_pair(module);
   bind_key_spans(module);
   bind_ports(module);
+  bind_c_interface(module);
 }

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include "c_callers.h"
+
 namespace pyshmem::core {
 
 // Python ends a daemon thread that asks for the GIL during shutdown by unwinding it, which would drop
@@ -75,6 +77,7 @@ void CurrentRuntime::set(nb::handle runtime) {
   const nb::object previous = nb::steal(object_);
   pointer_ = runtime.is_none() ? nullptr : nb::cast<Runtime*>(runtime);
   object_ = pointer_ ? runtime.inc_ref().ptr() : nullptr;
+  CCaller::change_job(pointer_, previous);
 }
 
 PyObject* CurrentRuntime::absent() {

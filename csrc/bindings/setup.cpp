@@ -135,6 +135,8 @@ void bind_runtime(nb::class_<Runtime>& runtime) {
       .def("fail", [](Runtime& self, const std::string& why) { self.job.health.fail(ErrorKind::Peer, why); })
       .def("fail_with_mismatch",
            [](Runtime& self, const std::string& why) { self.job.health.fail(ErrorKind::Mismatch, why); })
+      .def("fail_in_kernel",
+           [](Runtime& self, const std::string& why) { self.job.health.fail(ErrorKind::Kernel, why); })
       .def("has_left",
            [](const Runtime& self, int pe) { return self.job.health.pe_state(pe) >= PeState::Leaving; })
       .def("leave", leave, nb::arg("for_good") = true)

@@ -1,5 +1,5 @@
 // stats(), and the journal that pyshmem/_trace keeps.
-#include "runtime.h"
+#include "c_callers.h"
 
 namespace pyshmem::core {
 namespace {
@@ -14,6 +14,7 @@ nb::dict stats(Runtime& self) {
     if (gpu) gpu->context.add_counts(usage);
   });
 
+  CCaller::add_counts(usage);
   Traffic all{};
   for (size_t pe = 0; pe < usage.traffic.size(); ++pe) all += usage.traffic[pe] += self.traffic[pe];
   nb::dict out = counters_dict(

@@ -14,6 +14,10 @@ inline std::string describe(const Misuse& misuse, int me, int pe, int pes) {
                                ", thread ", triple(misuse.thread));
   if (misuse.fault == Misuse::Fault::Pe)
     return text(who, ", named PE ", pe, ", but the job has ", pes, " PEs");
+  if (misuse.fault == Misuse::Fault::Length) {
+    return text(who, ": its ", misuse.role, " has ", misuse.count, " elements, where the call takes ",
+                misuse.array.bytes);
+  }
 
   const std::string operand = text(who, ", for PE ", pe, ": its ", misuse.role, ", ", i64(misuse.count),
                                    " x ", misuse.element_bytes, " bytes at ", pointer(misuse.address), ", ");

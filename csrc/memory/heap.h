@@ -57,6 +57,7 @@ class Heap {
   void remove_array(u64 offset);
   // Where each array begins and ends, in order.
   auto arrays() const { return std::views::reverse(arrays_); }
+  const auto& arrays_descending() const { return arrays_; }
   void on_arrays_changed(std::function<void()> notify) { notify_ = std::move(notify); }
   bool within_array(const char* low, const char* high) const {
     return (low >= recent_.begin && high <= recent_.end) || search(low, high);

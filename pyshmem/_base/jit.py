@@ -25,6 +25,11 @@ def kernel_options() -> tuple[str, ...]:
     )
 
 
+def get_include() -> str:
+    """The folder of `<pyshmem/host.h>`, for C and Cython, and of the device headers."""
+    return str(_INCLUDE)
+
+
 @functools.cache
 def headers_digest() -> str:
     digest = hashlib.sha256()

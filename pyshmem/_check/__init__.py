@@ -12,7 +12,9 @@ from pyshmem._base import observers
 from pyshmem._check import numpy_rules
 from pyshmem._check.checker import Checker
 from pyshmem._check.observer import NumpyObserver, Observer
-from pyshmem._check.report import site_of
+from pyshmem._check.regions import Addresses, Scatter
+from pyshmem._check.report import numpy_caller, site_of
+from pyshmem._check.statements import in_loop_condition
 from pyshmem._runtime.job import Job, JobLocal
 
 _checker = JobLocal(Checker)
@@ -26,6 +28,15 @@ def start(job: Job) -> None:
     observers.add(Observer(checker))
     heap = job.heaps["cpu"].memory
     _core.watch_numpy(NumpyObserver(checker), numpy_rules.callables(), heap.base, heap.base + heap.stride)
+
+
+def note_access(job: Job, call: str, starts: Addresses, itemsize: int, *, writing: bool) -> None:
+    """Records that the program's current line loaded or stored these elements of this PE's memory."""
+    checker, frame = _checker.get(job), numpy_caller()
+    site, area = site_of(call, frame), Scatter.of(starts, starts + itemsize)
+    with checker.lock:
+        checker.note_local(checker.log.latest, site, [area], writing, in_loop_condition(frame))
+        checker.buffers.touch_results(site, area, writing)
 
 
 def finish(job: Job) -> Exception | None:

@@ -17,6 +17,9 @@ from pyshmem._memory.heap import GRANULE, TEAMS_BYTES, SymmetricHeap
 from pyshmem._runtime.job import Job, JobLocal, agree, current_job, failing_job_on_error
 from pyshmem._system.gpus import driver_version
 
+# In which Triton's kernels list the elements of calls that are not plain loads and stores.
+BATCH_AREA_BYTES = 8 << 20
+
 _FIRST_USE = "for the GPU for the first time"
 _KERNELS: dict[str, tuple[str, ...]] = {
     "shmem/collectives/streamed.cu": ("collective_streamed",),
@@ -46,6 +49,7 @@ class Gpu:
     direct: bool  # Loads and stores reach every PE's.
     shared: bool  # All PEs are on this one.
     time_sliced: bool  # some PEs share a GPU without MPS, so only one of them runs at a time
+    batch_area: int  # its address, which is symmetric
 
 
 @dataclass
@@ -150,7 +154,9 @@ def _start(job: Job) -> Gpu:
     stride = round_up(2 * max(gpu.memory_bytes for gpu in placements), GRANULE)
     memory = _core.Heap(job.me, job.n, mapped, stride, device)
     mapper = ChunkMapper(memory, device, job.mesh, job.gather)
-    mapper.add(job.runtime, round_up(reserved + TEAMS_BYTES, GRANULE))
+    batch_offset = round_up(reserved + TEAMS_BYTES, GRANULE)
+    mapper.add(job.runtime, batch_offset + BATCH_AREA_BYTES)
+    memory.add_array(batch_offset, BATCH_AREA_BYTES)
 
     stream_getter = functools.partial(cupy.cuda.get_current_stream, ordinal)
     job.runtime.start_gpu(
@@ -160,7 +166,9 @@ def _start(job: Job) -> Gpu:
     if job.settings.check:
         job.runtime.track_arrays()
     agree(_FIRST_USE)  # Every PE has cleared its flags.
-    return Gpu(ordinal, sm_share, route == _core.GpuRoute.DIRECT, shared, time_sliced)
+    return Gpu(
+        ordinal, sm_share, route == _core.GpuRoute.DIRECT, shared, time_sliced, memory.base + batch_offset
+    )
 
 
 def _load_kernels(cupy: Any, ordinal: int, files: dict[str, tuple[str, ...]]) -> dict[str, int]:

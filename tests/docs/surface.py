@@ -3,12 +3,14 @@
 import ast
 import importlib
 import inspect
+import sys
 import textwrap
 from pathlib import Path
 
 import pyshmem
 
 MODULES = ("pyshmem", "pyshmem.external", "pyshmem.moe", "pyshmem.ops", "pyshmem.qp")
+COMPILERS = ("pyshmem.numba", "pyshmem.triton")  # Each needs its compiler, and has a list of its own.
 MADE_BY_USERS = {
     "CommandBuffer",
     "Ctx",
@@ -27,10 +29,10 @@ def public_modules():
     return {name.replace("/", ".") for path in paths if "/_" not in (name := path.removesuffix("/__init__"))}
 
 
-def lines():
+def lines(names=MODULES):
     """One for each name, with its parameters if it is a call."""
     modules = public_modules()
-    for module in map(importlib.import_module, MODULES):
+    for module in map(importlib.import_module, names):
         for name, value in sorted(vars(module).items()):
             path = f"{module.__name__}.{name}"
             if name.startswith("_") or path in modules:
@@ -75,8 +77,9 @@ def _described(path, value):
         return path
     signature, empty = inspect.signature(value), inspect.Parameter.empty
     parameters = [p.replace(annotation=empty) for p in signature.parameters.values() if p.name != "self"]
+    parameters = [p for p in parameters if p.name not in ("_semantic", "_generator")]  # Triton passes these.
     return f"{path}{inspect.Signature(parameters)}"
 
 
 if __name__ == "__main__":
-    print(*lines(), sep="\n")
+    print(*lines(sys.argv[1:] or MODULES), sep="\n")

@@ -21,6 +21,8 @@ PAGES = {
     "pyshmem.qp": ["reference"],
     "pyshmem.external": ["vulkan"],
     "pyshmem.torch": ["pytorch", "training"],
+    "pyshmem.triton": ["kernels"],
+    "pyshmem.numba": ["kernels"],
     "pyshmem.compat": ["migrating"],
     "pyshmem.compat.shmem": ["migrating", "reference"],
 }
@@ -44,8 +46,8 @@ def members(cls):
 @pytest.fixture(params=PAGES)
 def module(request, monkeypatch):
     monkeypatch.setitem(vars(rc), "initialize", False)  # or importing compat's shmem would start a job
-    if request.param == "pyshmem.torch":
-        pytest.importorskip("torch")
+    if (library := request.param.removeprefix("pyshmem.")) in ("torch", "triton", "numba"):
+        pytest.importorskip(library)
     return importlib.import_module(request.param)
 
 

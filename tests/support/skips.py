@@ -8,6 +8,7 @@ EXPECTED = [
     r"\bGPU\b",  # The test needs a GPU, one of a certain kind, or none.
     r"this build of PyTorch has no CUDA",
     r"could not import 'torch'|not installed: torch",  # CI runs these tests in an environment of their own.
+    r"could not import '(numba|numba_cuda|triton)'",
     r"PYSHMEM_TEST_(INSTALL|MODELS)",  # The same goes for these.
     r"runs only beside Vulkan",
     r"no WQEs are posted",

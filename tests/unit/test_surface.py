@@ -18,7 +18,15 @@ def test_no_promise_is_broken():
 def test_nothing_is_public_by_accident():
     assert not set(surface.lines()) - PROMISED, "make these private, or add them to tests/data/surface.txt"
     others = "pyshmem.compat", "pyshmem.compat.shmem", "pyshmem.torch"
-    assert surface.public_modules() == {*surface.MODULES, *others}
+    assert surface.public_modules() == {*surface.MODULES, *surface.COMPILERS, *others}
+
+
+@pytest.mark.parametrize("name", surface.COMPILERS)
+def test_a_compilers_names_are_as_promised(name):
+    compiler = name.removeprefix("pyshmem.")
+    pytest.importorskip(compiler)
+    promised = (ROOT / f"tests/data/surface_{compiler}.txt").read_text().splitlines()
+    assert list(surface.lines([name])) == promised
 
 
 @pytest.mark.parametrize("name", surface.MODULES)

@@ -51,12 +51,12 @@ struct LiveArrays {
 
 // A call that failed those checks.
 struct Misuse {
-  enum class Fault : u32 { Pe, Alignment, Heap, Bounds };
+  enum class Fault : u32 { Pe, Alignment, Heap, Bounds, Length };
 
   Fault fault;
   u32 block[3], thread[3];
   u64 address, count, element_bytes;
-  Span array;  // at or before the address
+  Span array;  // at or before the address; for a wrong length, its `bytes` are the right one
   char call[40], role[16];
 };
 

@@ -1,0 +1,1 @@
+"""Kernels in Python: Triton and Numba."""

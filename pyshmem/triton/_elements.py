@@ -1,0 +1,194 @@
+"""Calls on blocks of pointers, in Triton's own language."""
+
+# mypy: disable-error-code="untyped-decorator"
+
+from typing import Any
+
+import triton.language as tl
+from triton.runtime.jit import JITFunction
+
+from pyshmem.triton import _context
+from pyshmem.triton._linking import Entries
+from pyshmem.triton._program import Tensor, constant
+
+_BATCH = tl.constexpr(_context.BATCH_ELEMENTS)
+_SLOT_BYTES, _SLOTS = tl.constexpr(_context.SLOT_BYTES), tl.constexpr(_context.SLOTS)
+_LOCK_BYTES = tl.constexpr(_context.LOCK_BYTES)
+
+
+@tl.core.builtin
+def _call(ctx: Any, instance: Any, *arguments: Tensor, _semantic: Any = None) -> Tensor:
+    return Entries(ctx, _semantic).call(constant(instance), *arguments)
+
+
+@tl.core.builtin
+def _field(ctx: Any, name: Any, _semantic: Any = None) -> Tensor:
+    return getattr(Entries(ctx, _semantic).handle, constant(name))
+
+
+@tl.core.builtin
+def _as_bits(value: Tensor, _semantic: Any = None) -> Tensor:
+    return _semantic.bitcast(value, tl.core.get_int_dtype(value.dtype.primitive_bitwidth, False))
+
+
+@JITFunction
+def _highest(value: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    chosen = tl.where(mask, value.to(tl.uint64), 0)
+    return tl.max(chosen) if len(chosen.shape) > 0 else chosen
+
+
+@JITFunction
+def _translate(
+    ctx: tl.tuple, pointer: tl.tensor, pe: tl.tensor, mask: tl.tensor, shift: tl.tensor
+) -> tl.tensor:
+    """Returns pointers `shift` bytes on, and the mask, which is all false if any element is refused.
+
+    A verdict for each element would keep Triton from vectorising the access.
+    """
+    heap = _field(ctx, "heap")
+    offset = _highest((pointer.to(tl.int64) - heap) | 1, mask)  # It is 0 only if all are masked.
+    rank = _highest(pe, mask) if len(pe.shape) > 0 else tl.where(offset != 0, pe, 0).to(tl.uint64)
+    valid = (offset < _field(ctx, "stride").to(tl.uint64)) & (
+        rank < (_field(ctx, "me_and_pes") >> 32).to(tl.uint64)
+    )
+    if not valid:
+        _call(ctx, "refuse_element", heap + offset - 1, rank)
+    return pointer + (shift >> 8) * (2048 // pointer.dtype.element_ty.primitive_bitwidth), mask & valid
+
+
+@JITFunction
+def _direct_shift(ctx: tl.tuple, pe: tl.tensor) -> tl.tensor:
+    return (pe - _field(ctx, "me_and_pes").to(tl.int32)) * _field(ctx, "stride")
+
+
+@JITFunction
+def _access(
+    ctx: tl.tuple,
+    pointer: tl.tensor,
+    pe: tl.tensor,
+    mask: tl.tensor,
+    value: tl.tensor,
+    shift: tl.tensor,
+    loading: tl.constexpr,
+) -> tl.tensor:
+    there, mask = _translate(ctx, pointer, pe, mask, shift)
+    if loading:
+        value = tl.load(there, mask, value, volatile=True)  # This SM's cache does not see other PEs' stores.
+    else:
+        tl.store(there, value, mask)
+    return value
+
+
+@JITFunction
+def direct_access(
+    ctx: tl.tuple,
+    pointer: tl.tensor,
+    pe: tl.tensor,
+    mask: tl.tensor,
+    value: tl.tensor,
+    cond: tl.tensor,
+    loading: tl.constexpr,
+) -> tl.tensor:
+    return _access(ctx, pointer, pe, mask, value, _direct_shift(ctx, pe), loading)
+
+
+@JITFunction
+def mixed_access(
+    ctx: tl.tuple,
+    pointer: tl.tensor,
+    pe: tl.tensor,
+    mask: tl.tensor,
+    value: tl.tensor,
+    cond: tl.tensor,
+    instance: tl.constexpr,
+    loading: tl.constexpr,
+) -> tl.tensor:
+    heap = _field(ctx, "heap")
+    theirs = _call(ctx, "ptr<char>", heap, pe)
+    if theirs != 0:
+        value = _access(ctx, pointer, pe, mask, value, theirs - heap, loading)
+    else:
+        value = in_batches(ctx, pointer, pe, mask, value, cond, instance, loading, False)
+    return value
+
+
+@JITFunction
+def direct_atomic(
+    ctx: tl.tuple,
+    pointer: tl.tensor,
+    pe: tl.tensor,
+    mask: tl.tensor,
+    value: tl.tensor,
+    cond: tl.tensor,
+    op: tl.constexpr,
+    fetching: tl.constexpr,
+) -> tl.tensor:
+    there, mask = _translate(ctx, pointer, pe, mask, _direct_shift(ctx, pe))
+    bits = _as_bits(value)
+    word = there.to(tl.pointer_type(bits.dtype))
+    if op == "Add":
+        old = tl.atomic_add(there, value, mask, "relaxed", "sys")
+    elif op == "Min":
+        old = tl.atomic_min(there, value, mask, "relaxed", "sys")
+    elif op == "Max":
+        old = tl.atomic_max(there, value, mask, "relaxed", "sys")
+    elif op == "And":
+        old = tl.atomic_and(word, bits, mask, "relaxed", "sys")
+    elif op == "Xor":
+        old = tl.atomic_xor(word, bits, mask, "relaxed", "sys")
+    elif op == "Swap":
+        old = tl.atomic_xchg(word, bits, mask, "relaxed", "sys")
+    elif op == "CompareSwap":
+        spare = ctx.batch_area.to(word.dtype)  # It takes no mask. The first slot needs no lock.
+        old = tl.atomic_cas(tl.where(mask, word, spare), _as_bits(cond), bits, "relaxed", "sys")
+    else:
+        # A fetch ORs with 0. Each thread would make a plain load for itself, and they could then disagree.
+        old = tl.atomic_or(word, bits, mask, "relaxed", "sys")
+    if fetching:
+        old = tl.where(mask & (_call(ctx, "seems_ok<Block>") != 0), _as_bits(old), 0)
+    return old.to(value.dtype, bitcast=True)
+
+
+@JITFunction
+def _lock_of(ctx: tl.tuple, slot: tl.tensor) -> tl.tensor:
+    return (ctx.batch_area + slot * _LOCK_BYTES).to(tl.pointer_type(tl.int32))
+
+
+@JITFunction
+def in_batches(
+    ctx: tl.tuple,
+    pointer: tl.tensor,
+    pe: tl.tensor,
+    mask: tl.tensor,
+    value: tl.tensor,
+    cond: tl.tensor,
+    instance: tl.constexpr,
+    fetching: tl.constexpr,
+    comparing: tl.constexpr,
+) -> tl.tensor:
+    """Lists the elements in a slot of the batch area, for an entry point of kernels/link/batches.cuh."""
+    count: tl.constexpr = pointer.numel if pointer.numel < _BATCH else _BATCH
+    number = tl.reshape(tl.arange(0, pointer.numel), pointer.shape) if len(pointer.shape) > 0 else 0
+    place = number % count
+
+    # A slot's holder waits only for the NIC, and with a deadline, so one soon comes free.
+    slot = (tl.program_id(0) + 11 * tl.program_id(1) + 59 * tl.program_id(2)).to(tl.uint32) % (_SLOTS - 1) + 1
+    while tl.atomic_cas(_lock_of(ctx, slot), 0, 1, "acquire", "gpu") != 0:
+        slot = slot % (_SLOTS - 1) + 1
+    batch = ctx.batch_area + slot * _SLOT_BYTES
+    words = batch.to(tl.pointer_type(tl.int64)) + place
+    values = (batch + 16 * count).to(pointer.dtype) + place
+
+    for turn in range(pointer.numel // count):
+        listed = number // count == turn
+        tl.store(words, tl.where(mask, pointer.to(tl.int64), -1), listed)
+        tl.store(words + count, pe, listed)
+        tl.store(values, value, listed)
+        if comparing:
+            tl.store((batch + 24 * count).to(pointer.dtype) + place, cond, listed)
+        _call(ctx, instance, batch, count)
+        if fetching:
+            value = tl.load(values, listed, value, volatile=True)
+        tl.debug_barrier()
+    tl.atomic_xchg(_lock_of(ctx, slot), 0, sem="release", scope="gpu")
+    return value

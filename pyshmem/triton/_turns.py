@@ -1,0 +1,116 @@
+"""Lets the interpreter's programs take turns, so that one may wait for what a later one sends.
+
+Only one runs at a time, until it ends or has to wait. A waiting program keeps its state in a thread.
+"""
+
+import collections
+import itertools
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from triton.runtime.interpreter import interpreter_builder
+
+from pyshmem import _core
+
+MAX_RESIDENT = 1024  # programs that have started and not ended; a GPU has such a limit too
+_POLLS_PER_TURN = 16
+
+
+class _Waiter(NamedTuple):
+    ready: Callable[[], bool]
+    turn: threading.Event
+
+
+class _Cancelled(BaseException):
+    """Another program has raised."""
+
+
+class Grid:
+    """One launch. Its methods are called by the thread whose turn it is."""
+
+    running: "Grid | None" = None
+
+    def __init__(self, program: Callable[[], object], shape: tuple[int, ...]) -> None:
+        self._program = program
+        self._indices = itertools.product(*map(range, shape))
+        self._next_index = next(self._indices, None)
+        self._waiters: collections.deque[_Waiter] = collections.deque()
+        self._threads: list[threading.Thread] = []
+        self._resident = self._polls = 0
+        self._error: BaseException | None = None
+
+    def run(self) -> None:
+        Grid.running = self
+        try:
+            self._run_programs()
+            if self._resident:
+                self.wait(lambda: not self._resident)
+        except BaseException as error:
+            self._cancel(error)
+        finally:
+            for thread in self._threads:
+                thread.join()
+            Grid.running = None
+        if self._error:
+            raise self._error
+
+    @property
+    def alone(self) -> bool:
+        """Whether no other program is left."""
+        return self._next_index is None and not self._waiters
+
+    def wait(self, ready: Callable[[], bool] = lambda: True) -> None:
+        """Lets the others run, until `ready` returns true."""
+        index, waiter = interpreter_builder.grid_idx, _Waiter(ready, threading.Event())
+        self._waiters.append(waiter)
+        self._pass_turn()
+        if not self._error:
+            waiter.turn.wait()
+        if self._error:
+            raise _Cancelled
+        interpreter_builder.set_grid_idx(*index)
+
+    def note_poll(self) -> None:
+        """A loop around a test or a fetch may be a wait too."""
+        self._polls += 1
+        if self._polls % _POLLS_PER_TURN == 0 and not self.alone:
+            self.wait()
+
+    def _run_programs(self) -> None:
+        while self._next_index is not None and not self._error:
+            interpreter_builder.set_grid_idx(*self._next_index)
+            self._next_index = next(self._indices, None)
+            self._resident += 1
+            self._program()
+            self._resident -= 1
+
+    def _run_in_thread(self) -> None:
+        try:
+            self._run_programs()
+            self._pass_turn()
+        except BaseException as error:
+            self._cancel(error)
+
+    def _pass_turn(self) -> None:
+        if self._next_index is not None and self._resident < MAX_RESIDENT and not self._error:
+            thread = threading.Thread(target=self._run_in_thread, daemon=True)
+            self._threads.append(thread)
+            thread.start()
+        else:
+            _core.poll("wait_until", self._wake_one, False)
+
+    def _wake_one(self) -> bool:
+        if self._error:
+            return True
+        for waiter in list(self._waiters):
+            if waiter.ready():
+                self._waiters.remove(waiter)
+                waiter.turn.set()
+                return True
+        return False
+
+    def _cancel(self, error: BaseException) -> None:
+        self._error = self._error or error
+        for waiter in list(self._waiters):
+            waiter.turn.set()

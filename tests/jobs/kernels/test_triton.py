@@ -1,0 +1,145 @@
+"""Triton's kernels, on the GPU or under the interpreter."""
+
+import os
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import pyshmem as shmem
+import pyshmem.triton as pt
+from tests.jobs.kernels import atomics
+from tests.jobs.kernels import triton_kernels as kernels
+
+DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") else "cuda"
+xp = np if DEVICE == "cpu" else __import__("cupy")
+
+
+def symmetric(values):
+    return shmem.array(values, device=DEVICE)
+
+
+def host(array):
+    return array if DEVICE == "cpu" else array.get()
+
+
+@pytest.mark.parametrize(("dtype", "programs", "block"), [("float32", 5, 128), ("int8", 2, 4096)])
+def test_each_program_waits_for_all_of_its_neighbours(dtype, programs, block, left):
+    size = programs * block
+    inbox, arrived, doubled = (
+        symmetric(np.ones(size, dtype)),
+        shmem.new_signal(device=DEVICE),
+        xp.zeros(size, dtype),
+    )
+    kernels.ring[(programs,)](pt.ctx(), inbox, arrived, doubled, size - 28, block)
+    shmem.barrier_all()
+    expected = np.where(np.arange(size) < size - 28, (np.arange(size) + left) % 61, 1)
+    np.testing.assert_array_equal(host(inbox), expected)
+    np.testing.assert_array_equal(host(doubled), 2 * expected)
+
+
+def test_each_element_has_its_own_place_and_pe(me, n):
+    block, table = 256, symmetric(np.zeros(256 * n, "int64"))
+    for seed in range(4):
+        random, model = np.random.default_rng(seed), np.zeros((n, block * n), "int64")
+        run = (1, 3, 40, 256)[seed]  # of adjacent elements on one PE
+        places = np.arange(n * block).reshape(n, block)
+        places = random.permuted(places, axis=1) if run == 1 else places
+        places[random.random(places.shape) < 0.1 / run] = -1
+        pes = random.integers(n, size=(n, block)).repeat(run, axis=1)[:, :block].copy()
+        values = random.integers(2**62, size=(n, block))
+        model[pes[places >= 0], places[places >= 0]] = values[places >= 0]
+        table[...], mine = 0, xp.array(values[me])
+        shmem.barrier_all()
+        kernels.scatter[(1,)](pt.ctx(), table, xp.array(places[me]), xp.array(pes[me]), mine, block)
+        shmem.barrier_all()
+        np.testing.assert_array_equal(host(table), model[me])
+        np.testing.assert_array_equal(host(mine), np.where(places[me] >= 0, values[me], -3) + 1)
+
+
+def test_a_tile_and_a_scalar(me, right):
+    bits = np.random.default_rng(me).integers(2**14, size=(64, 80), dtype="uint16")
+    source, target = (symmetric(each).view(ml_dtypes.bfloat16) for each in (bits, 0 * bits))
+    kernels.copy_tile[(1,)](pt.ctx(), target, source, 80, right, 64, 64)
+    shmem.barrier_all()
+    bits[1:, 64], bits[:, 65:] = 0, 0
+    np.testing.assert_array_equal(host(target.view("uint16")), bits)
+
+
+@pytest.mark.parametrize("count", [3, 50_001])
+def test_puts_and_gets(count, me, left, right):
+    def row(pe):
+        return np.arange(count, dtype="int32") + 1000 * pe
+
+    rows, results = symmetric(np.stack([row(me), *[0 * row(me)] * 3])), xp.zeros(2, "int32")
+    kernels.transfer[(1,)](pt.ctx(), rows, shmem.new_signal(device=DEVICE), results, count, right)
+    shmem.barrier_all()
+    np.testing.assert_array_equal(host(rows), [row(me), row(left), row(left), row(me)])
+    assert host(results).tolist() == [row(left)[-1], row(me)[-1]]
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float64"])
+def test_atomics_agree_with_numpy(dtype, right):
+    before, values = atomics.operands(dtype, (7, 16), 2)
+    if dtype == "float64":
+        values[2:4, 0] = before[2:4, 1] = np.nan
+    table, old = symmetric(before), xp.ones((2, 16), dtype)
+    kernels.update[(1,)](pt.ctx(), table, xp.array(values), old, right, 13, 16)
+    shmem.barrier_all()
+    chosen = np.arange(16) < 13
+    np.testing.assert_array_equal(host(table), np.where(chosen, atomics.expected(before, values), before))
+    np.testing.assert_array_equal(host(old), np.where(chosen, before[:2], 0))
+
+
+def test_an_atomic_acts_once_for_each_element(me, n):
+    programs, block = 20 if DEVICE == "cpu" else 300, 4
+    counters, owners = symmetric(np.zeros(2, "int32")), symmetric(np.zeros(block, "int32"))
+    tickets, gathered = (
+        xp.zeros((programs, 2 * block + 1), "int32"),
+        np.zeros((n * programs, 2 * block + 1), "int32"),
+    )
+    kernels.take_tickets[(programs,)](pt.ctx(), counters, owners, tickets, block)
+    shmem.barrier_all()
+    shmem.fcollect(gathered, host(tickets))
+    assert sorted(gathered[:, :block].flat) == list(range(n * programs * block))
+    assert sorted(gathered[:, -1]) == list(range(n * programs))
+    winners = np.zeros(block, "int32")
+    shmem.get(winners, owners, 0)
+    assert winners[0] == 0 and not gathered[:, block].any()
+    for seen, winner in zip(gathered[:, block + 1 : -1].T, winners[1:], strict=True):
+        np.testing.assert_array_equal(seen, np.where(np.arange(1, len(seen) + 1) == winner, 0, winner))
+
+
+def test_tensors_are_pointers_too(right):
+    torch = pytest.importorskip("torch")
+    tensor = torch.from_dlpack(symmetric(np.zeros(8, "int64")))
+    kernels.store_one[(1,)](pt.ctx(), tensor[2:], right)
+    shmem.barrier_all()
+    assert tensor.tolist() == [0, 0, 1, 1, 1, 1, 0, 0]
+
+
+@pytest.mark.parametrize("fault", ["pe", "private"])
+def test_a_bad_store_moves_nothing_and_fails_the_job(fault, restart, me, n):
+    table, private = symmetric(np.zeros(4, "int64")), xp.zeros(4, "int64")
+    with pytest.raises(
+        shmem.PeerError if me else shmem.KernelError,
+        match="PE 4294967296|PE 2147483647" if fault == "pe" else "symmetric",
+    ):
+        shmem.barrier_all()
+        if me == 0:
+            kernels.store_one[(1,)](pt.ctx(), *((table, 2**32) if fault == "pe" else (private, n - 1)))
+        shmem.barrier_all()
+    assert not host(table).any() and not host(private).any()
+
+
+def test_a_wait_has_the_jobs_deadline(restart, me):
+    word, met = symmetric(np.full(1, 2, "int64")), xp.zeros(1, "int64")
+    kernels.wait[(2,)](pt.ctx(), word, met)
+    shmem.barrier_all()
+    assert host(met)[0] == 1
+    restart(timeout=0.3 if DEVICE == "cpu" else 3)
+    word = symmetric(np.zeros(1, "int64"))
+    with pytest.raises(shmem.TimeoutError):
+        kernels.wait[(2,)](pt.ctx(), word, met)
+        shmem.quiet()
+    assert DEVICE == "cpu" or host(met)[0] == 0

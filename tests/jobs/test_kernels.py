@@ -1,0 +1,77 @@
+"""Kernels in Triton and Numba, in real jobs. Each imports a compiler, so all these tests are long."""
+
+import sys
+
+import pytest
+
+from tests.support import PYTHONPATH, ROOT, require_gpu, run, run_job, whole
+from tests.support.suites import FAULT_INJECTION, run_suite, suite_files
+
+pytest.importorskip("numba")
+pytest.importorskip("triton")
+pytestmark = whole
+
+ON_CPU = {"TRITON_INTERPRET": 1, "NUMBA_NUM_THREADS": 2}
+EXAMPLES = ROOT / "examples/kernels"
+
+
+@pytest.mark.parametrize(
+    ("transport", "names", "env"),
+    [("direct", ["njit"], {}), ("loopback", ["njit", "triton"], FAULT_INJECTION)],
+)
+def test_on_the_cpu(transport, names, env):
+    run_suite(2, transport, "cpu", files=suite_files("kernels", names), **ON_CPU, **env)
+
+
+def test_under_the_checker():
+    """The correct kernels of test_triton.py must draw no finding."""
+    files = [*suite_files("kernels", ["checking", "triton"]), "-k", "not tensors"]
+    run_suite(3, "direct", "cpu", files=files, PYSHMEM_CHECK=1, **ON_CPU)
+
+
+@pytest.mark.parametrize(
+    ("n", "transport", "env"),
+    [
+        (2, "direct", {}),
+        (2, "loopback", {}),
+        (3, "auto", {"PYSHMEM_TEST_PEER_PES": 2}),
+        (2, "direct", {"PYSHMEM_CHECK": 1}),
+    ],
+    ids=["direct", "loopback", "mixed", "checked"],
+)
+def test_on_the_gpu(n, transport, env):
+    require_gpu()
+    run_suite(n, transport, "cuda", files=suite_files("kernels", ["triton", "numba_cuda"]), **env)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_examples(device, tmp_path):
+    """They share one job, because starting it takes longer than they do."""
+    if device == "cuda":
+        require_gpu()
+    skipped, env = ("numba_cuda", ON_CPU) if device == "cpu" else ("njit", {})
+    examples = [path for path in sorted(EXAMPLES.glob("*.py")) if not path.name.startswith(skipped)]
+    script = tmp_path / "all.py"
+    imports = "runpy, sys" + ", tests.support.numba_cuda" * (device == "cuda")
+    script.write_text(f"import {imports}\nfor path in sys.argv[1:]: runpy.run_path(path)")
+    job = run_job(2, script, *examples, PYTHONPATH=PYTHONPATH, **env)
+    assert job.returncode == 0, job.stdout + job.stderr
+    assert [line.partition(":")[0] for line in job.stdout.splitlines()] == ["2 PEs"] * len(examples)
+
+
+def test_a_cached_njit_function_works_in_another_process(tmp_path):
+    script = tmp_path / "cached.py"
+    script.write_text(
+        "import numba, pyshmem as shmem, pyshmem.numba\n"
+        "@numba.njit(cache=True)\n"
+        "def add(word): return shmem.atomic_fetch_add(word, 1, 0)\n"
+        "shmem.init()\n"
+        "print(add(shmem.full(1, 7)), len(add.stats.cache_hits))\n"
+    )
+    printed = [run([sys.executable, script], PYTHONPATH=PYTHONPATH).stdout for _ in range(2)]
+    assert printed == ["7 0\n", "7 1\n"]
+
+
+def test_the_benchmarks_run():
+    job = run([sys.executable, "-m", "pyshmem", "bench", "kernels", "--device", "cpu", "--quick"])
+    assert job.returncode == 0 and "fetch-add" in job.stdout, job.stdout + job.stderr

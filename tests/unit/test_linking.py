@@ -1,0 +1,124 @@
+"""Kernels of Triton and numba.cuda compile and link for a GPU. No GPU is needed."""
+
+import importlib
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pyshmem._base import jit
+from pyshmem._cuda import link
+from tests.support import ROOT, whole
+from tests.support.ahead_of_time import compile_numba, compile_triton, numba_ctx
+from tests.support.nvrtc import load_nvrtc
+
+F16, F32, I32, U64 = (np.zeros(16, dtype) for dtype in ("f2", "f4", "i4", "u8"))
+
+
+def test_an_entry_point_is_compiled_once_and_again_after_any_change(tmp_path, monkeypatch):
+    load_nvrtc()
+    compiled, compile_entry = [], link._compile
+    monkeypatch.setattr(link, "_cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(link, "_code", link._code.__wrapped__)
+    monkeypatch.setattr(link, "_compile", lambda *args: compiled.append(args) or compile_entry(*args))
+
+    def code(route="direct"):
+        return link.Entry(link.Variant.of(route), "fence<Block>", 0).code("ptx")
+
+    assert code() == code() and b"membar" in code() and b"complete_rings" not in code() and len(compiled) == 1
+    assert b"complete_rings" in code("queued")
+    monkeypatch.setattr(link, "_compile", lambda *args: compiled.append(args) or b"")
+    monkeypatch.setenv("PYSHMEM_CHECK", "1")
+    code()
+    monkeypatch.setattr(jit, "headers_digest", lambda: "0" * 64)
+    code()
+    assert len(compiled) == len(list(tmp_path.iterdir())) == 4
+
+
+@whole
+class TestTriton:
+    @pytest.fixture
+    def kernels(self):
+        pytest.importorskip("triton")
+        return importlib.import_module("tests.jobs.kernels.triton_kernels")
+
+    def test_on_direct_accesses_are_vectorised_and_there_are_no_rings(self, kernels):
+        ptx = compile_triton(kernels.copy_tile, "direct", F16, F16, 80, 1, 64, 64).asm["ptx"]
+        assert "st.global.v4" in ptx and "ld.volatile.global.v4" in ptx and "queue_" not in ptx
+
+    def test_where_some_peers_are_mapped_a_store_may_go_either_way(self, kernels):
+        ptx = compile_triton(kernels.ring, "mixed", F32, U64, F32, 512, 1024).asm["ptx"]
+        assert "st.global.v4" in ptx and "queue_copy" in ptx
+        # Static shared memory would move Triton's own off its alignment.
+        assert not re.search(r"^\s*\.shared", ptx, re.M)
+
+    @pytest.mark.parametrize(("route", "tritons"), [("direct", True), ("mixed", False)])
+    def test_atomics_are_tritons_only_if_the_whole_job_is_direct(self, route, tritons, kernels):
+        compiled = compile_triton(kernels.take_tickets, route, I32, I32, I32, 4)
+        assert ("add, relaxed, sys" in compiled.asm["ttir"]) == tritons
+        assert ("queue_atomic" in compiled.asm["ptx"]) != tritons
+
+    def test_no_load_is_started_ahead_of_a_wait(self, kernels):
+        def pipelined(wait):
+            arguments = F16, F16, F32, U64, 9, wait
+            return (
+                "async_copy"
+                in compile_triton(kernels.multiply_as_they_arrive, "direct", *arguments).asm["ttgir"]
+            )
+
+        assert pipelined(False) and not pipelined(True)
+
+    def test_warp_specialization_is_refused(self, kernels):
+        with pytest.raises(ValueError, match="warp specialization"):
+            compile_triton(kernels.specialized, "direct", F16, F16, U64, 4096)
+
+    def test_a_change_of_settings_compiles_the_kernel_again(self, kernels, monkeypatch):
+        assert "audit" not in compile_triton(kernels.wait, "direct", U64, U64).asm["ptx"]
+        monkeypatch.setenv("PYSHMEM_CHECK", "1")
+        assert "audit" in compile_triton(kernels.wait, "direct", U64, U64).asm["ptx"]
+
+    @pytest.mark.parametrize(
+        ("name", "arguments", "options", "message"),
+        [
+            ("wait", (F16, U64), {}, "it takes 32- and 64-bit integers and floats, not fp16"),
+            ("ring", (F32, I32, F32, 1, 16), {}, "a signal has dtype uint64 or int64, not int32"),
+            ("store_one", (F32, 0.5), {}, "pe must be an integer"),
+            ("store_one", (F32, 0), {"num_ctas": 2}, "num_ctas=1"),
+        ],
+    )
+    def test_misuse_is_explained(self, name, arguments, options, message, kernels):
+        with pytest.raises(Exception, match=message):
+            compile_triton(getattr(kernels, name), "direct", *arguments, **options)
+
+
+@whole
+class TestNumba:
+    @pytest.fixture
+    def kernels(self):
+        pytest.importorskip("numba_cuda")
+        return importlib.import_module("tests.jobs.kernels.cuda_kernels")
+
+    def test_kernels_link(self, kernels):
+        assert b"queue_copy" in compile_numba(kernels.put, "queued", I32, I32, 0)
+        assert b"queue_" not in compile_numba(kernels.elements, "direct", *[np.zeros(1, complex)] * 3, U64)
+
+    def test_a_change_of_settings_changes_the_contexts_type(self, kernels, monkeypatch):
+        types = [kernels.put.typeof_pyval(numba_ctx(route)) for route in ("direct", "direct", "queued")]
+        monkeypatch.setenv("PYSHMEM_CHECK", "1")
+        types.append(kernels.put.typeof_pyval(numba_ctx("direct")))
+        assert types[0] is types[1] and len(set(map(str, types))) == len(set(types)) == 3
+
+    @pytest.mark.parametrize(
+        ("source", "message"),
+        [(F32, "the source has dtype float32 and the target int32"), (I32[::2], "contiguous")],
+    )
+    def test_misuse_is_explained(self, source, message, kernels):
+        with pytest.raises(Exception, match=message):
+            compile_numba(kernels.put, "direct", I32, source, 0)
+
+    def test_njit_has_the_c_interfaces_functions_in_its_order(self, kernels):
+        from pyshmem.numba._host_api import FUNCTIONS
+
+        header = Path(ROOT, "pyshmem/include/pyshmem/host.h").read_text()
+        assert tuple(re.findall(r"^  int \(\*(\w+)\)", header, re.M)) == FUNCTIONS
