@@ -1,4 +1,4 @@
-"""A matrix product whose rows are split over the PEs. Each tile goes to all of them as soon as it is finished.
+"""A matrix product whose rows are split over the PEs. Each tile goes to all of them once it is finished.
 
 pyshmem run -n 2 examples/kernels/triton_matmul.py                      (needs Triton, PyTorch and a GPU)
 TRITON_INTERPRET=1 pyshmem run -n 2 examples/kernels/triton_matmul.py   (needs only Triton)
