@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include "csrc/common/thread_id.h"
+
 namespace pyshmem::core {
 namespace {
 
@@ -18,7 +20,7 @@ int tell_listener(void*) {
 
 // Takes the exception that has left a thread's outermost frame.
 void note(PyObject* exit) {
-  if (status || gettid() != getpid()) return;
+  if (status || thread_id() != getpid()) return;
   PyObject* const code = reinterpret_cast<PySystemExitObject*>(exit)->code;
   if (!code || code == Py_None) return;
   int overflow;  // gives -1

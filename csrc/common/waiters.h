@@ -1,10 +1,10 @@
 // The threads of this process that are in a long wait, and whose use of the processor is therefore no work.
 #pragma once
 
-#include <unistd.h>
-
 #include <atomic>
 #include <vector>
+
+#include "thread_id.h"
 
 namespace pyshmem::core {
 
@@ -12,7 +12,7 @@ namespace pyshmem::core {
 inline std::atomic<int> waiters[256];
 
 inline void set_waiting(bool waiting) {
-  const int id = gettid();
+  const int id = thread_id();
   for (std::atomic<int>& slot : waiters) {
     int expected = waiting ? 0 : id;
     if (slot == expected && slot.compare_exchange_strong(expected, waiting ? id : 0)) return;

@@ -12,6 +12,8 @@
 #include <functional>
 #include <thread>
 
+#include "csrc/common/thread_id.h"
+
 namespace pyshmem::core {
 
 class PeerMonitor {
@@ -33,7 +35,7 @@ class PeerMonitor {
     robust_list entry;
     robust_list_head list{{&entry}, long(u64(&own) - u64(&entry)), nullptr};
     entry.next = &list.list;
-    store(&own, u32(syscall(SYS_gettid)) | FUTEX_WAITERS);
+    store(&own, u32(thread_id()) | FUTEX_WAITERS);
     syscall(SYS_set_robust_list, &list, sizeof list);
 
     for (u32 seen; !stopping_; syscall(SYS_futex, &watched_, FUTEX_WAIT, seen, &kMaxWait)) {
