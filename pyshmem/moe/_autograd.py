@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from pyshmem._base.observers import observed
 from pyshmem._base.operands import as_array
 from pyshmem.moe._exchange import Exchange, Routing
-from pyshmem.moe._rows import Results, data_type, dense, read_rows
+from pyshmem.moe._rows import Results, Rows, data_type, dense, read_rows
 
 
 def after_dispatch(
@@ -49,14 +48,19 @@ class _Dispatch(torch.autograd.Function):  # type: ignore[misc]
         return *targets, torch.empty(0, device=targets[0].device)
 
     @staticmethod
-    @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        def summed(gradient: Any) -> Any:
-            wide = gradient.float() if gradient.element_size() == 1 else gradient
-            return dispatch_backward(ctx.exchange, ctx.routing, wide).to(gradient.dtype)
-
         pairs = zip(gradients, ctx.needs_input_grad[3:], strict=False)
-        return None, None, None, *(summed(gradient) if needs else None for gradient, needs in pairs)
+        return None, None, None, *(_summed(ctx, gradient) if needs else None for gradient, needs in pairs)
+
+
+def _summed(ctx: Any, gradient: Any) -> Any:
+    """Sums each token's rows, which may be of any dtype that has gradients."""
+    if gradient.is_complex():
+        return torch.view_as_complex(_summed(ctx, torch.view_as_real(gradient.resolve_conj())))
+    if not gradient.shape[1:].numel():
+        return gradient.new_empty((ctx.routing.tokens, *gradient.shape[1:]))
+    wide = gradient.float() if gradient.element_size() == 1 else gradient
+    return dispatch_backward(ctx.exchange, ctx.routing, wide).to(gradient.dtype)
 
 
 class _Combine(torch.autograd.Function):  # type: ignore[misc]
@@ -76,7 +80,6 @@ class _Combine(torch.autograd.Function):  # type: ignore[misc]
         return result
 
     @staticmethod
-    @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
         weights, kept = ctx.saved_tensors
         if weights is None:
@@ -92,7 +95,7 @@ def dispatch_backward(exchange: Exchange, routing: Routing, gradient: Any) -> An
     call = "dispatch_backward"
     exchange.check_usable()
     with exchange.checking(call):
-        source = read_rows(gradient, "the gradient", exchange.device)
+        source = _read_gradient(exchange, gradient)
         data_type(source.dtype)
         target = Results(exchange.device, True).empty((routing.tokens, *source.shape[1:]), source.dtype)
     operands = source.describe() + routing.label
@@ -108,7 +111,7 @@ def combine_backward(
     call, results = "combine_backward", Results(exchange.device, True)
     exchange.check_usable()
     with exchange.checking(call):
-        source = read_rows(gradient, "the gradient", exchange.device)
+        source = _read_gradient(exchange, gradient)
         factors = dense(as_array(weights), exchange.weight_dtype(source.dtype), exchange.device)
         target = results.empty((rows, *source.shape[1:]), source.dtype)
         chosen = None if kept is None else read_rows(kept.contiguous(), "the saved rows", exchange.device)
@@ -121,3 +124,12 @@ def combine_backward(
 
     exchange.start(call, source.describe() + routing.label, work, True)
     return target.array, products.array
+
+
+def _read_gradient(exchange: Exchange, gradient: Any) -> Rows:
+    # With `once_differentiable`, autograd.grad would silently leave these calls out of a second derivative.
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "pyshmem.moe has no second derivatives, so create_graph=True cannot pass through it"
+        )
+    return read_rows(gradient.resolve_neg(), "the gradient", exchange.device)

@@ -25,6 +25,7 @@ class HostExchange(Exchange):
     def __init__(self, shape: Shape, team: Team, memory: Array, number: int) -> None:
         super().__init__(shape, team, memory, number)
         pes, self._dispatches = self.member.pes, 0
+        self._last_thread: threading.Thread | None = None
         sizes = shape.n_experts, shape.top_k, shape.max_tokens, shape.room(len(pes))
         self._native = _core.ExpertExchange(pes, address_of(memory), _slot_bytes(shape, pes), sizes)
 
@@ -45,13 +46,15 @@ class HostExchange(Exchange):
         if wait:
             result = run()
             return lambda: result
-        future, backlog = Future[T](), current_job().backlog
+        future, backlog, previous = Future[T](), current_job().backlog, self._last_thread
 
         def join() -> None:
             future.exception()
 
         def serve() -> None:
             try:
+                if previous:  # The backlog alone would wake this thread for every earlier call.
+                    previous.join()
                 future.set_result(run())
             except BaseException as error:
                 future.set_exception(error)
@@ -66,6 +69,7 @@ class HostExchange(Exchange):
             except RuntimeError:
                 backlog.discard(join)
                 raise
+        self._last_thread = thread
         return future.result
 
     def expert_dtype(self, given: DType) -> DType:

@@ -24,6 +24,7 @@ from pyshmem.moe._rows import (
     needs_gradient,
     read_choices,
     read_dtype,
+    read_experts,
     read_rows,
 )
 
@@ -143,16 +144,14 @@ class Dispatcher:
         with exchange.checking("dispatch"):
             sources = [read_rows(operand, role, exchange.device) for role, operand in given.items()]
             self._check_tokens(*sources)
-            experts = read_choices(expert_ids, "expert_ids", (sources[0].shape[0], self._shape.top_k))
-            if experts.dtype.kind not in "iu" or experts.dtype.char in "LQ":
-                raise TypeError(f"expert_ids must be integers that fit int64, not {experts.dtype}")
+            results = Results(exchange.device, tensors)
+            results.check_dtype(sources[-1].dtype)
+            experts = read_experts(expert_ids, (sources[0].shape[0], self._shape.top_k))
             experts = dense(experts, exchange.expert_dtype(experts.dtype), exchange.device)
             recorded = any([needs_gradient(operand, role, tensors) for role, operand in given.items()])
             # A parameter's gradient may sum over all rows, to which a NaN in a spare one would spread.
             clears = tensors and sys.modules["torch"].is_grad_enabled()
-        work = functools.partial(
-            exchange.dispatch, experts, sources, Results(exchange.device, tensors), clears
-        )
+        work = functools.partial(exchange.dispatch, experts, sources, results, clears)
         arrived = exchange.start("dispatch", ", scales=".join(map(Rows.describe, sources)), work, wait)
 
         def finish() -> Batch:

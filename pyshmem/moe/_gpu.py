@@ -16,6 +16,7 @@ from pyshmem._api.teams import Team
 from pyshmem._base import jit
 from pyshmem._base.errors import Error
 from pyshmem._base.operands import Array, address_of
+from pyshmem._base.tensors import is_tensor, reserve
 from pyshmem._cuda.capture import capturing, keep
 from pyshmem._cuda.gpu import by_value, ctx_argument, current_gpu
 from pyshmem._runtime.job import current_job, failing_job_on_error
@@ -32,12 +33,11 @@ _KERNELS = {
 }
 _THREADS, _SMALL_THREADS = 1024, 256
 _BACKGROUND_FRACTION = 4  # A call that overlaps the caller's work takes one in this many of the PE's SMs.
-_KNOBS = 39
 
 # The kernels' structs. A Routing is "3Q2I", and a RowPart "4Q2I".
 _GEOMETRY = struct.Struct("4i2Q4I?7x6I")
-_DISPATCH = struct.Struct("3Q2I 4Q2I 4Q2I 3Q 8I")
-_COMBINE = struct.Struct("3Q2I 4Q2I 3Q 4I")
+_DISPATCH = struct.Struct("3Q2I 4Q2I 4Q2I 3Q 7I4x")
+_COMBINE = struct.Struct("3Q2I 4Q2I 3Q 3I4x")
 _DOTS = struct.Struct("3Q2I 5Q 3I4x")
 _NO_PART = Part(0, 0, 0, 0, 0)
 
@@ -149,15 +149,13 @@ class DeviceExchange(Exchange):
         factors, kind = 0 if weights is None else address_of(weights), data_type(source.dtype)
         rows = min(source.shape[0], self._room)
         for part, address, pitch in self._combine_passes(source, target, kept):
-            operands = *routing.details[1], *part, _unit(*part, address, pitch), factors, address, pitch
-            self._add("combine", _COMBINE.pack(*operands, self._fingerprint, rows, kind, _KNOBS))
+            operands = *_use(routing), *part, _unit(*part, address, pitch), factors, address, pitch
+            self._add("combine", _COMBINE.pack(*operands, self._fingerprint, rows, kind))
 
     def dots(self, routing: Routing, kept: Rows, source: Rows, target: Rows) -> None:
         operands = kept.address, source.address, source.pitch, target.address, kept.row_bytes
         unit = _unit(kept.address, source.address, source.pitch, kept.row_bytes)
-        args = by_value(
-            _DOTS.pack(*routing.details[1], *operands, self.shape.top_k, unit, data_type(kept.dtype))
-        )
+        args = by_value(_DOTS.pack(*_use(routing), *operands, self.shape.top_k, unit, data_type(kept.dtype)))
         if blocks := -(-kept.shape[0] * 32 // _SMALL_THREADS):
             self._append("dots", blocks, _SMALL_THREADS, args)
 
@@ -174,7 +172,7 @@ class DeviceExchange(Exchange):
         dtype: DType = FLOAT32,
     ) -> None:
         """Without `experts`, it repeats the dispatch that `routing` is of."""
-        addresses, (one, other) = routing.details[1], [*parts, _NO_PART][:2]
+        addresses, (one, other) = _use(routing), [*parts, _NO_PART][:2]
         repeats, weighted = experts is None, weights is not None
         operands = *addresses, *one, _unit(*one), *other, _unit(*other)
         arrays = (
@@ -182,14 +180,8 @@ class DeviceExchange(Exchange):
             address_of(weights) if weighted else 0,
             offsets,
         )
-        options = (
-            data_type(dtype),
-            experts is not None and experts.dtype == INT64,
-            repeats,
-            clears,
-            _KNOBS,
-            weighted,
-        )
+        wide = experts is not None and experts.dtype == INT64
+        options = data_type(dtype), wide, repeats, clears, weighted
         self._add("dispatch", _DISPATCH.pack(*operands, *arrays, self._fingerprint, rows, *options))
 
     @contextlib.contextmanager
@@ -233,6 +225,14 @@ class DeviceExchange(Exchange):
 
 class _TooManyTokensError(Exception):
     pass
+
+
+def _use(routing: Routing) -> tuple[int, ...]:
+    """Returns the fields of the kernels' Routing, for a launch on the current stream."""
+    memory, words = routing.details
+    if is_tensor(memory):
+        reserve(memory)  # The dispatch may have been on another stream.
+    return tuple(words)
 
 
 def _is_direct(members: int) -> bool:

@@ -59,6 +59,10 @@ class Results(NamedTuple):
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
         return Rows(array, address, row_bytes, row_bytes, shape, dtype)
 
+    def check_dtype(self, dtype: DType) -> None:
+        if self.tensors:
+            _torch_dtype(dtype)
+
     @property
     def torch_device(self) -> str | int:
         return "cpu" if self.device == HOST else self.device
@@ -109,6 +113,17 @@ def read_choices(operand: Any, role: str, shape: tuple[int, int]) -> Array:
     if array.shape != shape:
         raise ValueError(f"{role} must have the shape (tokens, top_k), which is {shape}, not {array.shape}")
     return array
+
+
+def read_experts(operand: Any, shape: tuple[int, int]) -> Array:
+    """Returns integers that fit int64."""
+    array = read_choices(operand, "expert_ids", shape)
+    if array.dtype.kind not in "iu":
+        raise TypeError(f"expert_ids must be integers, not {array.dtype}")
+    if array.dtype.kind == "i" or array.itemsize < INT64.itemsize:
+        return array
+    array = array.clip(numpy.uint64(0), numpy.uint64(2**63 - 1))  # A cast would turn the largest into -1.
+    return keep(array) if on_gpu(array) else array
 
 
 def dense(array: Array, dtype: DType, device: int) -> Array:

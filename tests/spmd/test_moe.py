@@ -187,6 +187,12 @@ def test_operands_may_be_views_or_lists(device, xp, me):
         layer.check_result(layer.dispatcher.combine(results, batch, weights.tolist()))
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "uint32", "uint64"])
+def test_expert_numbers_may_be_unsigned(device, dtype):
+    layer = Layer(device, 5, 2, 12, 8).draw(0, choose=lambda ids: abs(ids).astype(dtype))
+    layer.check_batch(layer.dispatch())
+
+
 def test_batches_outlive_later_calls_and_combine_in_any_order(device):
     layer = Layer(device, 8, 2, 30, 16)
     batches = [layer.draw(seed).dispatch() for seed in range(3)]
@@ -222,6 +228,17 @@ def test_calls_that_do_not_wait_return_before_the_peers_have_made_theirs(device,
     one.dispatcher.destroy()
 
 
+def test_many_calls_may_be_pending(me, n):
+    """On the CPU, where each has a thread. Rank 0 starts when the others have made all theirs."""
+    layer, ready = Layer("cpu", 4, 2, 3, 8), shmem.zeros(1, "int64")
+    shmem.wait_until(ready, ">=", 0 if me else n - 1)
+    pending = [layer.draw(seed).dispatch(wait=False) for seed in range(scaled(100, 10))]
+    shmem.atomic_inc(ready, 0)
+    for seed, each in reversed(list(enumerate(pending))):
+        layer.draw(seed).check_batch(each.result())
+    shmem.barrier_all()
+
+
 def test_a_token_crosses_to_a_peer_once(device, me, n):
     """Choosing eight of rank 0's experts costs no more than one. Only rings count what they carry."""
     layer, costs = Layer(device, 8 * n, 8, 16, 4096), []
@@ -247,6 +264,9 @@ def test_errors_in_the_routing_raise_on_every_pe_and_the_job_goes_on(me, n):
         layer.draw(0, [3] * n).ids[last][2, 1] = expert
         with pytest.raises(ValueError, match=f"PE {last} chose expert {expert} for token 2"):
             layer.dispatch()
+    layer.draw(0, [3] * n, lambda ids: abs(ids).astype("uint64")).ids[last][2, 1] = 2**64 - 1
+    with pytest.raises(ValueError, match=f"PE {last} chose expert .* for token 2"):
+        layer.dispatch()
     with pytest.raises(ValueError, match=f"PE {last} has 11 tokens, more than max_tokens, which is 10"):
         layer.draw(0, [1] * last + [11]).dispatch()
     with pytest.raises(ValueError, match=f"{12 * n} rows to PE {last}, more than its capacity of {10 * n}"):

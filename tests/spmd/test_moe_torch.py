@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import numpy
 import pytest
 
 import pyshmem as shmem
@@ -118,6 +119,24 @@ def test_gradients_without_weights_and_through_scales_and_wider_outputs(device):
     torch.testing.assert_close(scales.grad, 5 * x.double().sum(1, keepdim=True) * chosen)
 
 
+def test_gradients_of_complex_tokens_and_of_empty_scales(device):
+    problem, dispatcher = Problem(0, 5, device), make(5, device, torch.complex128)
+    x, ids = (problem.mine(problem.x) * 1j).requires_grad_(), problem.mine(problem.ids)
+    scales = problem.mine(problem.weights)[:, :0].requires_grad_()
+    batch = dispatcher.dispatch(x, ids, scales=scales)
+    dispatcher.combine((batch.tokens.conj() * (2 + 3j)).real, batch).sum().backward()
+    torch.testing.assert_close(x.grad, (ids >= 0).sum(1, keepdim=True).expand_as(x).to(x) * (2 + 3j))
+    assert scales.grad.shape == scales.shape
+
+
+def test_scales_that_no_tensor_can_hold_are_refused_and_the_job_goes_on():
+    problem, dispatcher = Problem(0, 5, "cpu"), make(5, "cpu")
+    x, ids = problem.mine(problem.x), problem.mine(problem.ids)
+    with pytest.raises(TypeError, match="PyTorch has no dtype like"):
+        dispatcher.dispatch(x, ids, scales=numpy.zeros(len(x), "S3"))
+    problem.check(dispatcher, plain)
+
+
 def test_weights_that_are_no_tensor_count_as_they_were_and_results_may_change_in_place(device, xp):
     problem, dispatcher = Problem(0, 5, device), make(5, device)
     x, ids, weights = map(problem.mine, (problem.x, problem.ids, problem.weights))
@@ -140,8 +159,10 @@ def test_without_gradients_nothing_is_recorded_and_with_them_nothing_outlives_th
         batch = dispatcher.dispatch(x.requires_grad_(), ids)
         y = dispatcher.combine(batch.tokens, batch, weights.requires_grad_())
         watched = [weakref.ref(each) for each in (batch.tokens, y, y.grad_fn.saved_tensors[1])]
+        watched.append(weakref.ref(batch.tokens.grad_fn))
+        y.sum().backward(retain_graph=True)
         del batch, y
-        assert [each() for each in watched] == [None] * 3
+        assert [each() for each in watched] == [None] * 4
     finally:
         gc.enable()
 
@@ -153,6 +174,8 @@ def test_gradients_that_would_be_lost_or_wrong_are_refused(device, xp):
     with pytest.raises(TypeError, match="weights requires gradients"):
         dispatcher.combine(xp.from_dlpack(batch.tokens), batch, weights.clone().requires_grad_())
     y = dispatcher.combine(batch.tokens.requires_grad_(), batch, weights)
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(y.square().sum(), batch.tokens, create_graph=True)
     weights += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()

@@ -13,7 +13,6 @@ struct CombineLaunch {
   u32 fingerprint;
   u32 source_rows;
   DataType type;
-  u32 knobs;
 };
 static_assert(sizeof(CombineLaunch) == 112, "moe/_gpu.py packs it");
 
@@ -51,7 +50,7 @@ class Combine : TokenShare {
       with_bytes(part_.unit, SendRows{*this, round});
       channel_.start_exchange([&](int to) { return row_counts[to] * pitch(); }, 0, dispatch.serial);
       find_terms(round);
-      if (args_.knobs & 32 && round + 1 < dispatch.rounds) prefetch_outgoing(round + 1);
+      if (round + 1 < dispatch.rounds) prefetch_outgoing(round + 1);
       if (!channel_.finish_exchange()) return false;
       if (round == 0) same = same_batch(dispatch.serial);
       with_floats(args_.type, part_.unit, SumRows{*this, round});
@@ -115,7 +114,7 @@ class Combine : TokenShare {
     const u64 weight = load_weight(args_.weights, args_.type, choice);
     if (owner == members().rank) {
       terms[i] = {part_.source + logged_rows(round, owner)[1 + place] * part_.source_pitch, weight};
-      if (args_.knobs & 1) prefetch_row(terms[i].row, part_.bytes, part_.unit);
+      prefetch_row(terms[i].row, part_.bytes, part_.unit);
     } else if (owner != Choice::kNone) {
       terms[i] = {next_inbox() + owner * channel_.slot_bytes + place * pitch(), weight};
     }
@@ -133,8 +132,7 @@ class Combine : TokenShare {
         const Term* const term = terms + token * count + done;
         U held[Group];
         PYSHMEM_UNROLL
-        for (u32 k = 0; k < Group; ++k)
-          held[k] = load_unit<U>(Cached(args_.knobs & 16 ? Reuse::Soon : Reuse::Once), term[k].row + at);
+        for (u32 k = 0; k < Group; ++k) held[k] = load_unit<U>(once, term[k].row + at);
         if (args_.kept) {
           char* kept = args_.kept + ((first + token) * top_k() + done) * args_.kept_pitch + at;
           PYSHMEM_UNROLL

@@ -19,8 +19,7 @@ struct DispatchLaunch {
   u32 wide_experts;  // They are int64, in place of int32.
   u32 repeats;       // The Routing is an earlier dispatch's, and is only read.
   u32 clears;        // Spare rows become zeros.
-  u32 knobs;
-  u32 weighted;  // Each row is multiplied by its choice's weight.
+  u32 weighted;      // Each row is multiplied by its choice's weight.
 };
 static_assert(sizeof(Geometry) == 80 && sizeof(DispatchLaunch) == 168, "moe/_gpu.py packs these");
 
@@ -75,11 +74,10 @@ class Dispatch : TokenShare {
         return geometry_.slot_head_bytes + heads[to].tokens * record_bytes();
       };
       channel_.start_exchange(bytes, tokens(), serial);
-      if (args_.knobs & 4) prefetch(round + 1);
+      prefetch(round + 1);
       // Once the rows are laid out, this PE's own tokens move while the flags travel.
       PYSHMEM_NO_UNROLL
-      for (Senders senders = round && args_.knobs & 2 ? Senders::Own : Senders::All;;
-           senders = Senders::Others) {
+      for (Senders senders = round ? Senders::Own : Senders::All;; senders = Senders::Others) {
         if (senders != Senders::Own && !await_others(round, serial)) return false;
         receive(round, inbox, senders);
         if (senders != Senders::Own) break;
@@ -306,7 +304,7 @@ class Dispatch : TokenShare {
       target = part.target + row * part.target_pitch;
       if (number == 0 && !args_.repeats) logged_rows(round, from)[1 + envelope.place] = row;
     }
-    strip.store_to_each(target, args_.knobs & 8 ? Reuse::Soon : Reuse::Once, envelope.weight);
+    strip.store_to_each(target, Reuse::Once, envelope.weight);
   }
 
   struct ReceiveRows {
