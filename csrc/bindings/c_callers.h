@@ -73,6 +73,10 @@ class CCaller {
   // Holds the owner of a pending call's operand. Returns whether so much is held that a quiet is due.
   bool hold(Owner owner, u64 bytes);
   void release_held();
+  // For Python's quiet and barrier_all, which complete this thread's compiled calls too.
+  static void release_own_held() {
+    if (CCaller* caller = own_if_cached()) caller->release_held();
+  }
 
   std::array<Traffic, kMaxPes> traffic{};
   u64 quiets = 0;

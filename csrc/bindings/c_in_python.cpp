@@ -73,6 +73,23 @@ int wait(const char* name, const pyshmem_array& ivar, int cmp, const void* value
   return result.is(Py_True);
 }
 
+int wait_many(const char* prefix, int form, const pyshmem_array& ivars, int cmp, const pyshmem_array& values,
+              const pyshmem_array* status, long* indices) {
+  constexpr const char* kSuffixes[] = {"_all", "_any", "_some"};
+  const unsigned which = form & ~PYSHMEM_VECTOR;
+  if (which > PYSHMEM_SOME || (which != PYSHMEM_ALL && !indices))
+    throw_error(ErrorKind::Value, "form ", form, " of ", prefix,
+                "_many does not exist, or lacks its indices");
+  const std::string name = text(prefix, kSuffixes[which], form & PYSHMEM_VECTOR ? "_vector" : "");
+  const nb::object result = nb::module_::import_("pyshmem").attr(name.c_str())(
+      view(ivars), core("Cmp")(cmp), view(values), status ? view(*status) : nb::none());
+  if (which == PYSHMEM_ALL) return !result.is(Py_False);
+  if (result.is_none()) return 0;
+  if (which == PYSHMEM_ANY) return *indices = nb::cast<long>(result), 1;
+  for (const nb::handle index : result) *indices++ = nb::cast<long>(index);
+  return nb::len(result);
+}
+
 void call(const char* name) { core(name)(); }
 
 void convert(const pyshmem_array& to, const pyshmem_array& from) {

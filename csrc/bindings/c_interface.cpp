@@ -399,6 +399,15 @@ int signal_fetch(const pyshmem_array* signal, void* seen) {
   return poll("signal_fetch", Polls::Once, signal, PYSHMEM_CMP_EQ, nullptr, seen);
 }
 
+template <Polls How>
+int poll_many(int form, const pyshmem_array* ivars, int cmp, const pyshmem_array* values,
+              const pyshmem_array* status, long* indices) {
+  return with_gil([=] {
+    return in_python::wait_many(How == Polls::Once ? "test" : "wait_until", form, *ivars, cmp, *values,
+                                status, indices);
+  });
+}
+
 int fence() {
   return dispatch(
       [](Job& job, CCaller&) {
@@ -502,6 +511,8 @@ constexpr pyshmem_api kApi{.bytes = sizeof(pyshmem_api),
                            .test = test,
                            .signal_wait_until = signal_wait_until,
                            .signal_fetch = signal_fetch,
+                           .wait_until_many = poll_many<Polls::UntilMet>,
+                           .test_many = poll_many<Polls::Once>,
                            .fence = fence,
                            .quiet = quiet,
                            .barrier_all = barrier_all,

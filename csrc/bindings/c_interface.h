@@ -22,6 +22,8 @@ void atomic(const char* name, const pyshmem_array& target, const void* cond, con
             void* old, const pyshmem_array* fetch);
 // Returns the result of a test. Without a `value`, there is no comparison.
 int wait(const char* name, const pyshmem_array& ivar, int cmp, const void* value, void* seen);
+int wait_many(const char* prefix, int form, const pyshmem_array& ivars, int cmp, const pyshmem_array& values,
+              const pyshmem_array* status, long* indices);
 void call(const char* name);
 void convert(const pyshmem_array& to, const pyshmem_array& from);
 

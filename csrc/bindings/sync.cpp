@@ -1,4 +1,5 @@
 // Ordering and waiting: fence, quiet, barrier_all, wait_until and related calls.
+#include "c_callers.h"
 #include "csrc/common/wire_names.h"
 #include "fast_paths.h"
 #include "fastcall.h"
@@ -174,6 +175,7 @@ nb::object fence(const FastcallArgs& args) {
     enqueue(*runtime, "quiet", *context, given_stream(stream), &StreamPath::enqueue_quiet);
   } else {
     runtime->quiet("quiet", *context, [](WaitContext&) {});
+    if (&*context == &runtime->job.context) CCaller::release_own_held();
   }
   return nb::none();
 }
@@ -222,6 +224,7 @@ nb::object barrier_all(const FastcallArgs& args) {
       callbacks().reclaim_heaps();
     }
   }
+  if (!stream) CCaller::release_own_held();
   return nb::none();
 }
 

@@ -79,7 +79,8 @@ def _check(given: dict[str, Type]) -> None:
     check_common(given)
     for role in filter(given.__contains__, ("target", "source", "signal", "ivar")):
         require(given[role], types.Array, f"the {role}", "an array, or a slice such as a[3:4]")
-        if given[role].layout != "C":
+        is_one_element = role in ("signal", "ivar") or not {"target", "source"} <= given.keys()
+        if given[role].layout != "C" and not is_one_element:
             raise TypeError(f"the {role} must be contiguous, in C order, but its type is {given[role]}")
     if "target" in given and "source" in given and given["target"].dtype != given["source"].dtype:
         raise TypeError(

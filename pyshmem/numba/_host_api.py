@@ -15,11 +15,12 @@ _POINTER = _BYTE.as_pointer()
 NULL = _POINTER(None)
 _ARRAY = ir.LiteralStructType([_POINTER, _POINTER, _POINTER, INT, INT, _BYTE, _BYTE])
 _PENDING = 1
+SYMBOL_PREFIX = "pyshmem_"
 # The functions of `pyshmem_api`, in its order.
 FUNCTIONS = (
     *("my_pe", "n_pes", "put", "get", "put_signal", "atomic", "atomic_nbi"),
-    *("wait_until", "test", "signal_wait_until", "signal_fetch", "fence", "quiet", "barrier_all"),
-    *("convert", "release_after_quiet", "keep_error"),
+    *("wait_until", "test", "signal_wait_until", "signal_fetch", "wait_until_many", "test_many"),
+    *("fence", "quiet", "barrier_all", "convert", "release_after_quiet", "keep_error"),
 )
 
 
@@ -27,7 +28,7 @@ def add_symbols() -> None:
     """Compiled code finds the functions by name, so that Numba can cache it."""
     _, *addresses = (ctypes.c_void_p * (1 + len(FUNCTIONS))).from_address(_core.HOST_API_ADDRESS)
     for name, address in zip(FUNCTIONS, addresses, strict=True):
-        binding.add_symbol(f"pyshmem_{name}", address)
+        binding.add_symbol(SYMBOL_PREFIX + name, address)
 
 
 class KeptError(Exception):
@@ -75,6 +76,9 @@ class HostApi:
     def integer(self, given: Argument) -> Value:
         return self.context.cast(self.builder, given.value, given.type, types.int64)
 
+    def size(self, given: Argument) -> Value:
+        return self._fields(given).nitems
+
     def room_for(self, dtype: Type) -> Value:
         slot = cgutils.alloca_once(self.builder, self.context.get_data_type(dtype))
         return self.builder.bitcast(slot, _POINTER)
@@ -111,7 +115,7 @@ class HostApi:
         return self.on_stack(struct)
 
     def _call(self, name: str, *arguments: Value) -> Value:
-        function = self._declare(f"pyshmem_{name}", INT, [argument.type for argument in arguments])
+        function = self._declare(SYMBOL_PREFIX + name, INT, [argument.type for argument in arguments])
         return self.builder.call(function, arguments)
 
     def _declare(self, symbol: str, result: Any, arguments: list[Any]) -> Any:

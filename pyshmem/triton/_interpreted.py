@@ -49,6 +49,7 @@ class InterpretedProgram(Program):
         with _failing_job("load"):
             for source, run, pe in _runs(elements):
                 shmem.get(values.view(source.dtype)[run], source, pe)
+        self._grid.note_poll()
         return _like(elements.value, values)
 
     def atomic(self, name: str, form: AtomicForm, elements: Elements) -> Tensor:
@@ -96,14 +97,29 @@ class InterpretedProgram(Program):
         elif not met and self._grid.alone:
             shmem.wait_until(*condition)
         elif not met:
-            self._grid.wait(functools.partial(shmem.test, *condition))
+            self._grid.wait(_Watch(*condition).met)
         return self.semantic.to_tensor(met or name != "test")
 
     def order(self, name: str) -> Tensor:
-        if name == "barrier_all" and not self._grid.alone:
-            self._grid.wait()  # A peer may need the other programs before it can arrive.
-        current_job().runtime.check() if name == "ok" else getattr(shmem, name)()
+        if name == "barrier_all":
+            self._grid.block_in(shmem.barrier_all)
+        elif name == "ok":
+            current_job().runtime.check()
+        else:
+            getattr(shmem, name)()
         return self.semantic.to_tensor(True)
+
+
+class _Watch:
+    """Tests a condition only when its variable has changed, since the checker records every test."""
+
+    def __init__(self, ivar: Array, cmp: _core.Cmp, value: float) -> None:
+        self._test = functools.partial(shmem.test, ivar, cmp, value)
+        self._memory, self._tested = ivar.data, b""
+
+    def met(self) -> bool:
+        previous, self._tested = self._tested, self._memory.tobytes()
+        return self._tested != previous and self._test()
 
 
 @contextlib.contextmanager

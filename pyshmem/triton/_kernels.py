@@ -1,10 +1,9 @@
 """Kernels that take symmetric arrays as they take tensors, compiled or interpreted."""
 
-import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -14,10 +13,9 @@ from triton.runtime import interpreter
 from triton.runtime.errors import InterpreterError
 from triton.runtime.jit import JITFunction, mangle_type
 
-from pyshmem import _check
 from pyshmem._base.errors import Error
 from pyshmem._base.operands import address_of
-from pyshmem._runtime.job import Job, running_job
+from pyshmem.triton import _own_accesses
 from pyshmem.triton._turns import Grid
 
 
@@ -80,7 +78,7 @@ class _Interpreted(interpreter.InterpretedFunction):  # type: ignore[misc]
         executor.fn = _WholeGrid(executor.fn)
         arguments, keywords = _converted(_for_interpreter, args, keywords)
         try:
-            with _checking_own_accesses():
+            with _own_accesses.followed():
                 executor(*arguments, **keywords)
         except InterpreterError as wrapper:
             cause: BaseException | None = wrapper
@@ -127,29 +125,3 @@ def _for_interpreter(given: Any) -> Any:
         return given
     dtype = tl.str_to_ty(mangle_type(given), None)
     return tl.tensor(interpreter.TensorHandle(numpy.array([given.data_ptr()], numpy.uint64), dtype), dtype)
-
-
-@contextlib.contextmanager
-def _checking_own_accesses() -> Iterator[None]:
-    """Shows PYSHMEM_CHECK the kernel's `tl.load` and `tl.store`."""
-    job, builder = running_job(), interpreter.interpreter_builder
-    hooks = {"create_masked_load": ("tl.load", 0), "create_masked_store": ("tl.store", 1)}
-    hooked = hooks if job and job.settings.check else {}
-    for method, (name, values) in hooked.items():
-        setattr(builder, method, functools.partial(_noting, job, name, values, getattr(builder, method)))
-    try:
-        yield
-    finally:
-        for method in hooked:
-            delattr(builder, method)
-
-
-def _noting(
-    job: Job, name: str, values: int, access: Callable[..., Any], pointers: Any, *args: Any, **keywords: Any
-) -> Any:
-    result = access(pointers, *args, **keywords)
-    addresses, mask = numpy.broadcast_arrays(pointers.data, args[values].data)
-    if (chosen := addresses[mask.astype(bool)].astype(numpy.int64)).size:
-        width = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
-        _check.note_access(job, name, chosen, width, writing=bool(values))
-    return result

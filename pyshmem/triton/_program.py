@@ -62,6 +62,8 @@ class Program(abc.ABC):
             raise TypeError(f"the {role} must be a pointer{'' if scalar else ', or a block of pointers'}")
         if element_type(given) == tl.int1:  # Triton stores these as bytes.
             given = self.semantic.cast(given, tl.pointer_type(tl.int8))
+        elif given.dtype.const:  # Triton would mix up a function's results for the two kinds of pointer.
+            given = self.semantic.cast(given, tl.pointer_type(element_type(given)))
         return self._scalar(given, role) if scalar else given
 
     def number(self, given: Tensor, dtype: Any, role: str) -> Tensor:
@@ -108,7 +110,11 @@ class Program(abc.ABC):
     def _cast(self, given: Tensor, dtype: Any) -> Tensor:
         if isinstance(number := constant(given), int | float) and dtype == tl.float64:
             return self.semantic.full([], number, dtype)  # Triton would round it to float32 first.
-        return self.semantic.cast(self.semantic.to_tensor(given), dtype)
+        tensor = self.semantic.to_tensor(given)
+        # Triton cannot cast an integer to float8, and its interpreter casts one to bfloat16 wrongly.
+        if tensor.dtype.is_int() and (dtype.is_fp8() or dtype.is_bf16()):
+            tensor = self.semantic.cast(tensor, tl.float32)
+        return self.semantic.cast(tensor, dtype)
 
     @staticmethod
     def _scalar(given: Tensor, role: str) -> Tensor:

@@ -4,9 +4,10 @@ Only one runs at a time, until it ends or has to wait. A waiting program keeps i
 """
 
 import collections
+import contextlib
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from triton.runtime.interpreter import interpreter_builder
@@ -62,41 +63,64 @@ class Grid:
 
     def wait(self, ready: Callable[[], bool] = lambda: True) -> None:
         """Lets the others run, until `ready` returns true."""
+        with self._waiting(ready):
+            self._pass_turn()
+
+    def block_in(self, call: Callable[[], object]) -> None:
+        """Makes a call that waits for a peer, which may first need this PE's other programs."""
+        if not self.alone:
+            self.wait()  # The checker cannot order calls that overlap this one, so most are made before it.
+        if self.alone:
+            call()
+            return
+        returned = threading.Event()
+        with self._waiting(returned.is_set):
+            self._start_thread(self._pass_turn)
+            call()
+            returned.set()
+
+    def note_poll(self) -> None:
+        """A loop around a test, an atomic or an uncached load may be a wait too."""
+        self._polls += 1
+        if self._polls >= _POLLS_PER_TURN and not self.alone:
+            self.wait()
+
+    @contextlib.contextmanager
+    def _waiting(self, ready: Callable[[], bool]) -> Iterator[None]:
+        """The body passes the turn on. The program has it again after the body, once it is `ready`."""
         index, waiter = interpreter_builder.grid_idx, _Waiter(ready, threading.Event())
         self._waiters.append(waiter)
-        self._pass_turn()
+        yield
         if not self._error:
             waiter.turn.wait()
         if self._error:
             raise _Cancelled
         interpreter_builder.set_grid_idx(*index)
-
-    def note_poll(self) -> None:
-        """A loop around a test or a fetch may be a wait too."""
-        self._polls += 1
-        if self._polls % _POLLS_PER_TURN == 0 and not self.alone:
-            self.wait()
+        self._polls = 0
 
     def _run_programs(self) -> None:
         while self._next_index is not None and not self._error:
             interpreter_builder.set_grid_idx(*self._next_index)
             self._next_index = next(self._indices, None)
-            self._resident += 1
+            self._resident, self._polls = self._resident + 1, 0
             self._program()
             self._resident -= 1
 
-    def _run_in_thread(self) -> None:
-        try:
-            self._run_programs()
-            self._pass_turn()
-        except BaseException as error:
-            self._cancel(error)
+    def _start_thread(self, *steps: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                for step in steps:
+                    step()
+            except BaseException as error:
+                self._cancel(error)
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        self._threads.append(thread)
 
     def _pass_turn(self) -> None:
         if self._next_index is not None and self._resident < MAX_RESIDENT and not self._error:
-            thread = threading.Thread(target=self._run_in_thread, daemon=True)
-            self._threads.append(thread)
-            thread.start()
+            self._start_thread(self._run_programs, self._pass_turn)
         else:
             _core.poll("wait_until", self._wake_one, False)
 

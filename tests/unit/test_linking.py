@@ -4,9 +4,11 @@ import importlib
 import re
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
+import pyshmem as shmem
 from pyshmem._base import jit
 from pyshmem._cuda import link
 from tests.support import ROOT, whole
@@ -58,6 +60,10 @@ class TestTriton:
         compiled = compile_triton(kernels.take_tickets, route, I32, I32, I32, 4)
         assert ("add, relaxed, sys" in compiled.asm["ttir"]) == tritons
         assert ("queue_atomic" in compiled.asm["ptx"]) != tritons
+
+    def test_the_source_may_be_constant_and_of_float8(self, kernels):
+        array = np.zeros(16, ml_dtypes.float8_e5m2)
+        assert "ld.volatile" in compile_triton(kernels.copy_some, "direct", array, array, 0).asm["ptx"]
 
     def test_no_load_is_started_ahead_of_a_wait(self, kernels):
         def pipelined(wait):
@@ -116,6 +122,14 @@ class TestNumba:
     def test_misuse_is_explained(self, source, message, kernels):
         with pytest.raises(Exception, match=message):
             compile_numba(kernels.put, "direct", I32, source, 0)
+
+    def test_one_element_may_come_from_any_slice(self, kernels):
+        kernel = kernels.cuda.jit(lambda ctx, table: ctx.atomic_inc(table[1:2, 3], 0))
+        assert b"queue_atomic" in compile_numba(kernel, "queued", I32.reshape(4, 4))
+
+    def test_a_host_call_in_a_kernel_is_explained(self, kernels):
+        with pytest.raises(Exception, match="put runs on the CPU; a kernel calls the methods of"):
+            compile_numba(kernels.cuda.jit(lambda ctx, a: shmem.put(a, a, 0)), "direct", I32)
 
     def test_njit_has_the_c_interfaces_functions_in_its_order(self, kernels):
         from pyshmem.numba._host_api import FUNCTIONS

@@ -46,6 +46,9 @@ enum {
   PYSHMEM_ATOMIC_MAX
 };
 
+// The forms of a wait or test on many variables. Adding PYSHMEM_VECTOR gives each variable its own value.
+enum { PYSHMEM_ALL, PYSHMEM_ANY, PYSHMEM_SOME, PYSHMEM_VECTOR = 4 };
+
 // What an _nbi call returns in place of 0 if its local operand is in use until the next quiet.
 enum { PYSHMEM_PENDING = 1 };
 
@@ -70,6 +73,14 @@ typedef struct pyshmem_api {
   int (*test)(const pyshmem_array* ivar, int cmp, const void* value);  // returns 1 or 0
   int (*signal_wait_until)(const pyshmem_array* signal, int cmp, const void* value, void* seen);
   int (*signal_fetch)(const pyshmem_array* signal, void* seen);
+
+  // These take the GIL for each poll. `status` may be null. PYSHMEM_ALL returns 1 if all have met the
+  // condition, or else 0. The other forms return how many `indices` they stored: at most one, or one for each
+  // variable.
+  int (*wait_until_many)(int form, const pyshmem_array* ivars, int cmp, const pyshmem_array* values,
+                         const pyshmem_array* status, long* indices);
+  int (*test_many)(int form, const pyshmem_array* ivars, int cmp, const pyshmem_array* values,
+                   const pyshmem_array* status, long* indices);
 
   int (*fence)(void);
   int (*quiet)(void);

@@ -23,6 +23,11 @@ def put(target, source, pe, size=None):
 
 
 @njit
+def put_nbi(target, source, pe):
+    shmem.put_nbi(target, source, pe)
+
+
+@njit
 def get(target, source, pe):
     shmem.get(source=source, target=target, pe=pe)
 
@@ -155,6 +160,57 @@ def test_threads_lose_no_update_and_no_count(n):
     assert [fetch_add(counters[i : i + 1], 0, 0) for i in range(2)] == [200 * n] * 2
 
 
+@pytest.mark.parametrize("through_a_function", [False, True])
+def test_a_parallel_loop_loads_only_after_its_wait(through_a_function, me):
+    wait = njit(lambda flag, cmp, value: shmem.wait_until(flag, cmp, value))
+    wait = wait if through_a_function else shmem.wait_until
+
+    @njit(parallel=True)
+    def receive(inbox, flag, seen):
+        for i in numba.prange(1):
+            seen[i, 0] = inbox[i]
+            wait(flag, shmem.CMP_GE, 1)
+            seen[i, 1], seen[i, 2] = inbox[i], inbox[1]
+
+    def send():
+        shmem.put(inbox, 7, me)
+        shmem.fence()
+        shmem.atomic_set(flag, 1, me)
+
+    operands = inbox, flag, seen = shmem.zeros(2, "int64"), shmem.zeros(1, "int64"), np.zeros((1, 3), "int64")
+    receive.compile(tuple(map(numba.typeof, operands)))
+    timer = threading.Timer(0.05, send)
+    timer.start()
+    receive(*operands)
+    timer.join()
+    assert seen[0, 1:].tolist() == [7, 7]
+
+
+def test_signals_alone_and_waits_on_many(me, n):
+    @njit
+    def meet(flags, count, last):
+        for pe in range(shmem.n_pes()):
+            shmem.signal_set(flags[shmem.my_pe() : shmem.my_pe() + 1], shmem.my_pe() + 1, pe)
+            shmem.signal_add(count, 2, pe)
+        shmem.wait_until_all(flags, ">", 0)
+        shmem.signal_wait_until(count, "==", 2 * flags.size)
+        values = np.arange(1, flags.size + 1).astype(np.uint64)
+        return (
+            shmem.wait_until_some_vector(flags, "==", values),
+            shmem.wait_until_any(flags, ">", 0, status=~last),
+            shmem.wait_until_any(flags[:0], ">", 0),
+            shmem.test_some(flags, "<", 1),
+            shmem.test_any_vector(flags, "==", values, ~last),
+            shmem.test_all(flags, "<", flags.size),
+            shmem.test_all(flags, "<", flags.size, last),
+        )
+
+    result = meet(shmem.zeros(n, "uint64"), shmem.new_signal(), np.arange(n) == n - 1)
+    assert result == (list(range(n)), n - 1, None, [], n - 1, False, True)
+    with pytest.raises(ValueError, match=f"the status must have {n} elements, not {n + 1}"):
+        meet(shmem.zeros(n, "uint64"), shmem.new_signal(), np.zeros(n + 1, bool))
+
+
 def test_pending_operands_outlive_their_last_use(me, left, right):
     @njit
     def send(rows, me, pe):
@@ -177,6 +233,26 @@ def test_pending_operands_outlive_their_last_use(me, left, right):
     del fetched
     gc.collect()
     assert watch() is None
+
+
+@pytest.mark.parametrize("complete", [shmem.quiet, shmem.barrier_all])
+def test_pythons_calls_release_a_pending_operand(complete, right):
+    table, source = shmem.zeros(4096), np.ones(4096)
+    put_nbi(table, source, right)
+    watch = weakref.ref(source)
+    del source
+    complete()
+    assert watch() is None
+
+
+def test_a_view_of_some_fields_is_refused_but_padding_is_not(right):
+    fields = [("tag", "u1"), ("key", "i8"), ("count", "i8")]
+    table, ones = shmem.zeros(2, np.dtype(fields, align=True)), np.ones(2, np.dtype(fields, align=True))
+    with pytest.raises(numba.TypingError, match="gaps that may hold other fields"):
+        put(table[["tag", "count"]], ones[["tag", "count"]], right)
+    put(table, ones, right)
+    shmem.barrier_all()
+    assert (table == ones).all()
 
 
 def test_errors_are_pythons_own(n):
@@ -233,6 +309,8 @@ def test_compiled_code_can_catch_an_error(n):
         (lambda a: shmem.put(a, a, 0.0), "pe must be an integer"),
         (lambda a: shmem.put(a, a), "missing a required argument: 'pe'"),
         (lambda a: shmem.test(a, "about", 1), "cmp must be a comparison"),
+        (lambda a: shmem.signal_add(a, 1, 0), "a signal has dtype uint64, not float64"),
+        (lambda a: shmem.test_all_vector(a, "==", 1), "the values must be an array"),
     ],
 )
 def test_wrong_types_are_refused_when_compiling(function, message):

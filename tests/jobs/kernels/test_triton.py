@@ -1,6 +1,7 @@
 """Triton's kernels, on the GPU or under the interpreter."""
 
 import os
+import time
 
 import ml_dtypes
 import numpy as np
@@ -64,6 +65,32 @@ def test_a_tile_and_a_scalar(me, right):
     shmem.barrier_all()
     bits[1:, 64], bits[:, 65:] = 0, 0
     np.testing.assert_array_equal(host(target.view("uint16")), bits)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e5m2])
+def test_an_integer_is_cast_to_a_narrow_float(dtype, right):
+    values = np.array([1, -2, 0.5, 6], dtype)
+    bits = values.view(f"u{values.itemsize}")
+    source, target = symmetric(bits * (values != 6).astype(bits.dtype)), symmetric(0 * bits)
+    kernels.copy_some[(1,)](pt.ctx(), target.view(dtype), source.view(dtype), right)
+    shmem.barrier_all()
+    np.testing.assert_array_equal(host(target), bits)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="on the GPU, programs do not take turns")
+@pytest.mark.parametrize("poll", ["tl.load", "tl.atomic_cas", "pt.load"])
+def test_a_program_that_spins_lets_the_others_run(poll):
+    seen = np.zeros(3, "int32")
+    kernels.meet[(3,)](pt.ctx(), symmetric(np.zeros(1, "int32")), seen, poll)
+    assert seen.tolist() == [3, 3, 3]
+
+
+def test_a_barrier_holds_up_only_its_own_program(me):
+    asked, answered = (shmem.new_signal(device=DEVICE) for _ in range(2))
+    time.sleep(0.1 * (me == 1))  # PE 0 should be in the barrier first.
+    kernels.answer_during_a_barrier[(2,)](pt.ctx(), asked, answered)
+    shmem.barrier_all()
+    assert (asked.item(), answered.item()) == (me == 0, me == 1)
 
 
 @pytest.mark.parametrize("count", [3, 50_001])

@@ -86,6 +86,42 @@ def wait(ctx, word, met):
 
 
 @pt.jit
+def copy_some(ctx, target, source: tl.const, pe):
+    i = tl.arange(0, 4)
+    pt.store(ctx, target + i, pt.load(ctx, source + i, pe, mask=i < 3, other=6), pe)
+
+
+@pt.jit
+def meet(ctx, count, seen, POLL: tl.constexpr):
+    """Each program spins, in its own way, until all have started."""
+    me, now = pt.my_pe(ctx), 0
+    tl.atomic_add(count, 1)
+    for _ in range(1000):
+        if now < tl.num_programs(0):
+            if POLL == "tl.load":
+                now = tl.load(count, volatile=True)
+            elif POLL == "tl.atomic_cas":
+                now = tl.atomic_cas(count, 0, 0)
+            else:
+                now = pt.load(ctx, count, me)
+    tl.store(seen + tl.program_id(0), now)
+
+
+@pt.jit
+def answer_during_a_barrier(ctx, asked, answered):
+    """PE 1 comes to the barrier only once another program of PE 0 has answered it."""
+    me = pt.my_pe(ctx)
+    if tl.program_id(0) == 0:
+        if me == 1:
+            pt.signal(ctx, asked, 1, pt.SIGNAL_ADD, 0)
+            pt.wait_until(ctx, answered, pt.CMP_GE, 1)
+        pt.barrier_all(ctx)
+    elif me == 0:
+        pt.wait_until(ctx, asked, pt.CMP_GE, 1)
+        pt.signal(ctx, answered, 1, pt.SIGNAL_ADD, 1)
+
+
+@pt.jit
 def multiply_as_they_arrive(ctx, a, b, c, arrived, steps, WAIT: tl.constexpr):
     at, total = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :], tl.zeros((64, 64), tl.float32)
     for step in range(steps):
