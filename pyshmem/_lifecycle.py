@@ -11,6 +11,7 @@ import sys
 import time
 import traceback
 import weakref
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from pyshmem import _core, _trace
@@ -36,6 +37,9 @@ _FIRST_BYTES, _RESERVED_BYTES = (round_up(_core.team_offset(slot), GRANULE) for 
 _SECOND_BYTES = _RESERVED_BYTES + TEAMS_BYTES - _FIRST_BYTES
 
 _previous_job: weakref.ref[Job] | None = None
+
+# Called before init waits for other processes, with their number, or with None for all of the launcher's.
+before_joining: list[Callable[[int | None], None]] = []
 
 
 def init(
@@ -68,6 +72,8 @@ def init(
         # A traceback's cycle can hold the last job, and with it the engine's CUDA context of 520 MiB.
         gc.collect()
     limits.require_file_size(_SECOND_BYTES)  # ahead of MPI, which would fail without saying why
+    for listener in before_joining:
+        listener(getattr(comm, "size", None) if comm else n_pes)
     with gpus.restoring_context():
         bootstrap = join(timeout, abort.on_init_begin, comm, store, rank, n_pes)
     for line in settings.misspellings() if bootstrap.me == 0 else ():
@@ -79,6 +85,9 @@ def init(
             activate_job(_start(bootstrap, topology))
     except AllocationFailure as failure:
         raise failure.error from None
+    current_job().init_again = functools.partial(
+        init, comm, transport=transport, timeout=timeout, store=store, rank=rank, n_pes=n_pes
+    )
     teams.start()
     if current_job().settings.check:
         from pyshmem import _check

@@ -193,6 +193,7 @@ void bind_exit(nb::module_& module, nb::class_<Runtime>& runtime) {
   runtime.def("end", abort_job, ReleaseGil())
       .def_prop_ro("ending", [](const Runtime& self) { return self.job.health.exit_status().has_value(); })
       .def("exiting", exiting)
+      .def("set_paused", [](Runtime& self, bool paused) { self.job.watchdog.set_paused(paused); })
       .def("await_peers", await_peers, ReleaseGil())
       .def("others_exit_too", others_exit_too, ReleaseGil())
       .def("announce", [](Runtime& self, const std::string& why) { self.job.health.print_failure(why); })
@@ -227,6 +228,7 @@ void bind_exit(nb::module_& module, nb::class_<Runtime>& runtime) {
   module.def("postpone_mpi_finalize", mpi_exit::postpone_finalize);
   module.def("take_over_exit", [](bool forked) { plan_exit_actions().forked = forked; });
   module.def("exit_if_launcher_follows", mpi_exit::exit_if_launcher_follows);
+  module.def("set_runs_tests", [](bool runs) { Watchdog::runs_tests = runs; });
   module.def("exit_now", exit_now);
   module.def("never_free", [](nb::handle object) { object.inc_ref(); });
   module.def("thread_has_called", Activity::thread_has_called);

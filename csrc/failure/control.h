@@ -56,7 +56,8 @@ void merge_max(T& word, T value) {
 struct JobState {
   PeState pe_states[kMaxPes];
   u32 exited_pe;  // 1 + a PE that is Leaving although its program did not call finalize
-  // Once `exited_pe` is set, each PE counts the starts and ends of its stalls: odd during one.
+  // Once `exited_pe` is set, or under a test runner, each PE counts the starts and ends of its stalls: odd
+  // during one.
   u16 stalls[kMaxPes];
   u32 exit_status;  // 1 + the status with which every process must now end
   LivenessPoll liveness;

@@ -169,13 +169,16 @@ void Watchdog::check_gate(u64 now) {
 }
 
 // A PE may end its program long before the others. It has left early only if they all end up in waits that
-// only it could end.
+// only it could end. The same holds for a PE that has finished a test.
 void Watchdog::check_stalls() {
   const u64 now = health_.clock();
   JobState& job_state = health_.job_state();
   const u32 exited_pe = load(&job_state.exited_pe);
-  if (!exited_pe || health_.failed()) return;
-  const bool stalled = health_.activity().stalled() && health_.pe_state(health_.me()) < PeState::Leaving;
+  if (!(exited_pe || runs_tests) || health_.failed()) return;
+  const u64 paused_at = paused_at_;
+  const bool paused = paused_at && now > paused_at + kStalledNs;
+  const bool stalled =
+      (paused || health_.activity().stalled()) && health_.pe_state(health_.me()) < PeState::Leaving;
   u16& own = job_state.stalls[health_.me()];
   if (own % 2 != stalled) store(&own, u16(own + 1));
 
@@ -188,9 +191,14 @@ void Watchdog::check_stalls() {
   }
   if (std::exchange(stalls_, stalls) != stalls || !deadlock) stalls_changed_at_ = now;
   if (now - stalls_changed_at_ < kDeadlockNs) return;
-  health_.abort_job(text("PE ", exited_pe - 1, " left the job while PE ", health_.me(), " waited in ",
-                         health_.activity().stalled_in()),
-                    1);
+  if (paused)
+    return health_.fail(ErrorKind::Peer, text("PE ", health_.me(),
+                                              " finished its part of the test while others waited for it"));
+  if (!exited_pe) return;
+  const std::string why = text("PE ", exited_pe - 1, " left the job while PE ", health_.me(), " waited in ",
+                               health_.activity().stalled_in());
+  if (runs_tests) return health_.fail(ErrorKind::Peer, why);
+  health_.abort_job(why, 1);
 }
 
 }  // namespace pyshmem::core

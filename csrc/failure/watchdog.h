@@ -28,6 +28,11 @@ class Watchdog {
   void poll_faster();
   void stop();
 
+  // Whether a test runner drives this process. A deadlock then fails the job, but ends no process.
+  static inline std::atomic<bool> runs_tests = false;
+  // A PE is paused while it waits, outside the job, for the others to finish a test.
+  void set_paused(bool paused) { paused_at_ = paused ? health_.clock() : 0; }
+
  private:
   void run();
   void check_neighbours(std::span<const pollfd> fds);
@@ -45,6 +50,7 @@ class Watchdog {
   std::atomic<bool> polling_fast_ = false, stopping_ = false;
   u64 closed_at_ = 0, stalls_ = 0, stalls_changed_at_ = 0;
   std::optional<PeerMonitor> peer_monitor_;
+  std::atomic<u64> paused_at_ = 0;
   std::thread thread_;
 };
 

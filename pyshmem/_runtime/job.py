@@ -36,6 +36,7 @@ class Job:
     queue_pairs: set[_core.QueuePair] = field(default_factory=set)  # the user's open ones
     free_count: int = 0  # of arrays and teams; when it changes, recorded commands check their operands
     backlog: Backlog = field(init=False)
+    init_again: Callable[[], None] = field(init=False)  # the call of init that started it
 
     def __post_init__(self) -> None:
         self.backlog = Backlog(self.runtime)

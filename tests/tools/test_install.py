@@ -101,7 +101,7 @@ def test_the_wheel_runs_the_demo(dist, tmp_path):
     assert [name for name in sources if not (site / name).exists()] == []
     assert [name for name, path in sources.items() if (site / name).read_bytes() != path.read_bytes()] == []
     top = {path.name for path in site.iterdir() if path.suffix != ".dist-info"} - {"__pycache__"}
-    assert top == {"bin", "pyshmem", "_pyshmem_autoload.py"}
+    assert top == {"bin", "pyshmem", "_pyshmem_autoload.py", "_pyshmem_pytest.py"}
     check_installation(sys.executable, site, tmp_path / "elsewhere", PYTHONPATH=str(site))
 
 

@@ -24,6 +24,7 @@ def main() -> None:
         # The PE's own GPU becomes device 0. The others stay visible, so that it can map its peers' heaps.
         own = local_rank(job["local_rank_variables"]) % len(gpus)
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[own:] + gpus[:own])
+    os.environ["_PYSHMEM_RUN"] = "1"  # It starts the pytest plugin before any test has imported pyshmem.
     os.execv(job["argv"][0], job["argv"])
 
 
