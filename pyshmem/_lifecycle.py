@@ -12,11 +12,12 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, SupportsFloat, SupportsIndex
 
 from pyshmem import _core, _trace
 from pyshmem._api import teams
 from pyshmem._base import observers, settings
+from pyshmem._base.types import TransportOrAuto
 from pyshmem._bootstrap import Bootstrap, Store, join
 from pyshmem._bootstrap.mesh import Mesh
 from pyshmem._bootstrap.relay import Relay
@@ -39,17 +40,17 @@ _SECOND_BYTES = _RESERVED_BYTES + TEAMS_BYTES - _FIRST_BYTES
 _previous_job: weakref.ref[Job] | None = None
 
 # Called before init waits for other processes, with their number, or with None for all of the launcher's.
-before_joining: list[Callable[[int | None], None]] = []
+before_joining: list[Callable[[SupportsIndex | None], None]] = []
 
 
 def init(
     comm: Any = None,
     *,
-    transport: str | None = None,
-    timeout: float | None = None,
+    transport: TransportOrAuto | None = None,
+    timeout: SupportsFloat | None = None,
     store: Store | None = None,
-    rank: int | None = None,
-    n_pes: int | None = None,
+    rank: SupportsIndex | None = None,
+    n_pes: SupportsIndex | None = None,
 ) -> None:
     """Starts this PE, together with all others. Does nothing if it is running with these settings.
 
@@ -257,7 +258,7 @@ os.register_at_fork(after_in_child=_detach_forked_child)
 
 
 @observers.observed
-def global_exit(status: int = 0) -> NoReturn:
+def global_exit(status: SupportsIndex = 0) -> NoReturn:
     """Ends every PE of the job now, with this exit status. Their open files are flushed."""
     asked = operator.index(status)
     status = asked & 0xFF or int(asked != 0)  # A process has only eight bits for it.

@@ -10,6 +10,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 import pyshmem as shmem
+from pyshmem._base.types import TransportOrAuto
 
 from ..harness import timing
 from ..harness.cases import Case, Comparison, Context, TableSpec, size_label
@@ -50,7 +51,7 @@ def all_sizes(ctx: Context) -> Iterator[TableSpec]:
             )
 
 
-def init_on_two_cores(transport: str | None) -> None:
+def init_on_two_cores(transport: TransportOrAuto | None) -> None:
     os.sched_setaffinity(0, WORLD.bcast(sorted(os.sched_getaffinity(0))[:2]))
     shmem.init(transport=transport)  # This counts the cores.
 

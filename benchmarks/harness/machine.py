@@ -13,6 +13,7 @@ from typing import Any
 from mpi4py import MPI
 
 import pyshmem as shmem
+from pyshmem._base.types import Device
 from pyshmem._runtime.job import current_job
 from pyshmem._tools.cli import mps, run
 from pyshmem._version import __version__
@@ -30,7 +31,7 @@ def one_host() -> bool:
     return not any(current_job().topology.machines)
 
 
-def transport(device: str) -> str:
+def transport(device: Device) -> str:
     """Collective: the transport from the first PE to the last."""
     return str(WORLD.bcast(shmem.transport(PEER, device=device)))
 

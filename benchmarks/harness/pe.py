@@ -7,9 +7,10 @@ import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pyshmem as shmem
+from pyshmem._base.types import TransportOrAuto
 from pyshmem._cuda.gpu import why_no_gpu_on_any_pe
 
 from . import machine, sampling
@@ -33,7 +34,7 @@ def run(plan: Plan) -> int:
 def _run(plan: Plan) -> int:
     init = plan.benchmarks[0].launch.init
     try:
-        (_resolve(init) if init else shmem.init)(transport=plan.transport)
+        (_resolve(init) if init else shmem.init)(transport=cast(TransportOrAuto | None, plan.transport))
     except shmem.TransportError as error:
         return _fail(str(error))
     wants_gpu = any(benchmark.device == "cuda" for benchmark in plan.benchmarks)

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import pyshmem as shmem
+from pyshmem._base.types import TransportOrAuto
 
 from ..harness.cases import Case, Context, TableSpec
 from ..harness.timing import slowest
@@ -20,7 +21,7 @@ _milliseconds: dict[str, float] = {}
 _mebibytes: dict[str, float] = {}
 
 
-def init(transport: str | None) -> None:
+def init(transport: TransportOrAuto | None) -> None:
     """Starts pyshmem and connects every PE to every other, and keeps what each step costs."""
 
     def put_to_all() -> None:

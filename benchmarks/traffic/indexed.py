@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import pyshmem as shmem
+from pyshmem._base.types import Device
 
 from ..harness import timing
 from ..harness.cases import Case, Context, TableSpec, size_label
@@ -30,7 +31,7 @@ def items_of(pe: int, words: int, count: int) -> tuple[Any, Any, Any]:
 class Workload:
     """The arrays, and the results that any way of doing the work must give."""
 
-    def __init__(self, device: str, words: int, count: int) -> None:
+    def __init__(self, device: Device, words: int, count: int) -> None:
         self.xp: Any = np if device == "cpu" else __import__("cupy")
         self.count, self.table = count, shmem.empty(words, "uint64", device=device)
         self.start = self.xp.arange(words, dtype="uint64") * WORLD.size + WORLD.rank

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import pyshmem as shmem
+from pyshmem._base.types import Device
 
 from ..harness import timing
 from ..harness.cases import Case, Context, TableSpec
@@ -61,7 +62,7 @@ def tables(ctx: Context) -> Iterator[TableSpec]:
     yield TableSpec(f"{heap} atomic_add_at of {ADDITIONS:,} scattered elements, and a quiet", "us", cases)
 
 
-def _array_module(device: str) -> Any:
+def _array_module(device: Device) -> Any:
     return np if device == "cpu" else importlib.import_module("cupy")
 
 
@@ -70,7 +71,7 @@ def _microseconds(work: Callable[[], object], iters: int) -> float:
 
 
 class _Cube:
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: Device) -> None:
         self.xp = _array_module(device)
         self.cube = shmem.zeros((EDGE,) * 3, "float64", device=device)
         # There are two, so that the peer can fill one while the other is being unpacked.
@@ -97,7 +98,7 @@ class _Cube:
 
 
 class _Words:
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: Device) -> None:
         self.xp = _array_module(device)
         self.bins = {
             dtype: shmem.zeros(BINS, dtype, device=device) for dtype in ("int64", "float32", "float64")

@@ -24,7 +24,7 @@ constexpr Variant kVariants[] = {
     {"atomic_set", Atomic::Swap, false, ExtraArgument::Value, "stores `value` in"},
     {"atomic_swap", Atomic::Swap, true, ExtraArgument::Value, "stores `value` in"},
     {"atomic_compare_swap", Atomic::CompareSwap, true, ExtraArgument::Condition,
-     "replaces the bits of `cond` by `value` in"},
+     "replaces `cond` by `value` in"},
     {"atomic_inc", Atomic::Add, false, ExtraArgument::Nothing, "adds 1 to"},
     {"atomic_fetch_inc", Atomic::Add, true, ExtraArgument::Nothing, "adds 1 to"},
     {"atomic_add", Atomic::Add, false, ExtraArgument::Value, "adds `value` to"},
@@ -35,10 +35,12 @@ constexpr Variant kVariants[] = {
     {"atomic_fetch_or", Atomic::Or, true, ExtraArgument::Value, "ORs `value` into"},
     {"atomic_xor", Atomic::Xor, false, ExtraArgument::Value, "XORs `value` into"},
     {"atomic_fetch_xor", Atomic::Xor, true, ExtraArgument::Value, "XORs `value` into"},
-    {"atomic_min", Atomic::Min, false, ExtraArgument::Value, "lowers, to at most `value`,"},
-    {"atomic_fetch_min", Atomic::Min, true, ExtraArgument::Value, "lowers, to at most `value`,"},
-    {"atomic_max", Atomic::Max, false, ExtraArgument::Value, "raises, to at least `value`,"},
-    {"atomic_fetch_max", Atomic::Max, true, ExtraArgument::Value, "raises, to at least `value`,"},
+    {"atomic_min", Atomic::Min, false, ExtraArgument::Value, "keeps the lesser of `value` and what is in"},
+    {"atomic_fetch_min", Atomic::Min, true, ExtraArgument::Value,
+     "keeps the lesser of `value` and what is in"},
+    {"atomic_max", Atomic::Max, false, ExtraArgument::Value, "keeps the greater of `value` and what is in"},
+    {"atomic_fetch_max", Atomic::Max, true, ExtraArgument::Value,
+     "keeps the greater of `value` and what is in"},
     {"signal_add", Atomic::Add, false, ExtraArgument::Value, "adds `value` to", true},
     {"signal_set", Atomic::Swap, false, ExtraArgument::Value, "stores `value` in", true},
 };
@@ -164,18 +166,22 @@ void define_variant(nb::module_& module) {
   constexpr const Variant& variant = kVariants[I];
   const char* const target = variant.on_signal ? "signal" : "target";
   const std::string parameters = text(target, ", ", kOperands[int(variant.extra_argument)], "pe, ctx=None");
-  const std::string effect =
-      text("Atomically ", variant.effect, " PE `pe`'s copy of `", target, "`, one symmetric element.\n\n");
+  const std::string effect = text("Atomically ", variant.effect, " PE `pe`'s copy of `", target, "`");
+  const std::string operand =
+      text("\n\n`", target, "` is one symmetric element.",
+           variant.op == Atomic::CompareSwap ? " It changes only if it has the bits of `cond`." : "");
   nb::list names = module.attr("ATOMICS");
   names.append(variant.name);
-  define<atomic_call<I, false>>(
-      module, variant.name, parameters.c_str(),
-      effect + (variant.fetching ? "Returns the value that it had." : "It is complete after quiet."));
+  define<atomic_call<I, false>>(module, variant.name, parameters.c_str(),
+                                variant.fetching
+                                    ? text(effect, ", and returns the value that it had.", operand)
+                                    : text(effect, ".", operand, " The update is complete after quiet."));
   if constexpr (variant.fetching) {
     names.append(nbi_name<I>());
     define<atomic_call<I, true>>(
         module, nbi_name<I>(), ("fetch, " + parameters).c_str(),
-        effect + "After quiet, the one-element array `fetch` holds the value that it had.");
+        text(effect, ", without waiting.", operand,
+             "\nAfter quiet, the one-element array `fetch` holds the value that it had."));
   }
 }
 

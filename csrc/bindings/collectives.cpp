@@ -124,14 +124,17 @@ constexpr Variant kVariants[] = {
      "the\n"
      "members' values for it and on their ranks."},
     {"reduce_scatter", "reduce_scatter", Collective::ReduceScatter, ExtraArgument::Op, Reduce::Sum,
-     "As reduce, but rank i's target receives only block i of the result."},
-    reduction("sum_reduce", Reduce::Sum, "A reduce with op='sum'."),
-    reduction("prod_reduce", Reduce::Prod, "A reduce with op='prod'."),
-    reduction("min_reduce", Reduce::Min, "A reduce with op='min'."),
-    reduction("max_reduce", Reduce::Max, "A reduce with op='max'."),
-    reduction("and_reduce", Reduce::And, "A reduce with op='and'."),
-    reduction("or_reduce", Reduce::Or, "A reduce with op='or'."),
-    reduction("xor_reduce", Reduce::Xor, "A reduce with op='xor'."),
+     "Combines the sources elementwise by `op`, and gives block i of the result to rank i's target.\n\n"
+     "`op` is 'sum', 'avg', 'prod', 'min', 'max', 'and', 'or' or 'xor'."},
+    reduction("sum_reduce", Reduce::Sum, "Gives every target the elementwise sum of the sources."),
+    reduction("prod_reduce", Reduce::Prod, "Gives every target the elementwise product of the sources."),
+    reduction("min_reduce", Reduce::Min,
+              "Gives every target the elementwise minimum of the sources. NaN wins."),
+    reduction("max_reduce", Reduce::Max,
+              "Gives every target the elementwise maximum of the sources. NaN wins."),
+    reduction("and_reduce", Reduce::And, "Gives every target the elementwise bitwise AND of the sources."),
+    reduction("or_reduce", Reduce::Or, "Gives every target the elementwise bitwise OR of the sources."),
+    reduction("xor_reduce", Reduce::Xor, "Gives every target the elementwise bitwise XOR of the sources."),
     {"sum_inscan", "sum_inscan", Collective::InclusiveScan, ExtraArgument::Nothing, Reduce::Sum,
      "Gives rank i's target the elementwise sum of the sources of ranks 0 to i."},
     {"sum_exscan", "sum_exscan", Collective::ExclusiveScan, ExtraArgument::Nothing, Reduce::Sum,
@@ -174,6 +177,14 @@ nb::object collective_check(const FastcallArgs& args) {
   return nb::none();
 }
 
+const char* sized(Collective kind) {
+  if (kind == Collective::Collect) return "of this PE's part";
+  const CollectiveShape shape = shape_of(kind);
+  return shape.block_per_sender || shape.block_per_receiver ? "of one block"
+         : shape.rooted                                     ? "to copy"
+                                                            : "to combine";
+}
+
 template <size_t I>
 void define_variant(nb::module_& module) {
   constexpr const char* kMiddle[] = {"", "root, ", "op='sum', "};
@@ -187,7 +198,8 @@ void define_variant(nb::module_& module) {
       module, variant.name, parameters.c_str(),
       text(variant.doc,
            "\n\nCollective. It runs on the target's device; on a GPU, in the current stream's order.\n"
-           "`size` counts the elements to broadcast or reduce, or those of one PE's block."));
+           "`size` counts the elements ",
+           sized(variant.kind), "; by default, the source decides."));
 }
 
 nb::object sync_team(Runtime& runtime, const char* name, Team& team) {

@@ -221,20 +221,30 @@ void bind_rma(nb::module_& module) {
       "Shapes are equal, or a scalar fills the target, or a shorter 1-D source goes to the front. With "
       "`size`, that\n"
       "many elements go in C order. The source may be changed on return; the data has arrived after quiet.");
-  define<transfer_call<Direction::Put, Mode::Nbi>>(module, "put_nbi", kTransfer,
-                                                   "As put, but the source may be changed only after quiet.");
+  define<transfer_call<Direction::Put, Mode::Nbi>>(
+      module, "put_nbi", kTransfer,
+      "Starts to assign `source` to PE `pe`'s copy of `target`, any view of a symmetric array.\n\n"
+      "Until quiet, the source must not be changed, and the data may not have arrived.");
   define<transfer_call<Direction::Get, Mode::Blocking>>(
       module, "get", kTransfer,
-      "Assigns PE `pe`'s copy of `source`, any view of a symmetric array, to `target`, by put's rules.\n\n"
-      "A host target holds the data on return; a GPU target does for later work on the current stream.");
-  define<transfer_call<Direction::Get, Mode::Nbi>>(module, "get_nbi", kTransfer,
-                                                   "As get, but the target holds the data only after quiet.");
+      "Assigns PE `pe`'s copy of `source`, any view of a symmetric array, to `target`.\n\n"
+      "Shapes are equal, or a shorter 1-D source goes to the front. With `size`, that many elements go in C\n"
+      "order. A host target holds the data on return; a GPU target does for later work on the current\n"
+      "stream.");
+  define<transfer_call<Direction::Get, Mode::Nbi>>(
+      module, "get_nbi", kTransfer,
+      "Starts to assign PE `pe`'s copy of `source`, any view of a symmetric array, to `target`.\n\n"
+      "The target holds the data only after quiet.");
   define<put_signal_call<Mode::Blocking>>(
       module, "put_signal", kSignalled,
-      "A put, then an update of PE `pe`'s `signal` by `value` and `sigop`, which "
-      "is seen only after the data.");
-  define<put_signal_call<Mode::Nbi>>(module, "put_signal_nbi", kSignalled,
-                                     "As put_signal, but the source may be changed only after quiet.");
+      "Assigns `source` to PE `pe`'s copy of `target`, and then updates that PE's `signal`.\n\n"
+      "`sigop` is SIGNAL_SET to store `value`, or SIGNAL_ADD to add it. A PE that sees the update also sees\n"
+      "the data. The source may be changed on return.");
+  define<put_signal_call<Mode::Nbi>>(
+      module, "put_signal_nbi", kSignalled,
+      "Starts to assign `source` to PE `pe`'s copy of `target`, and then to update that PE's `signal`.\n\n"
+      "`sigop` is SIGNAL_SET to store `value`, or SIGNAL_ADD to add it. A PE that sees the update also sees\n"
+      "the data. The source must not be changed until quiet.");
 
   nb::module_ checks = checks_of(module);
   define<transfer_call<Direction::Put, Mode::Check>>(checks, "put", kTransfer, "");

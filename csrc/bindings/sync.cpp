@@ -283,11 +283,12 @@ void bind_sync(nb::module_& module) {
   define<quiet>(module, "quiet", "ctx=None, *, stream=None",
                 "Completes this PE's calls, the current stream's work, and what finished kernels posted.\n\n"
                 "With `stream`, that CUDA stream waits in place of the host.");
-  define<pe_quiet>(module, "pe_quiet", "pes, ctx=None",
-                   "A quiet that need complete only the calls to the PEs in `pes`, a sequence.");
+  define<pe_quiet>(
+      module, "pe_quiet", "pes, ctx=None",
+      "Completes this PE's earlier calls to the PEs in `pes`. Those to other PEs may still be pending.");
   define<barrier_all>(
       module, "barrier_all", "*, stream=None",
-      "A quiet, then a wait for all PEs.\n\n"
+      "Completes this PE's earlier calls, and waits until all PEs have done so. Collective.\n\n"
       "With `stream`, that CUDA stream waits in place of the host. Every PE passes a stream, or none does.");
 }
 

@@ -1,25 +1,19 @@
-"""Symmetric arrays: every PE has one of the same shape at the same place in its heap.
-
-The constructors and `free` are collective. They take these keywords:
-
-order: "C" or "F".
-align: a power of two, in bytes, up to 2 MiB.
-device: "cpu" for a numpy.ndarray, "cuda" for a cupy.ndarray, or "auto": "cuda" if every PE has a GPU.
-"""
+"""Symmetric arrays: every PE has one of the same shape at the same place in its heap."""
 
 import math
 import operator
 import pickle
 from collections.abc import Sequence, Sized
-from typing import Any, Literal, SupportsIndex
+from typing import Any, Literal, SupportsIndex, overload
 
 import numpy
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from pyshmem._api.teams import Team
 from pyshmem._base.observers import observed
 from pyshmem._base.operands import Array, as_array, checked_items, exports_memory, on_gpu, require_array
 from pyshmem._base.raw_arrays import copyable
+from pyshmem._base.types import Device, DeviceOrAuto, GpuArray, HostArray
 from pyshmem._base.values import check_times
 from pyshmem._cuda.gpu import current_gpu, why_no_gpu_on_any_pe
 from pyshmem._cuda.staging import copy_beside
@@ -35,45 +29,168 @@ _MAX_AXES = 64
 _ZERO_BYTES = object()
 
 
+@overload
+def empty(
+    shape: Shape,
+    dtype: DTypeLike = float,
+    *,
+    order: Order = "C",
+    align: SupportsIndex | None = None,
+    device: Literal["cpu"] = "cpu",
+) -> HostArray: ...
+@overload
+def empty(
+    shape: Shape,
+    dtype: DTypeLike = float,
+    *,
+    order: Order = "C",
+    align: SupportsIndex | None = None,
+    device: Literal["cuda"],
+) -> GpuArray: ...
+@overload
+def empty(
+    shape: Shape,
+    dtype: DTypeLike = float,
+    *,
+    order: Order = "C",
+    align: SupportsIndex | None = None,
+    device: DeviceOrAuto,
+) -> Array: ...
 @observed
 def empty(
     shape: Shape,
     dtype: DTypeLike = float,
     *,
     order: Order = "C",
-    align: int | None = None,
-    device: str = "cpu",
+    align: SupportsIndex | None = None,
+    device: DeviceOrAuto = "cpu",
 ) -> Array:
-    """A symmetric array whose elements are not set. Collective."""
+    """A symmetric array whose elements are not set. Collective.
+
+    `device` is "cpu" for a NumPy array, "cuda" for a CuPy array, or "auto": "cuda" if every PE has a GPU.
+    `order` is "C" or "F". `align` is a power of two, in bytes, up to 2 MiB.
+    """
     return _create("empty", shape, dtype, None, order, align, device)
 
 
+@overload
+def zeros(
+    shape: Shape,
+    dtype: DTypeLike = float,
+    *,
+    order: Order = "C",
+    align: SupportsIndex | None = None,
+    device: Literal["cpu"] = "cpu",
+) -> HostArray: ...
+@overload
+def zeros(
+    shape: Shape,
+    dtype: DTypeLike = float,
+    *,
+    order: Order = "C",
+    align: SupportsIndex | None = None,
+    device: Literal["cuda"],
+) -> GpuArray: ...
+@overload
+def zeros(
+    shape: Shape,
+    dtype: DTypeLike = float,
+    *,
+    order: Order = "C",
+    align: SupportsIndex | None = None,
+    device: DeviceOrAuto,
+) -> Array: ...
 @observed
 def zeros(
     shape: Shape,
     dtype: DTypeLike = float,
     *,
     order: Order = "C",
-    align: int | None = None,
-    device: str = "cpu",
+    align: SupportsIndex | None = None,
+    device: DeviceOrAuto = "cpu",
 ) -> Array:
-    """A symmetric array of zeros. Collective."""
+    """A symmetric array of zeros. Collective.
+
+    `device` is "cpu" for a NumPy array, "cuda" for a CuPy array, or "auto": "cuda" if every PE has a GPU.
+    `order` is "C" or "F". `align` is a power of two, in bytes, up to 2 MiB.
+    """
     return _create("zeros", shape, dtype, _ZERO_BYTES, order, align, device)
 
 
+@overload
+def ones(
+    shape: Shape,
+    dtype: DTypeLike = float,
+    *,
+    order: Order = "C",
+    align: SupportsIndex | None = None,
+    device: Literal["cpu"] = "cpu",
+) -> HostArray: ...
+@overload
+def ones(
+    shape: Shape,
+    dtype: DTypeLike = float,
+    *,
+    order: Order = "C",
+    align: SupportsIndex | None = None,
+    device: Literal["cuda"],
+) -> GpuArray: ...
+@overload
+def ones(
+    shape: Shape,
+    dtype: DTypeLike = float,
+    *,
+    order: Order = "C",
+    align: SupportsIndex | None = None,
+    device: DeviceOrAuto,
+) -> Array: ...
 @observed
 def ones(
     shape: Shape,
     dtype: DTypeLike = float,
     *,
     order: Order = "C",
-    align: int | None = None,
-    device: str = "cpu",
+    align: SupportsIndex | None = None,
+    device: DeviceOrAuto = "cpu",
 ) -> Array:
-    """A symmetric array of ones. Collective."""
+    """A symmetric array of ones. Collective.
+
+    `device` is "cpu" for a NumPy array, "cuda" for a CuPy array, or "auto": "cuda" if every PE has a GPU.
+    `order` is "C" or "F". `align` is a power of two, in bytes, up to 2 MiB.
+    """
     return _create("ones", shape, dtype, 1, order, align, device)
 
 
+@overload
+def full(
+    shape: Shape,
+    fill_value: Any,
+    dtype: DTypeLike | None = None,
+    *,
+    order: Order = "C",
+    align: SupportsIndex | None = None,
+    device: Literal["cpu"] = "cpu",
+) -> HostArray: ...
+@overload
+def full(
+    shape: Shape,
+    fill_value: Any,
+    dtype: DTypeLike | None = None,
+    *,
+    order: Order = "C",
+    align: SupportsIndex | None = None,
+    device: Literal["cuda"],
+) -> GpuArray: ...
+@overload
+def full(
+    shape: Shape,
+    fill_value: Any,
+    dtype: DTypeLike | None = None,
+    *,
+    order: Order = "C",
+    align: SupportsIndex | None = None,
+    device: DeviceOrAuto,
+) -> Array: ...
 @observed
 def full(
     shape: Shape,
@@ -81,31 +198,75 @@ def full(
     dtype: DTypeLike | None = None,
     *,
     order: Order = "C",
-    align: int | None = None,
-    device: str = "cpu",
+    align: SupportsIndex | None = None,
+    device: DeviceOrAuto = "cpu",
 ) -> Array:
-    """A symmetric array of `fill_value`, which may differ between PEs. Collective."""
+    """A symmetric array of `fill_value`, which may differ between PEs. Collective.
+
+    `device` is "cpu" for a NumPy array, "cuda" for a CuPy array, or "auto": "cuda" if every PE has a GPU.
+    `order` is "C" or "F". `align` is a power of two, in bytes, up to 2 MiB.
+    """
     value = _initial("full", fill_value, dtype)
     return _create("full", shape, value.dtype, value, order, align, device)
 
 
+@overload
+def array(
+    obj: Any,
+    dtype: DTypeLike | None = None,
+    *,
+    order: Order = "C",
+    align: SupportsIndex | None = None,
+    device: Literal["cpu"] = "cpu",
+) -> HostArray: ...
+@overload
+def array(
+    obj: Any,
+    dtype: DTypeLike | None = None,
+    *,
+    order: Order = "C",
+    align: SupportsIndex | None = None,
+    device: Literal["cuda"],
+) -> GpuArray: ...
+@overload
+def array(
+    obj: Any,
+    dtype: DTypeLike | None = None,
+    *,
+    order: Order = "C",
+    align: SupportsIndex | None = None,
+    device: DeviceOrAuto,
+) -> Array: ...
 @observed
 def array(
     obj: Any,
     dtype: DTypeLike | None = None,
     *,
     order: Order = "C",
-    align: int | None = None,
-    device: str = "cpu",
+    align: SupportsIndex | None = None,
+    device: DeviceOrAuto = "cpu",
 ) -> Array:
-    """A symmetric copy of `obj`, whose values may differ between PEs. Collective."""
+    """A symmetric copy of `obj`, whose values may differ between PEs. Collective.
+
+    `device` is "cpu" for a NumPy array, "cuda" for a CuPy array, or "auto": "cuda" if every PE has a GPU.
+    `order` is "C" or "F". `align` is a power of two, in bytes, up to 2 MiB.
+    """
     value = _initial("array", obj, dtype)
     return _create("array", value.shape, value.dtype, value, order, align, device)
 
 
+@overload
+def new_signal(*, device: Literal["cpu"] = "cpu") -> NDArray[numpy.uint64]: ...
+@overload
+def new_signal(*, device: Literal["cuda"]) -> GpuArray: ...
+@overload
+def new_signal(*, device: DeviceOrAuto) -> Array: ...
 @observed
-def new_signal(*, device: str = "cpu") -> Array:
-    """A signal for `put_signal`: a symmetric array of one uint64, set to 0. Collective."""
+def new_signal(*, device: DeviceOrAuto = "cpu") -> Array:
+    """A signal for `put_signal`: a symmetric array of one uint64, set to 0. Collective.
+
+    `device` is "cpu" for a NumPy array, "cuda" for a CuPy array, or "auto": "cuda" if every PE has a GPU.
+    """
     return _create("new_signal", 1, "uint64", _ZERO_BYTES, "C", None, device)
 
 
@@ -139,7 +300,7 @@ def reclaim_heaps() -> None:
             heap.release_unused("barrier_all()")
 
 
-def resolve_device(device: str) -> str:
+def resolve_device(device: str) -> Device:
     """Returns "cpu" or "cuda", and starts the GPU if needed. Collective at the job's first use of it."""
     if device not in ("cpu", "cuda", "auto"):
         raise ValueError(f"device is {device!r}; it must be 'cpu', 'cuda' or 'auto'")
@@ -169,7 +330,7 @@ def _initial(call: str, obj: Any, dtype: DTypeLike | None) -> Array:
 
 
 def _create(
-    call: str, shape: Shape, dtype: Any, value: Any, order: Order, align: int | None, device: str
+    call: str, shape: Shape, dtype: Any, value: Any, order: Order, align: SupportsIndex | None, device: str
 ) -> Array:
     job = current_job()
     with checking_arguments(call):
@@ -179,7 +340,7 @@ def _create(
         if device == "cuda":
             check_gpu_dtype(dtype)
 
-    size, alignment = math.prod(extents) * dtype.itemsize, max(align or 1, _ALIGNMENT[device])
+    size, alignment = math.prod(extents) * dtype.itemsize, max(int(align or 1), _ALIGNMENT[device])
     extras = (f", order={order!r}" if order != "C" else "") + (f", align={align}" if align else "")
     description = f"an allocation of {size} bytes (shape {extents}, {dtype}, device={device!r}{extras})"
     with failing_job_on_error(call):
@@ -226,10 +387,12 @@ def check_gpu_dtype(dtype: numpy.dtype[Any]) -> None:
         raise TypeError(f"CuPy has no arrays of dtype {dtype}")
 
 
-def _check(extents: tuple[int, ...], value: Any, order: str, align: int | None) -> None:
+def _check(extents: tuple[int, ...], value: Any, order: str, align: SupportsIndex | None) -> None:
     if order not in ("C", "F"):
         raise ValueError(f"order is {order!r}; it must be 'C' or 'F'")
-    if align is not None and not (0 < operator.index(align) <= GRANULE and align & (align - 1) == 0):
+    if align is not None and not (
+        0 < (bytes_ := operator.index(align)) <= GRANULE and bytes_.bit_count() == 1
+    ):
         raise ValueError(f"align is {align}; it must be a power of two up to {GRANULE}")
     if getattr(value, "ndim", 0) and numpy.broadcast_shapes(value.shape, extents) != extents:
         raise ValueError(f"a value of shape {value.shape} does not fill shape {extents}")

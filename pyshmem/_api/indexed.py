@@ -1,11 +1,8 @@
-"""Access by index: many gets, puts or atomics in one call.
-
-`indices` is an integer array or a mask, or a tuple of them for the leading axes. `pe` is a number, or an
-array that broadcasts with the indices. Values are numbers, or arrays that broadcast to the elements chosen.
-"""
+"""Access by index: many gets, puts or atomics in one call."""
 
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, SupportsIndex, overload
 
 import numpy
 
@@ -16,87 +13,198 @@ from pyshmem._base.observers import observed
 from pyshmem._base.operands import Array, exports_memory, on_gpu, require_array
 from pyshmem._base.raw_arrays import gpu_empty
 from pyshmem._base.tensors import is_tensor
+from pyshmem._base.types import HostArray
 from pyshmem._cuda.capture import keep
 
 _BYTE = numpy.dtype(numpy.uint8)
 
 
+@overload
+def get_at(
+    source: HostArray, indices: Any, pe: SupportsIndex | Sequence[Any], ctx: Ctx | None = None
+) -> HostArray: ...
+@overload
+def get_at(
+    source: Array, indices: Any, pe: SupportsIndex | Sequence[Any], ctx: Ctx | None = None
+) -> Array: ...
 @observed
-def get_at(source: Array, indices: Any, pe: Any, ctx: Ctx | None = None) -> Array:
+def get_at(source: Array, indices: Any, pe: SupportsIndex | Sequence[Any], ctx: Ctx | None = None) -> Array:
     """Returns `source[indices]` of PE `pe`'s copy, as a new array on the source's device.
 
-    `pe` may be an array, with a PE for each index. Indices on the first axis choose whole rows.
+    `indices` is an integer array or a mask, or a tuple of them for the leading axes. `pe` is a number, or an
+    array that broadcasts with the indices. Indices on the first axis choose whole rows.
     """
     return _access("get_at", source, indices, None, None, pe, ctx)
 
 
 @observed
-def put_at(target: Array, indices: Any, values: Any, pe: Any, ctx: Ctx | None = None) -> None:
-    """As `target[indices] = values` on PE `pe`'s copy. Of duplicates, one wins whole.
+def put_at(
+    target: Array, indices: Any, values: Any, pe: SupportsIndex | Sequence[Any], ctx: Ctx | None = None
+) -> None:
+    """Stores `values` in PE `pe`'s `target[indices]`. Of duplicate indices, one wins whole.
 
-    `pe` may be an array, with a PE for each index. The data has arrived after quiet.
+    `indices` is an integer array or a mask, or a tuple of them for the leading axes. `pe` is a number, or an
+    array that broadcasts with the indices. `values` is a number, or an array that broadcasts to the elements
+    chosen. The data has arrived after quiet.
     """
     _access("put_at", target, indices, None, values, pe, ctx)
 
 
 @observed
-def atomic_add_at(target: Array, indices: Any, values: Any, pe: Any, ctx: Ctx | None = None) -> None:
-    """As `numpy.add.at(target, indices, values)` on PE `pe`'s copy of `target`, each addition atomic.
+def atomic_add_at(
+    target: Array, indices: Any, values: Any, pe: SupportsIndex | Sequence[Any], ctx: Ctx | None = None
+) -> None:
+    """Atomically adds each of `values` to its element of PE `pe`'s `target[indices]`.
 
-    `indices` is an integer array or a mask, or a tuple of them for the leading axes. `values` and `pe` are
-    numbers, or arrays that broadcast to the elements chosen. Duplicates may be added up first. The additions
-    are complete after quiet.
+    `indices` is an integer array or a mask, or a tuple of them for the leading axes. `pe` is a number, or an
+    array that broadcasts with the indices. `values` is a number, or an array that broadcasts to the elements
+    chosen. Duplicate indices all count, and may be added up first. The updates are complete after quiet.
     """
     _access("atomic_add_at", target, indices, None, values, pe, ctx)
 
 
 @observed
-def atomic_min_at(target: Array, indices: Any, values: Any, pe: Any, ctx: Ctx | None = None) -> None:
-    """As `atomic_add_at`, for `numpy.minimum.at`."""
+def atomic_min_at(
+    target: Array, indices: Any, values: Any, pe: SupportsIndex | Sequence[Any], ctx: Ctx | None = None
+) -> None:
+    """Atomically lowers each element of PE `pe`'s `target[indices]` to its value, if that is less.
+
+    `indices` is an integer array or a mask, or a tuple of them for the leading axes. `pe` is a number, or an
+    array that broadcasts with the indices. `values` is a number, or an array that broadcasts to the elements
+    chosen. Duplicate indices all count. The updates are complete after quiet.
+    """
     _access("atomic_min_at", target, indices, None, values, pe, ctx)
 
 
 @observed
-def atomic_max_at(target: Array, indices: Any, values: Any, pe: Any, ctx: Ctx | None = None) -> None:
-    """As `atomic_add_at`, for `numpy.maximum.at`."""
+def atomic_max_at(
+    target: Array, indices: Any, values: Any, pe: SupportsIndex | Sequence[Any], ctx: Ctx | None = None
+) -> None:
+    """Atomically raises each element of PE `pe`'s `target[indices]` to its value, if that is greater.
+
+    `indices` is an integer array or a mask, or a tuple of them for the leading axes. `pe` is a number, or an
+    array that broadcasts with the indices. `values` is a number, or an array that broadcasts to the elements
+    chosen. Duplicate indices all count. The updates are complete after quiet.
+    """
     _access("atomic_max_at", target, indices, None, values, pe, ctx)
 
 
 @observed
-def atomic_and_at(target: Array, indices: Any, values: Any, pe: Any, ctx: Ctx | None = None) -> None:
-    """As `atomic_add_at`, for `numpy.bitwise_and.at`."""
+def atomic_and_at(
+    target: Array, indices: Any, values: Any, pe: SupportsIndex | Sequence[Any], ctx: Ctx | None = None
+) -> None:
+    """Atomically ANDs each of `values` into its element of PE `pe`'s `target[indices]`.
+
+    `indices` is an integer array or a mask, or a tuple of them for the leading axes. `pe` is a number, or an
+    array that broadcasts with the indices. `values` is a number, or an array that broadcasts to the elements
+    chosen. Duplicate indices all count. The updates are complete after quiet.
+    """
     _access("atomic_and_at", target, indices, None, values, pe, ctx)
 
 
 @observed
-def atomic_or_at(target: Array, indices: Any, values: Any, pe: Any, ctx: Ctx | None = None) -> None:
-    """As `atomic_add_at`, for `numpy.bitwise_or.at`."""
+def atomic_or_at(
+    target: Array, indices: Any, values: Any, pe: SupportsIndex | Sequence[Any], ctx: Ctx | None = None
+) -> None:
+    """Atomically ORs each of `values` into its element of PE `pe`'s `target[indices]`.
+
+    `indices` is an integer array or a mask, or a tuple of them for the leading axes. `pe` is a number, or an
+    array that broadcasts with the indices. `values` is a number, or an array that broadcasts to the elements
+    chosen. Duplicate indices all count. The updates are complete after quiet.
+    """
     _access("atomic_or_at", target, indices, None, values, pe, ctx)
 
 
 @observed
-def atomic_xor_at(target: Array, indices: Any, values: Any, pe: Any, ctx: Ctx | None = None) -> None:
-    """As `atomic_add_at`, for `numpy.bitwise_xor.at`."""
+def atomic_xor_at(
+    target: Array, indices: Any, values: Any, pe: SupportsIndex | Sequence[Any], ctx: Ctx | None = None
+) -> None:
+    """Atomically XORs each of `values` into its element of PE `pe`'s `target[indices]`.
+
+    `indices` is an integer array or a mask, or a tuple of them for the leading axes. `pe` is a number, or an
+    array that broadcasts with the indices. `values` is a number, or an array that broadcasts to the elements
+    chosen. Duplicate indices all count. The updates are complete after quiet.
+    """
     _access("atomic_xor_at", target, indices, None, values, pe, ctx)
 
 
+@overload
+def atomic_fetch_add_at(
+    target: HostArray, indices: Any, values: Any, pe: SupportsIndex | Sequence[Any], ctx: Ctx | None = None
+) -> HostArray: ...
+@overload
+def atomic_fetch_add_at(
+    target: Array, indices: Any, values: Any, pe: SupportsIndex | Sequence[Any], ctx: Ctx | None = None
+) -> Array: ...
 @observed
-def atomic_fetch_add_at(target: Array, indices: Any, values: Any, pe: Any, ctx: Ctx | None = None) -> Array:
-    """As `atomic_add_at`, but returns the value that each addition found. Duplicates go in any order."""
+def atomic_fetch_add_at(
+    target: Array, indices: Any, values: Any, pe: SupportsIndex | Sequence[Any], ctx: Ctx | None = None
+) -> Array:
+    """Atomically adds `values` to PE `pe`'s `target[indices]`, and returns the value that each found.
+
+    `indices` is an integer array or a mask, or a tuple of them for the leading axes. `pe` is a number, or an
+    array that broadcasts with the indices. `values` is a number, or an array that broadcasts to the elements
+    chosen. Duplicate indices go in any order.
+    """
     return _access("atomic_fetch_add_at", target, indices, None, values, pe, ctx)
 
 
+@overload
+def atomic_swap_at(
+    target: HostArray, indices: Any, values: Any, pe: SupportsIndex | Sequence[Any], ctx: Ctx | None = None
+) -> HostArray: ...
+@overload
+def atomic_swap_at(
+    target: Array, indices: Any, values: Any, pe: SupportsIndex | Sequence[Any], ctx: Ctx | None = None
+) -> Array: ...
 @observed
-def atomic_swap_at(target: Array, indices: Any, values: Any, pe: Any, ctx: Ctx | None = None) -> Array:
-    """Atomically stores each value in PE `pe`'s `target[indices]`, and returns the value that it replaced."""
+def atomic_swap_at(
+    target: Array, indices: Any, values: Any, pe: SupportsIndex | Sequence[Any], ctx: Ctx | None = None
+) -> Array:
+    """Atomically stores each value in PE `pe`'s `target[indices]`, and returns the value that it replaced.
+
+    `indices` is an integer array or a mask, or a tuple of them for the leading axes. `pe` is a number, or an
+    array that broadcasts with the indices. `values` is a number, or an array that broadcasts to the elements
+    chosen.
+    """
     return _access("atomic_swap_at", target, indices, None, values, pe, ctx)
 
 
+@overload
+def atomic_compare_swap_at(
+    target: HostArray,
+    indices: Any,
+    cond: Any,
+    values: Any,
+    pe: SupportsIndex | Sequence[Any],
+    ctx: Ctx | None = None,
+) -> HostArray: ...
+@overload
+def atomic_compare_swap_at(
+    target: Array,
+    indices: Any,
+    cond: Any,
+    values: Any,
+    pe: SupportsIndex | Sequence[Any],
+    ctx: Ctx | None = None,
+) -> Array: ...
 @observed
 def atomic_compare_swap_at(
-    target: Array, indices: Any, cond: Any, values: Any, pe: Any, ctx: Ctx | None = None
+    target: Array,
+    indices: Any,
+    cond: Any,
+    values: Any,
+    pe: SupportsIndex | Sequence[Any],
+    ctx: Ctx | None = None,
 ) -> Array:
-    """As `atomic_swap_at`, but an element changes only if it has the bits of its `cond`."""
+    """Atomically stores each value in PE `pe`'s `target[indices]`, if that has the bits of its `cond`.
+
+    Returns the values that the elements had.
+
+    `indices` is an integer array or a mask, or a tuple of them for the leading axes. `pe` is a number, or an
+    array that broadcasts with the indices. `values` is a number, or an array that broadcasts to the elements
+    chosen. So is `cond`.
+    """
     return _access("atomic_compare_swap_at", target, indices, cond, values, pe, ctx)
 
 

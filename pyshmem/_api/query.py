@@ -1,12 +1,13 @@
 """Questions about the job."""
 
 import operator
-from typing import Any
+from typing import Any, SupportsIndex, cast, overload
 
 from pyshmem._base.entry import entry
 from pyshmem._base.observers import observed
 from pyshmem._base.operands import Array, on_gpu, require_array
 from pyshmem._base.raw_arrays import gpu_array, host_array
+from pyshmem._base.types import Device, HostArray, Transport
 from pyshmem._runtime.job import current_job, running_job
 
 
@@ -26,7 +27,7 @@ def n_pes() -> int:
 
 
 @entry
-def transport(pe: int, *, device: str = "cpu") -> str:
+def transport(pe: SupportsIndex, *, device: Device = "cpu") -> Transport:
     """The name of the transport that carries calls to `pe`.
 
     With `device="cuda"`, it allows for GPUs that lack peer access, once the job has used them.
@@ -34,16 +35,16 @@ def transport(pe: int, *, device: str = "cpu") -> str:
     job = current_job()
     if device not in ("cpu", "cuda"):
         raise ValueError(f"device is {device!r}; it must be 'cpu' or 'cuda'")
-    return job.transport(job.runtime.check_pe(pe), device)
+    return cast(Transport, job.transport(job.runtime.check_pe(pe), device))
 
 
-def pe_accessible(pe: int) -> bool:
+def pe_accessible(pe: SupportsIndex) -> bool:
     """Whether calls can reach `pe`."""
     return 0 <= operator.index(pe) < n_pes()
 
 
 @entry
-def addr_accessible(addr: Any, pe: int) -> bool:
+def addr_accessible(addr: Any, pe: SupportsIndex) -> bool:
     """Whether `addr` is a view of a live symmetric array, and calls can reach `pe`."""
     try:
         current_job().runtime.locate(addr)
@@ -52,8 +53,12 @@ def addr_accessible(addr: Any, pe: int) -> bool:
     return pe_accessible(pe)
 
 
+@overload
+def ptr(target: HostArray, pe: SupportsIndex) -> HostArray | None: ...
+@overload
+def ptr(target: Array, pe: SupportsIndex) -> Array | None: ...
 @observed
-def ptr(target: Array, pe: int) -> Array | None:
+def ptr(target: Array, pe: SupportsIndex) -> Array | None:
     """PE `pe`'s copy of a symmetric view, as an array; None where loads and stores do not reach it."""
     job = current_job()
     pe, target = job.runtime.check_pe(pe), require_array(target, "target")

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy
 from numpy.lib.stride_tricks import as_strided
@@ -22,10 +22,10 @@ from pyshmem._cuda.staging import assign, dense_copy, device_of
 def iput(
     target: Array,
     source: Any,
-    pe: int,
-    tst: int = 1,
-    sst: int = 1,
-    size: int | None = None,
+    pe: SupportsIndex,
+    tst: SupportsIndex = 1,
+    sst: SupportsIndex = 1,
+    size: SupportsIndex | None = None,
     ctx: Ctx | None = None,
 ) -> None:
     """Puts every `sst`th element of `source` into every `tst`th of `target`: `size` of them, or all."""
@@ -47,10 +47,10 @@ def iput(
 def iget(
     target: Array,
     source: Array,
-    pe: int,
-    tst: int = 1,
-    sst: int = 1,
-    size: int | None = None,
+    pe: SupportsIndex,
+    tst: SupportsIndex = 1,
+    sst: SupportsIndex = 1,
+    size: SupportsIndex | None = None,
     ctx: Ctx | None = None,
 ) -> None:
     """Gets every `sst`th element of `source` into every `tst`th of `target`: `size` of them, or all."""
@@ -67,11 +67,11 @@ def iget(
 def ibput(
     target: Array,
     source: Any,
-    pe: int,
-    tst: int = 1,
-    sst: int = 1,
-    bsize: int = 1,
-    nblocks: int | None = None,
+    pe: SupportsIndex,
+    tst: SupportsIndex = 1,
+    sst: SupportsIndex = 1,
+    bsize: SupportsIndex = 1,
+    nblocks: SupportsIndex | None = None,
     ctx: Ctx | None = None,
 ) -> None:
     """Puts blocks of `bsize` elements, which start `sst` apart in `source` and `tst` apart in `target`.
@@ -98,11 +98,11 @@ def ibput(
 def ibget(
     target: Array,
     source: Array,
-    pe: int,
-    tst: int = 1,
-    sst: int = 1,
-    bsize: int = 1,
-    nblocks: int | None = None,
+    pe: SupportsIndex,
+    tst: SupportsIndex = 1,
+    sst: SupportsIndex = 1,
+    bsize: SupportsIndex = 1,
+    nblocks: SupportsIndex | None = None,
     ctx: Ctx | None = None,
 ) -> None:
     """Gets blocks of `bsize` elements, which start `sst` apart in `source` and `tst` apart in `target`.
@@ -130,33 +130,47 @@ def ibget(
 
 @observed
 def alltoalls(
-    target: Array, source: Any, tst: int = 1, sst: int = 1, size: int | None = None, team: Team | None = None
+    target: Array,
+    source: Any,
+    tst: SupportsIndex = 1,
+    sst: SupportsIndex = 1,
+    size: SupportsIndex | None = None,
+    team: Team | None = None,
 ) -> None:
-    """An alltoall from every `sst`th element of `source` into every `tst`th of `target`. Collective."""
+    """Sends block j of rank i's source to block i of rank j's target, with strides. Collective.
+
+    Only every `sst`th element of `source` and every `tst`th of `target` take part. `size` counts those of one
+    block.
+    """
     try:
         to, values, sent = _alltoall_operands(target, source, tst, sst)
     except (TypeError, ValueError):
         _core.refuse_collective("alltoall", team, target, source)
         raise
     _core.alltoall(values, sent, size, team)
-    to.write_back(values, to.size if size is None else size * (team or TEAM_WORLD).n_pes())
+    to.write_back(values, to.size if size is None else operator.index(size) * (team or TEAM_WORLD).n_pes())
     note_write(target)
 
 
 def check_alltoalls(
-    target: Array, source: Any, tst: int = 1, sst: int = 1, size: int | None = None, team: Team | None = None
+    target: Array,
+    source: Any,
+    tst: SupportsIndex = 1,
+    sst: SupportsIndex = 1,
+    size: SupportsIndex | None = None,
+    team: Team | None = None,
 ) -> None:
     _core.checks.alltoall(*_alltoall_operands(target, source, tst, sst)[1:], size, team)
 
 
 def _alltoall_operands(
-    target: Array, source: Any, tst: int, sst: int
+    target: Array, source: Any, tst: SupportsIndex, sst: SupportsIndex
 ) -> "tuple[_StridedElements, Array, Array]":
     to = _target_elements(target, tst)
     return to, to.read(), _StridedElements(as_source(source, to.array.dtype), sst, "sst").read()
 
 
-def _target_elements(target: Any, stride: int) -> "_StridedElements":
+def _target_elements(target: Any, stride: SupportsIndex) -> "_StridedElements":
     _core.require_writable(target)  # The target's rows, or a copy, could be writable although it is not.
     return _StridedElements(require_array(target, "target"), stride, "tst")
 
@@ -164,8 +178,8 @@ def _target_elements(target: Any, stride: int) -> "_StridedElements":
 class _StridedElements:
     """Every `stride`th element of an array."""
 
-    def __init__(self, array: Array, stride: int, name: str) -> None:
-        if operator.index(stride) < 1:
+    def __init__(self, array: Array, stride: SupportsIndex, name: str) -> None:
+        if (stride := operator.index(stride)) < 1:
             raise ValueError(f"{name} is {stride}; it must be at least 1")
         self.array, self._stride = array.reshape(-1) if array.flags.c_contiguous else array, stride
         self.size = -(-array.size // stride)
@@ -197,7 +211,7 @@ class _StridedElements:
 class _Blocks:
     """Blocks of `size` elements of an array, which start `stride` elements apart."""
 
-    def __init__(self, array: Array, stride: int, size: int, name: str) -> None:
+    def __init__(self, array: Array, stride: SupportsIndex, size: SupportsIndex, name: str) -> None:
         self._stride, self._size, self._name = operator.index(stride), operator.index(size), name
         if not 1 <= self._size <= self._stride:
             raise ValueError(
@@ -225,7 +239,7 @@ class _Blocks:
         return numpy.unravel_index(starts[:, None] + numpy.arange(self._size), self.array.shape)
 
 
-def _block_count(target: _Blocks, available: int, nblocks: int | None) -> int:
+def _block_count(target: _Blocks, available: int, nblocks: SupportsIndex | None) -> int:
     count = available if nblocks is None else operator.index(nblocks)
     if not 0 <= count <= min(available, target.count):
         raise ValueError(
@@ -234,7 +248,7 @@ def _block_count(target: _Blocks, available: int, nblocks: int | None) -> int:
     return count
 
 
-def _count(target: _StridedElements, available: int, size: int | None) -> int:
+def _count(target: _StridedElements, available: int, size: SupportsIndex | None) -> int:
     count = available if size is None else operator.index(size)
     if not 0 <= count <= min(available, target.size):
         raise ValueError(

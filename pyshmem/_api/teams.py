@@ -4,7 +4,7 @@ import functools
 import operator
 import threading
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, SupportsIndex, overload
 
 import numpy
 
@@ -13,6 +13,7 @@ from pyshmem._api import query
 from pyshmem._api.team_slots import Membership, SlotVote
 from pyshmem._base.observers import observed
 from pyshmem._base.operands import Array
+from pyshmem._base.types import HostArray
 from pyshmem._runtime.job import JobLocal, checking_arguments, current_job
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class Team:
         """The team's size, or -1 outside it."""
         return len(self._member().pes) if self or self._name else -1
 
-    def translate_pe(self, pe: int | None = None, team: "Team | None" = None) -> int:
+    def translate_pe(self, pe: SupportsIndex | None = None, team: "Team | None" = None) -> int:
         """The rank in `team` (by default, the world) of rank `pe` here (by default, this PE); -1 if none."""
         other = TEAM_WORLD if team is None else require_team(team)
         rank = self.my_pe() if pe is None else operator.index(pe)
@@ -57,8 +58,15 @@ class Team:
         wanted, theirs = self._member().pes[rank], other._member().pes
         return theirs.index(wanted) if wanted in theirs else -1
 
-    def ptr(self, target: Array, pe: int) -> Array | None:
-        """As `pyshmem.ptr`, for the PE that has rank `pe` in this team."""
+    @overload
+    def ptr(self, target: HostArray, pe: SupportsIndex) -> HostArray | None: ...
+    @overload
+    def ptr(self, target: Array, pe: SupportsIndex) -> Array | None: ...
+    def ptr(self, target: Array, pe: SupportsIndex) -> Array | None:
+        """The copy of a symmetric view that this team's rank `pe` has, as an array.
+
+        It is None where loads and stores do not reach that PE.
+        """
         pes = self._member().pes
         if not 0 <= operator.index(pe) < len(pes):
             raise ValueError(f"PE {pe} is out of range: there are {len(pes)} PEs")
@@ -70,7 +78,7 @@ class Team:
 
     @staticmethod
     @observed
-    def of(pes: Iterable[int]) -> "Team":
+    def of(pes: Iterable[SupportsIndex]) -> "Team":
         """The team of these PEs of the world, in this order. Collective over them alone.
 
         Any other PE that calls it gets a false team at once.
@@ -88,7 +96,7 @@ class Team:
         return team
 
     @observed
-    def split(self, color: int | None, key: int = 0) -> "Team":
+    def split(self, color: SupportsIndex | None, key: SupportsIndex = 0) -> "Team":
         """The team of the PEs that pass this color, ranked by key and then by their ranks here. Collective.
 
         A PE whose color is None gets a false team.
@@ -106,7 +114,9 @@ class Team:
         return self._split("split()", [pes[rank] for _, rank in chosen])
 
     @observed
-    def split_strided(self, start: int = 0, stride: int = 1, size: int | None = None) -> "Team":
+    def split_strided(
+        self, start: SupportsIndex = 0, stride: SupportsIndex = 1, size: SupportsIndex | None = None
+    ) -> "Team":
         """The team of `size` ranks from `start` on, `stride` apart; by default, all there are. Collective."""
         pes = self._member().pes
         with checking_arguments("split_strided", self._handle):
@@ -120,11 +130,11 @@ class Team:
         return self._split(f"split_strided({start}, {stride}, {size})", available[:size])
 
     @observed
-    def split_2d(self, xrange: int) -> "tuple[Team, Team]":
+    def split_2d(self, xrange: SupportsIndex) -> "tuple[Team, Team]":
         """This PE's row and column, when the ranks fill rows of `xrange`. Collective."""
         pes, rank = self._member().pes, self._member().rank
         with checking_arguments("split_2d", self._handle):
-            if operator.index(xrange) < 1:
+            if (xrange := operator.index(xrange)) < 1:
                 raise ValueError(f"xrange is {xrange}; it must be at least 1")
         y, x = divmod(rank, xrange)
         row = self._split(f"split_2d({xrange})", pes[y * xrange : (y + 1) * xrange])

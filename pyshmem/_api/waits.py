@@ -1,12 +1,8 @@
-"""Waits and tests on many variables at once.
-
-`ivars` is a view of a symmetric array of 32- or 64-bit numbers, indexed in C order. An element whose entry
-in `status` is not zero is left out. The _vector forms compare each element with a value of its own.
-"""
+"""Waits and tests on many variables at once."""
 
 import random
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy
 
@@ -14,6 +10,7 @@ from pyshmem import _core
 from pyshmem._base.errors import TimeoutError
 from pyshmem._base.observers import observed
 from pyshmem._base.operands import Array, as_array, as_source, on_gpu, require_array
+from pyshmem._base.types import CmpName
 from pyshmem._core import Cmp
 from pyshmem._cuda.staging import HOST, dense_copy
 from pyshmem._runtime.job import current_job
@@ -32,7 +29,7 @@ _random = random.Random(0)
 
 class _Conditions:
     def __init__(
-        self, call: str, ivars: Array, cmp: Cmp | str, values: Any, status: Any, vector: bool
+        self, call: str, ivars: Array, cmp: Cmp | CmpName, values: Any, status: Any, vector: bool
     ) -> None:
         self._call, self._ivars = call, require_array(ivars, "variables")
         dtype, size = self._ivars.dtype, self._ivars.size
@@ -104,72 +101,120 @@ def _one_of(indices: list[int]) -> int | None:
 
 
 @observed
-def wait_until_all(ivars: Array, cmp: Cmp | str, value: Any, status: Any = None) -> None:
-    """Waits until every element has met `cmp value`."""
+def wait_until_all(ivars: Array, cmp: Cmp | CmpName, value: SupportsFloat, status: Any = None) -> None:
+    """Waits until every element has met `cmp value`.
+
+    `ivars` is a view of this PE's symmetric array of 32- or 64-bit numbers, indexed in C order. An element
+    whose entry in `status` is not zero is left out.
+    """
     _Conditions("wait_until_all", ivars, cmp, value, status, vector=False).wait_until_all()
 
 
 @observed
-def wait_until_any(ivars: Array, cmp: Cmp | str, value: Any, status: Any = None) -> int | None:
-    """Waits until an element meets `cmp value`, and returns its index; None if all are left out."""
+def wait_until_any(ivars: Array, cmp: Cmp | CmpName, value: SupportsFloat, status: Any = None) -> int | None:
+    """Waits until an element meets `cmp value`, and returns its index; None if all are left out.
+
+    `ivars` is a view of this PE's symmetric array of 32- or 64-bit numbers, indexed in C order. An element
+    whose entry in `status` is not zero is left out.
+    """
     return _Conditions("wait_until_any", ivars, cmp, value, status, vector=False).wait_until_any()
 
 
 @observed
-def wait_until_some(ivars: Array, cmp: Cmp | str, value: Any, status: Any = None) -> list[int]:
-    """Waits until some elements meet `cmp value`, and returns the indices of all that do."""
+def wait_until_some(ivars: Array, cmp: Cmp | CmpName, value: SupportsFloat, status: Any = None) -> list[int]:
+    """Waits until some elements meet `cmp value`, and returns the indices of all that do.
+
+    `ivars` is a view of this PE's symmetric array of 32- or 64-bit numbers, indexed in C order. An element
+    whose entry in `status` is not zero is left out.
+    """
     return _Conditions("wait_until_some", ivars, cmp, value, status, vector=False).wait_until_some()
 
 
 @observed
-def test_all(ivars: Array, cmp: Cmp | str, value: Any, status: Any = None) -> bool:
-    """Whether every element meets `cmp value`."""
+def test_all(ivars: Array, cmp: Cmp | CmpName, value: SupportsFloat, status: Any = None) -> bool:
+    """Whether every element meets `cmp value`.
+
+    `ivars` is a view of this PE's symmetric array of 32- or 64-bit numbers, indexed in C order. An element
+    whose entry in `status` is not zero is left out.
+    """
     return _Conditions("test_all", ivars, cmp, value, status, vector=False).test_all()
 
 
 @observed
-def test_any(ivars: Array, cmp: Cmp | str, value: Any, status: Any = None) -> int | None:
-    """The index of an element that meets `cmp value`, or None."""
+def test_any(ivars: Array, cmp: Cmp | CmpName, value: SupportsFloat, status: Any = None) -> int | None:
+    """The index of an element that meets `cmp value`, or None.
+
+    `ivars` is a view of this PE's symmetric array of 32- or 64-bit numbers, indexed in C order. An element
+    whose entry in `status` is not zero is left out.
+    """
     return _Conditions("test_any", ivars, cmp, value, status, vector=False).test_any()
 
 
 @observed
-def test_some(ivars: Array, cmp: Cmp | str, value: Any, status: Any = None) -> list[int]:
-    """The indices of the elements that meet `cmp value`."""
+def test_some(ivars: Array, cmp: Cmp | CmpName, value: SupportsFloat, status: Any = None) -> list[int]:
+    """The indices of the elements that meet `cmp value`.
+
+    `ivars` is a view of this PE's symmetric array of 32- or 64-bit numbers, indexed in C order. An element
+    whose entry in `status` is not zero is left out.
+    """
     return _Conditions("test_some", ivars, cmp, value, status, vector=False).test_some()
 
 
 @observed
-def wait_until_all_vector(ivars: Array, cmp: Cmp | str, values: Any, status: Any = None) -> None:
-    """Waits until every element has met its own condition."""
+def wait_until_all_vector(ivars: Array, cmp: Cmp | CmpName, values: Any, status: Any = None) -> None:
+    """Waits until every element has met its own condition.
+
+    The condition of element i is `ivars[i] cmp values[i]`. `ivars` is a view of this PE's symmetric array of
+    32- or 64-bit numbers, indexed in C order. An element whose entry in `status` is not zero is left out.
+    """
     _Conditions("wait_until_all_vector", ivars, cmp, values, status, vector=True).wait_until_all()
 
 
 @observed
-def wait_until_any_vector(ivars: Array, cmp: Cmp | str, values: Any, status: Any = None) -> int | None:
-    """Waits until an element meets its own condition, and returns its index; None if all are left out."""
+def wait_until_any_vector(ivars: Array, cmp: Cmp | CmpName, values: Any, status: Any = None) -> int | None:
+    """Waits until an element meets its own condition, and returns its index; None if all are left out.
+
+    The condition of element i is `ivars[i] cmp values[i]`. `ivars` is a view of this PE's symmetric array of
+    32- or 64-bit numbers, indexed in C order. An element whose entry in `status` is not zero is left out.
+    """
     return _Conditions("wait_until_any_vector", ivars, cmp, values, status, vector=True).wait_until_any()
 
 
 @observed
-def wait_until_some_vector(ivars: Array, cmp: Cmp | str, values: Any, status: Any = None) -> list[int]:
-    """Waits until some elements meet their own conditions, and returns the indices of all that do."""
+def wait_until_some_vector(ivars: Array, cmp: Cmp | CmpName, values: Any, status: Any = None) -> list[int]:
+    """Waits until some elements meet their own conditions, and returns the indices of all that do.
+
+    The condition of element i is `ivars[i] cmp values[i]`. `ivars` is a view of this PE's symmetric array of
+    32- or 64-bit numbers, indexed in C order. An element whose entry in `status` is not zero is left out.
+    """
     return _Conditions("wait_until_some_vector", ivars, cmp, values, status, vector=True).wait_until_some()
 
 
 @observed
-def test_all_vector(ivars: Array, cmp: Cmp | str, values: Any, status: Any = None) -> bool:
-    """Whether every element meets its own condition."""
+def test_all_vector(ivars: Array, cmp: Cmp | CmpName, values: Any, status: Any = None) -> bool:
+    """Whether every element meets its own condition.
+
+    The condition of element i is `ivars[i] cmp values[i]`. `ivars` is a view of this PE's symmetric array of
+    32- or 64-bit numbers, indexed in C order. An element whose entry in `status` is not zero is left out.
+    """
     return _Conditions("test_all_vector", ivars, cmp, values, status, vector=True).test_all()
 
 
 @observed
-def test_any_vector(ivars: Array, cmp: Cmp | str, values: Any, status: Any = None) -> int | None:
-    """The index of an element that meets its own condition, or None."""
+def test_any_vector(ivars: Array, cmp: Cmp | CmpName, values: Any, status: Any = None) -> int | None:
+    """The index of an element that meets its own condition, or None.
+
+    The condition of element i is `ivars[i] cmp values[i]`. `ivars` is a view of this PE's symmetric array of
+    32- or 64-bit numbers, indexed in C order. An element whose entry in `status` is not zero is left out.
+    """
     return _Conditions("test_any_vector", ivars, cmp, values, status, vector=True).test_any()
 
 
 @observed
-def test_some_vector(ivars: Array, cmp: Cmp | str, values: Any, status: Any = None) -> list[int]:
-    """The indices of the elements that meet their own conditions."""
+def test_some_vector(ivars: Array, cmp: Cmp | CmpName, values: Any, status: Any = None) -> list[int]:
+    """The indices of the elements that meet their own conditions.
+
+    The condition of element i is `ivars[i] cmp values[i]`. `ivars` is a view of this PE's symmetric array of
+    32- or 64-bit numbers, indexed in C order. An element whose entry in `status` is not zero is left out.
+    """
     return _Conditions("test_some_vector", ivars, cmp, values, status, vector=True).test_some()

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import SupportsFloat
 
 from pyshmem._base import launcher
 
@@ -48,7 +49,7 @@ class Settings:
         return _nanoseconds(self.timeout)
 
 
-def read(transport: str | None, timeout: float | None) -> Settings:
+def read(transport: str | None, timeout: SupportsFloat | None) -> Settings:
     seed = os.environ.get("PYSHMEM_TEST_FAULT_SEED")
     return Settings(
         transport=_choice("PYSHMEM_TRANSPORT", ("auto", *TRANSPORTS), transport),
@@ -70,7 +71,7 @@ def read(transport: str | None, timeout: float | None) -> Settings:
     )
 
 
-def start_timeout(timeout: float | None) -> tuple[int, bool]:
+def start_timeout(timeout: SupportsFloat | None) -> tuple[int, bool]:
     """Returns the timeout in ns, and whether it is the default. `read` reports a bad one, on all PEs."""
     try:
         seconds = _timeout(timeout)
@@ -121,11 +122,11 @@ def _choice(variable: str, names: tuple[str, ...], given: str | None = None, def
     return name
 
 
-def _is_default(timeout: float | None) -> bool:
+def _is_default(timeout: SupportsFloat | None) -> bool:
     return timeout is None and not _word("PYSHMEM_TIMEOUT")
 
 
-def _timeout(given: float | None) -> float:
+def _timeout(given: SupportsFloat | None) -> float:
     default = os.environ.get("PYSHMEM_TEST_DEFAULT_TIMEOUT") or _DEFAULT_TIMEOUT
     value = given if given is not None else os.environ.get("PYSHMEM_TIMEOUT", "").strip() or default
     try:

@@ -4,7 +4,7 @@ Start-up uses only the `Bootstrap` interface, and `join` alone chooses its imple
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsFloat, SupportsIndex
 
 from pyshmem._base import launcher
 from pyshmem._bootstrap.interface import Bootstrap
@@ -15,12 +15,12 @@ __all__ = ["Bootstrap", "Store", "join"]
 
 
 def join(
-    timeout: float | None,
+    timeout: SupportsFloat | None,
     on_peers: Callable[[int], None],
     comm: Any = None,
     store: Store | None = None,
-    rank: int | None = None,
-    n_pes: int | None = None,
+    rank: SupportsIndex | None = None,
+    n_pes: SupportsIndex | None = None,
 ) -> Bootstrap:
     """Returns the bootstrap for the PEs of `comm` or `store`; by default, for the launcher's job.
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
+from typing import SupportsFloat
 
 from pyshmem import _core
 from pyshmem._base import launcher, settings
@@ -10,7 +11,12 @@ from pyshmem._base import launcher, settings
 
 @contextlib.contextmanager
 def watching(
-    timeout: float | None, at_least: float, rank: int, awaited: Sequence[int], *, whole_launch: bool = False
+    timeout: SupportsFloat | None,
+    at_least: float,
+    rank: int,
+    awaited: Sequence[int],
+    *,
+    whole_launch: bool = False,
 ) -> Iterator[None]:
     """Ends the process if the steps within outlast the timeout, or if an awaited process has exited.
 
@@ -32,7 +38,9 @@ def watching(
         watch.stop()
 
 
-def watching_launch(timeout: float | None, at_least: float) -> contextlib.AbstractContextManager[None]:
+def watching_launch(
+    timeout: SupportsFloat | None, at_least: float
+) -> contextlib.AbstractContextManager[None]:
     """Bounds steps that need every process of the launcher."""
     return watching(
         timeout, at_least, int(launcher.rank() or 0), range(launcher.size() or 1), whole_launch=True

@@ -3,7 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, SupportsFloat, TypeVar
 
 from pyshmem import _core
 from pyshmem._base.errors import TransportError
@@ -35,11 +35,13 @@ class Bootstrap(ABC):
         """Collective. Returns every PE's value, by rank. It is made of plain values and records."""
 
     @abstractmethod
-    def _deadline(self, timeout: float | None, at_least: float) -> contextlib.AbstractContextManager[None]:
+    def _deadline(
+        self, timeout: SupportsFloat | None, at_least: float
+    ) -> contextlib.AbstractContextManager[None]:
         """Implements `deadline`."""
 
     def deadline(
-        self, timeout: float | None, at_least: float = MIN_START_SECONDS
+        self, timeout: SupportsFloat | None, at_least: float = MIN_START_SECONDS
     ) -> contextlib.AbstractContextManager[None]:
         """Ends the process if the steps within outlast the timeout, or wait for a PE that has exited."""
         return self._deadline(timeout, at_least) if self.n > 1 else contextlib.nullcontext()

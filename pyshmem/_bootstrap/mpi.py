@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, SupportsFloat
 
 from pyshmem._base import launcher
 from pyshmem._bootstrap import deadline
@@ -35,7 +35,7 @@ class MpiBootstrap(Bootstrap):
         return cls(comm)
 
     @classmethod
-    def from_launcher(cls, timeout: float | None, on_peers: Callable[[int], None]) -> Self:
+    def from_launcher(cls, timeout: SupportsFloat | None, on_peers: Callable[[int], None]) -> Self:
         """Starts MPI, unless this process is alone and has not imported it."""
         names, launched = launcher.variables(), launcher.size()
         if launched in (None, 1) and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules:
@@ -66,7 +66,9 @@ class MpiBootstrap(Bootstrap):
     def _allgather(self, value: Any) -> list[Any]:
         return list(self._comm.allgather(value))
 
-    def _deadline(self, timeout: float | None, at_least: float) -> contextlib.AbstractContextManager[None]:
+    def _deadline(
+        self, timeout: SupportsFloat | None, at_least: float
+    ) -> contextlib.AbstractContextManager[None]:
         everyone = sys.modules["mpi4py.MPI"].COMM_WORLD
         awaited = self._comm.group.Translate_ranks(None, everyone.group)
         return deadline.watching(timeout, at_least, everyone.rank, awaited)

@@ -11,7 +11,7 @@ import secrets
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, Protocol, Self, SupportsFloat, runtime_checkable
 
 from pyshmem._base import launcher
 from pyshmem._base.errors import MismatchError
@@ -43,7 +43,7 @@ class StoreBootstrap(Bootstrap):
 
     @classmethod
     def from_store(
-        cls, store: Any, rank: Any, n_pes: Any, timeout: float | None, on_peers: Callable[[int], None]
+        cls, store: Any, rank: Any, n_pes: Any, timeout: SupportsFloat | None, on_peers: Callable[[int], None]
     ) -> Self:
         if store is None or rank is None or n_pes is None:
             raise TypeError("store, rank and n_pes must be given together")
@@ -61,7 +61,7 @@ class StoreBootstrap(Bootstrap):
         return bootstrap
 
     @classmethod
-    def from_torchrun(cls, timeout: float | None, on_peers: Callable[[int], None]) -> Self:
+    def from_torchrun(cls, timeout: SupportsFloat | None, on_peers: Callable[[int], None]) -> Self:
         me, n = int(launcher.rank() or 0), launcher.size() or 1
         on_peers(me)
         with deadline.watching_launch(timeout, MIN_START_SECONDS):
@@ -106,7 +106,9 @@ class StoreBootstrap(Bootstrap):
         self._set(prefix, values)
         return values
 
-    def _deadline(self, timeout: float | None, at_least: float) -> contextlib.AbstractContextManager[None]:
+    def _deadline(
+        self, timeout: SupportsFloat | None, at_least: float
+    ) -> contextlib.AbstractContextManager[None]:
         if self._whole_launch:
             return deadline.watching_launch(timeout, at_least)
         return deadline.watching(timeout, at_least, self.me, awaited=())

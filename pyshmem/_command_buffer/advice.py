@@ -2,11 +2,13 @@
 
 import ctypes
 import mmap
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from numpy.lib.array_utils import byte_bounds
 
 from pyshmem._base.operands import Array
+
+Hint: TypeAlias = Literal["normal", "random", "sequential", "willneed", "dontneed"]
 
 _MADV_COLD = 20  # MADV_DONTNEED would discard a private array's values.
 _HINTS = {

@@ -6,7 +6,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, Self, SupportsFloat, SupportsIndex
 
 import numpy
 
@@ -16,6 +16,7 @@ from pyshmem._api.teams import TEAM_WORLD
 from pyshmem._base.entry import entry
 from pyshmem._base.observers import observed
 from pyshmem._base.operands import require_array
+from pyshmem._base.types import CmpName, DeviceOrAuto
 from pyshmem._command_buffer import advice, collectives, launches
 from pyshmem._command_buffer.cpu import HostProgram
 from pyshmem._command_buffer.events import Event
@@ -30,6 +31,7 @@ from pyshmem._command_buffer.operands import (
 )
 from pyshmem._command_buffer.program import Command, Program, Submission, SyncObject, check_operands_alive
 from pyshmem._command_buffer.slots import Slot, bind, leaves, match, part_of, substitute
+from pyshmem._core import Cmp, SignalOp
 from pyshmem._cuda.staging import HOST, dense_copy
 from pyshmem._runtime.job import current_job, running_job
 
@@ -43,13 +45,13 @@ class CommandBuffer:
 
     __module__ = "pyshmem"
 
-    def __init__(self, *, device: str = "cpu") -> None:
+    def __init__(self, *, device: DeviceOrAuto = "cpu") -> None:
         self._job = current_job()
         self.device = resolve_device(device)
         self._on_gpu, self._operands = self.device == "cuda", Operands(self.device)
         self._commands: list[Command] = []
         self._groups: list[str] = []
-        self._semaphores: list[tuple[Any, int | None]] = []  # which may be closed under the graph
+        self._semaphores: list[tuple[Any, SupportsIndex | None]] = []  # which may be closed under the graph
         self._program: Program | None = None
         self._closed, self._free_count = False, self._job.free_count
         if self.device == "cuda":
@@ -101,7 +103,7 @@ class CommandBuffer:
             source = self._array(source, "source")
             self._record("copy", fitted(array, source), source, check=check_writable)
 
-    def advise(self, array: Any, hint: str | int) -> None:
+    def advise(self, array: Any, hint: advice.Hint | int) -> None:
         """Tells Linux how `array` will be used: "normal", "random", "sequential", "willneed" or "dontneed".
 
         No hint changes a value, and on the GPU none has an effect.
@@ -111,7 +113,7 @@ class CommandBuffer:
     # Kernels
 
     def dispatch(
-        self, kernel: Any, grid: Any, block: Any, args: Sequence[Any] = (), *, shared_mem: int = 0
+        self, kernel: Any, grid: Any, block: Any, args: Sequence[Any] = (), *, shared_mem: SupportsIndex = 0
     ) -> None:
         """Calls `kernel(grid, block, args)`: a cupy.RawKernel on the GPU, any callable on the CPU.
 
@@ -121,14 +123,26 @@ class CommandBuffer:
         self._dispatch("dispatch", kernel, launches.grid_of(grid), block, args, shared_mem)
 
     def dispatch_indirect(
-        self, kernel: Any, grid_array: Any, block: Any, args: Sequence[Any] = (), *, shared_mem: int = 0
+        self,
+        kernel: Any,
+        grid_array: Any,
+        block: Any,
+        args: Sequence[Any] = (),
+        *,
+        shared_mem: SupportsIndex = 0,
     ) -> None:
-        """As `dispatch`, with the grid that 1 to 3 integers in `grid_array` give when the command runs."""
+        """Calls a kernel with the grid that 1 to 3 integers in `grid_array` give when the command runs.
+
+        `kernel` is a cupy.RawKernel on the GPU, and any callable on the CPU. Arrays and slots among `args`
+        are buffers, and all else constants.
+        """
         grid = self._array(grid_array, "grid array")
         launches.check_grid_array(substitute(grid))
         self._dispatch("dispatch_indirect", kernel, grid, block, args, shared_mem)
 
-    def _dispatch(self, method: str, kernel: Any, grid: Any, block: Any, args: Any, shared_mem: int) -> None:
+    def _dispatch(
+        self, method: str, kernel: Any, grid: Any, block: Any, args: Any, shared_mem: SupportsIndex
+    ) -> None:
         if not isinstance(args, (tuple, list)):
             raise TypeError(f"args must be a tuple, not {type(args).__name__}")
         block, shared_mem = launches.block_of(block), operator.index(shared_mem)
@@ -150,7 +164,7 @@ class CommandBuffer:
 
     @entry
     def call(self, operation: Callable[..., object], /, *args: Any, **keywords: Any) -> None:
-        """An operation of `pyshmem.ops`, or a NumPy or CuPy function, with `out=` among its keywords.
+        """Records a call of `pyshmem.ops`, NumPy or CuPy, which must have `out=` among its keywords.
 
         It runs once now, into a spare output. So recording one of `pyshmem.ops` is collective.
         """
@@ -166,36 +180,49 @@ class CommandBuffer:
 
     # Communication
 
-    def put(self, target: Any, source: Any, pe: int, size: int | None = None) -> None:
-        """`pyshmem.put`. The data has arrived before the next command takes effect."""
+    def put(self, target: Any, source: Any, pe: SupportsIndex, size: SupportsIndex | None = None) -> None:
+        """Assigns `source` to PE `pe`'s copy of `target`. The data has arrived before the next command."""
         pe, size = _numbers(pe, size)
         with self._target(target, pe) as array:
             self._record("put", array, self._operands.source(source, array), pe, size, check=_core.checks.put)
 
-    def get(self, target: Any, source: Any, pe: int, size: int | None = None) -> None:
-        """`pyshmem.get`."""
+    def get(self, target: Any, source: Any, pe: SupportsIndex, size: SupportsIndex | None = None) -> None:
+        """Assigns PE `pe`'s copy of `source` to `target`, where later commands see it."""
         with self._target(target) as array:
             source = self._array(source, "source")
             self._record("get", array, source, *_numbers(pe, size), check=_core.checks.get)
 
     def put_signal(
-        self, target: Any, source: Any, pe: int, signal: Any, value: int, sigop: Any, size: int | None = None
+        self,
+        target: Any,
+        source: Any,
+        pe: SupportsIndex,
+        signal: Any,
+        value: SupportsIndex,
+        sigop: SignalOp,
+        size: SupportsIndex | None = None,
     ) -> None:
-        """`pyshmem.put_signal`."""
+        """Assigns `source` to PE `pe`'s copy of `target`, and then updates that PE's `signal`.
+
+        `sigop` is SIGNAL_SET to store `value`, or SIGNAL_ADD to add it. A PE that sees the update also sees
+        the data.
+        """
         pe, value, size = _numbers(pe, value, size)
         with self._target(target, pe) as array:
             signal = self._array(signal, "signal")
             arguments = array, self._operands.source(source, array), pe, signal, value, sigop, size
             self._record("put_signal", *arguments, check=_core.checks.put_signal)
 
-    def wait_until(self, ivar: Any, cmp: Any, value: float) -> None:
-        """`pyshmem.wait_until`: later commands wait until `ivar cmp value` holds on this PE."""
+    def wait_until(self, ivar: Any, cmp: Cmp | CmpName, value: SupportsFloat) -> None:
+        """Later commands wait until `ivar cmp value` holds for one symmetric element on this PE."""
         self._record(
             "wait_until", self._array(ivar, "variable"), cmp, *_numbers(value), check=_core.checks.wait_until
         )
 
-    def collective(self, name: str, /, *args: Any, **keywords: Any) -> None:
-        """The collective of that name, such as "sum_reduce" or "barrier_all", with its own arguments."""
+    def collective(
+        self, name: collectives.Name | Callable[..., None], /, *args: Any, **keywords: Any
+    ) -> None:
+        """Records the collective of that name, such as "sum_reduce" or "barrier_all", with its arguments."""
         self._check_recording()
         name = collectives.name_of(name)
         if name in collectives.SYNC_COLLECTIVES:
@@ -220,11 +247,11 @@ class CommandBuffer:
         self._record("barrier")
 
     def signal_event(self, event: Event) -> None:
-        """Sets `event`."""
+        """Sets `event` once the earlier commands have taken effect."""
         self._record("store_event", _event(event), 1)
 
     def reset_event(self, event: Event) -> None:
-        """Unsets `event`."""
+        """Unsets `event` once the earlier commands have taken effect."""
         self._record("store_event", _event(event), 0)
 
     def wait_events(self, *events: Event) -> None:
@@ -233,15 +260,15 @@ class CommandBuffer:
         for event in list(map(_event, events)):
             self._record("wait_event", event)
 
-    def wait_semaphore(self, semaphore: Any, value: int | None = None) -> None:
+    def wait_semaphore(self, semaphore: Any, value: SupportsIndex | None = None) -> None:
         """Later commands wait for a semaphore of `pyshmem.external`."""
         self._record_semaphore("wait_semaphore", semaphore, value)
 
-    def signal_semaphore(self, semaphore: Any, value: int | None = None) -> None:
+    def signal_semaphore(self, semaphore: Any, value: SupportsIndex | None = None) -> None:
         """Signals a semaphore of `pyshmem.external`."""
         self._record_semaphore("signal_semaphore", semaphore, value)
 
-    def _record_semaphore(self, method: str, semaphore: Any, value: int | None) -> None:
+    def _record_semaphore(self, method: str, semaphore: Any, value: SupportsIndex | None) -> None:
         self._record(method, *self._semaphore(semaphore, value))
         self._semaphores.append((semaphore, value))
 
@@ -364,7 +391,7 @@ class CommandBuffer:
         pairs = (item if isinstance(item, (tuple, Event)) else (item, None) for item in given)
         return [item if isinstance(item, Event) else self._semaphore(*item) for item in pairs]
 
-    def _semaphore(self, semaphore: Any, value: int | None) -> tuple[Any, int | None]:
+    def _semaphore(self, semaphore: Any, value: Any) -> tuple[Any, int | None]:
         if not hasattr(semaphore, "_check"):
             raise TypeError(f"{type(semaphore).__name__} is not a semaphore of pyshmem.external")
         if self.device == "cpu":

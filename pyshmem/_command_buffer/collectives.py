@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, TypeAlias, cast
 
 import numpy
 from numpy.lib.array_utils import byte_bounds
@@ -15,6 +15,12 @@ from pyshmem._base.operands import address_of, on_gpu
 from pyshmem._command_buffer.operands import Operands, check_writable, is_array, is_dense
 from pyshmem._command_buffer.slots import Slot, is_sharded, leaves, part_of, substitute
 
+Name: TypeAlias = Literal[
+    "alltoall", "alltoalls", "and_reduce", "barrier_all", "broadcast", "collect", "fcollect", "max_reduce",
+    "min_reduce", "or_reduce", "prod_reduce", "reduce", "reduce_scatter", "sum_exscan", "sum_inscan",
+    "sum_reduce", "sync", "sync_all", "xor_reduce",
+]  # fmt: skip
+
 # Each name has the call, and a function that only checks its arguments.
 DATA_COLLECTIVES: dict[str, tuple[Callable[..., None], Callable[..., object]]] = {
     **{name: (getattr(_core, name), getattr(_core.checks, name)) for name in _core.COLLECTIVES},
@@ -23,12 +29,12 @@ DATA_COLLECTIVES: dict[str, tuple[Callable[..., None], Callable[..., object]]] =
 SYNC_COLLECTIVES = ("barrier_all", "sync_all", "sync")
 
 
-def name_of(collective: Any) -> str:
+def name_of(collective: Any) -> Name:
     name = getattr(collective, "__name__", collective)
     if not isinstance(name, str) or (name not in DATA_COLLECTIVES and name not in SYNC_COLLECTIVES):
         known = ", ".join([*DATA_COLLECTIVES, *SYNC_COLLECTIVES])
         raise ValueError(f"{collective!r} names no collective; there are {known}")
-    return name
+    return cast(Name, name)
 
 
 def sync_team(name: str, /, team: Team | None = None) -> Team:

@@ -21,15 +21,15 @@ class Event:
         self._pinned, self._lock = False, threading.Lock()
 
     def set(self) -> None:
-        """Sets it now."""
+        """Sets the event now, which releases all that wait for it."""
         self._store(1)
 
     def reset(self) -> None:
-        """Unsets it now."""
+        """Unsets the event now, so that later waits block."""
         self._store(0)
 
     def is_set(self) -> bool:
-        """Whether it is set now."""
+        """Whether the event is set now."""
         return bool(self._word[0])
 
     def wait(self) -> None:

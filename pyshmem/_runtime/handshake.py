@@ -5,6 +5,7 @@ import os
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import SupportsFloat
 
 from pyshmem import _core
 from pyshmem._base import settings
@@ -59,7 +60,9 @@ class JobTopology:
         return self.settings.transport in ("auto", "direct")
 
 
-def discover_topology(bootstrap: Bootstrap, transport: str | None, timeout: float | None) -> JobTopology:
+def discover_topology(
+    bootstrap: Bootstrap, transport: str | None, timeout: SupportsFloat | None
+) -> JobTopology:
     """Collective. Raises on every PE unless all can make one job."""
     # Versions travel as plain text, since another release may be unable to unpickle our classes.
     for pe, theirs in enumerate(versions := bootstrap.gather(version)):

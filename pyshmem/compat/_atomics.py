@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, SupportsIndex, TypeAlias
 
 import pyshmem
 from pyshmem.compat._errors import OperandTypeError, UnsupportedError
@@ -34,140 +34,162 @@ class AMO(enum.StrEnum):
 
 AMO_SET, AMO_INC, AMO_ADD, AMO_AND, AMO_OR, AMO_XOR = AMO
 
+AmoName: TypeAlias = Literal[
+    "set", "inc", "add", "and", "or", "xor",
+    "SET", "INC", "ADD", "AND", "OR", "XOR",
+]  # fmt: skip
 
-def atomic_op(target: Array, value: Number | None, op: AMO | str, pe: int, ctx: Ctx | None = None) -> None:
+
+def atomic_op(
+    target: Array, value: Number | None, op: AMO | AmoName, pe: SupportsIndex, ctx: Ctx | None = None
+) -> None:
     """Applies `op` to PE `pe`'s `target`. AMO_INC ignores `value`."""
     op = choice(AMO, op)
     _apply(getattr(pyshmem, f"atomic_{op}"), target, pe, ctx, *_values(op, value))
 
 
 def atomic_fetch_op(
-    target: Array, value: Number | None, op: AMO | str, pe: int, ctx: Ctx | None = None
+    target: Array, value: Number | None, op: AMO | AmoName, pe: SupportsIndex, ctx: Ctx | None = None
 ) -> Number:
-    """As `atomic_op`, and returns the old value."""
+    """Applies `op` to PE `pe`'s `target`, and returns the old value."""
     op = choice(AMO, op)
     return _apply(getattr(pyshmem, _fetching(op)), target, pe, ctx, *_values(op, value))
 
 
 def atomic_fetch_op_nbi(
-    fetch: Array, target: Array, value: Number | None, op: AMO | str, pe: int, ctx: Ctx | None = None
+    fetch: Array,
+    target: Array,
+    value: Number | None,
+    op: AMO | AmoName,
+    pe: SupportsIndex,
+    ctx: Ctx | None = None,
 ) -> None:
-    """As `atomic_fetch_op`, with the result in `fetch` after `quiet`."""
+    """Applies `op` to PE `pe`'s `target`. After `quiet`, `fetch` has the old value."""
     op = choice(AMO, op)
     _post(getattr(pyshmem, f"{_fetching(op)}_nbi"), fetch, target, pe, ctx, *_values(op, value))
 
 
-def atomic_set(target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> None:
+def atomic_set(target: Array, value: Number, pe: SupportsIndex, ctx: Ctx | None = None) -> None:
     """Stores `value` in PE `pe`'s `target`."""
     _apply(pyshmem.atomic_set, target, pe, ctx, value)
 
 
-def atomic_inc(target: Array, pe: int, ctx: Ctx | None = None) -> None:
+def atomic_inc(target: Array, pe: SupportsIndex, ctx: Ctx | None = None) -> None:
     """Adds 1 to PE `pe`'s `target`."""
     _apply(pyshmem.atomic_inc, target, pe, ctx)
 
 
-def atomic_add(target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> None:
+def atomic_add(target: Array, value: Number, pe: SupportsIndex, ctx: Ctx | None = None) -> None:
     """Adds `value` to PE `pe`'s `target`."""
     _apply(pyshmem.atomic_add, target, pe, ctx, value)
 
 
-def atomic_and(target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> None:
+def atomic_and(target: Array, value: Number, pe: SupportsIndex, ctx: Ctx | None = None) -> None:
     """ANDs `value` into PE `pe`'s `target`."""
     _apply(pyshmem.atomic_and, target, pe, ctx, value)
 
 
-def atomic_or(target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> None:
+def atomic_or(target: Array, value: Number, pe: SupportsIndex, ctx: Ctx | None = None) -> None:
     """ORs `value` into PE `pe`'s `target`."""
     _apply(pyshmem.atomic_or, target, pe, ctx, value)
 
 
-def atomic_xor(target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> None:
+def atomic_xor(target: Array, value: Number, pe: SupportsIndex, ctx: Ctx | None = None) -> None:
     """XORs `value` into PE `pe`'s `target`."""
     _apply(pyshmem.atomic_xor, target, pe, ctx, value)
 
 
-def atomic_fetch(source: Array, pe: int, ctx: Ctx | None = None) -> Number:
+def atomic_fetch(source: Array, pe: SupportsIndex, ctx: Ctx | None = None) -> Number:
     """The value of PE `pe`'s `source`."""
     return _apply(pyshmem.atomic_fetch, source, pe, ctx)
 
 
-def atomic_swap(target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> Number:
-    """As `atomic_set`, and returns the old value."""
+def atomic_swap(target: Array, value: Number, pe: SupportsIndex, ctx: Ctx | None = None) -> Number:
+    """Stores `value` in PE `pe`'s `target`, and returns the old value."""
     return _apply(pyshmem.atomic_swap, target, pe, ctx, value)
 
 
 def atomic_compare_swap(
-    target: Array, cond: Number, value: Number, pe: int, ctx: Ctx | None = None
+    target: Array, cond: Number, value: Number, pe: SupportsIndex, ctx: Ctx | None = None
 ) -> Number:
-    """As `atomic_swap`, but stores only if the old value is `cond`."""
+    """Stores `value` in PE `pe`'s `target` if that holds `cond`, and returns the old value."""
     return _apply(pyshmem.atomic_compare_swap, target, pe, ctx, cond, value)
 
 
-def atomic_fetch_inc(target: Array, pe: int, ctx: Ctx | None = None) -> Number:
-    """As `atomic_inc`, and returns the old value."""
+def atomic_fetch_inc(target: Array, pe: SupportsIndex, ctx: Ctx | None = None) -> Number:
+    """Adds 1 to PE `pe`'s `target`, and returns the old value."""
     return _apply(pyshmem.atomic_fetch_inc, target, pe, ctx)
 
 
-def atomic_fetch_add(target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> Number:
-    """As `atomic_add`, and returns the old value."""
+def atomic_fetch_add(target: Array, value: Number, pe: SupportsIndex, ctx: Ctx | None = None) -> Number:
+    """Adds `value` to PE `pe`'s `target`, and returns the old value."""
     return _apply(pyshmem.atomic_fetch_add, target, pe, ctx, value)
 
 
-def atomic_fetch_and(target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> Number:
-    """As `atomic_and`, and returns the old value."""
+def atomic_fetch_and(target: Array, value: Number, pe: SupportsIndex, ctx: Ctx | None = None) -> Number:
+    """ANDs `value` into PE `pe`'s `target`, and returns the old value."""
     return _apply(pyshmem.atomic_fetch_and, target, pe, ctx, value)
 
 
-def atomic_fetch_or(target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> Number:
-    """As `atomic_or`, and returns the old value."""
+def atomic_fetch_or(target: Array, value: Number, pe: SupportsIndex, ctx: Ctx | None = None) -> Number:
+    """ORs `value` into PE `pe`'s `target`, and returns the old value."""
     return _apply(pyshmem.atomic_fetch_or, target, pe, ctx, value)
 
 
-def atomic_fetch_xor(target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> Number:
-    """As `atomic_xor`, and returns the old value."""
+def atomic_fetch_xor(target: Array, value: Number, pe: SupportsIndex, ctx: Ctx | None = None) -> Number:
+    """XORs `value` into PE `pe`'s `target`, and returns the old value."""
     return _apply(pyshmem.atomic_fetch_xor, target, pe, ctx, value)
 
 
-def atomic_fetch_nbi(fetch: Array, source: Array, pe: int, ctx: Ctx | None = None) -> None:
-    """As `atomic_fetch`, with the result in `fetch` after `quiet`."""
+def atomic_fetch_nbi(fetch: Array, source: Array, pe: SupportsIndex, ctx: Ctx | None = None) -> None:
+    """Starts to read PE `pe`'s `source`. After `quiet`, `fetch` has its value."""
     _post(pyshmem.atomic_fetch_nbi, fetch, source, pe, ctx)
 
 
-def atomic_swap_nbi(fetch: Array, target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> None:
-    """As `atomic_swap`, with the result in `fetch` after `quiet`."""
+def atomic_swap_nbi(
+    fetch: Array, target: Array, value: Number, pe: SupportsIndex, ctx: Ctx | None = None
+) -> None:
+    """Stores `value` in PE `pe`'s `target`. After `quiet`, `fetch` has the old value."""
     _post(pyshmem.atomic_swap_nbi, fetch, target, pe, ctx, value)
 
 
 def atomic_compare_swap_nbi(
-    fetch: Array, target: Array, cond: Number, value: Number, pe: int, ctx: Ctx | None = None
+    fetch: Array, target: Array, cond: Number, value: Number, pe: SupportsIndex, ctx: Ctx | None = None
 ) -> None:
-    """As `atomic_compare_swap`, with the result in `fetch` after `quiet`."""
+    """Stores `value` in PE `pe`'s `target` if that holds `cond`. After `quiet`, `fetch` has the old value."""
     _post(pyshmem.atomic_compare_swap_nbi, fetch, target, pe, ctx, cond, value)
 
 
-def atomic_fetch_inc_nbi(fetch: Array, target: Array, pe: int, ctx: Ctx | None = None) -> None:
-    """As `atomic_fetch_inc`, with the result in `fetch` after `quiet`."""
+def atomic_fetch_inc_nbi(fetch: Array, target: Array, pe: SupportsIndex, ctx: Ctx | None = None) -> None:
+    """Adds 1 to PE `pe`'s `target`. After `quiet`, `fetch` has the old value."""
     _post(pyshmem.atomic_fetch_inc_nbi, fetch, target, pe, ctx)
 
 
-def atomic_fetch_add_nbi(fetch: Array, target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> None:
-    """As `atomic_fetch_add`, with the result in `fetch` after `quiet`."""
+def atomic_fetch_add_nbi(
+    fetch: Array, target: Array, value: Number, pe: SupportsIndex, ctx: Ctx | None = None
+) -> None:
+    """Adds `value` to PE `pe`'s `target`. After `quiet`, `fetch` has the old value."""
     _post(pyshmem.atomic_fetch_add_nbi, fetch, target, pe, ctx, value)
 
 
-def atomic_fetch_and_nbi(fetch: Array, target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> None:
-    """As `atomic_fetch_and`, with the result in `fetch` after `quiet`."""
+def atomic_fetch_and_nbi(
+    fetch: Array, target: Array, value: Number, pe: SupportsIndex, ctx: Ctx | None = None
+) -> None:
+    """ANDs `value` into PE `pe`'s `target`. After `quiet`, `fetch` has the old value."""
     _post(pyshmem.atomic_fetch_and_nbi, fetch, target, pe, ctx, value)
 
 
-def atomic_fetch_or_nbi(fetch: Array, target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> None:
-    """As `atomic_fetch_or`, with the result in `fetch` after `quiet`."""
+def atomic_fetch_or_nbi(
+    fetch: Array, target: Array, value: Number, pe: SupportsIndex, ctx: Ctx | None = None
+) -> None:
+    """ORs `value` into PE `pe`'s `target`. After `quiet`, `fetch` has the old value."""
     _post(pyshmem.atomic_fetch_or_nbi, fetch, target, pe, ctx, value)
 
 
-def atomic_fetch_xor_nbi(fetch: Array, target: Array, value: Number, pe: int, ctx: Ctx | None = None) -> None:
-    """As `atomic_fetch_xor`, with the result in `fetch` after `quiet`."""
+def atomic_fetch_xor_nbi(
+    fetch: Array, target: Array, value: Number, pe: SupportsIndex, ctx: Ctx | None = None
+) -> None:
+    """XORs `value` into PE `pe`'s `target`. After `quiet`, `fetch` has the old value."""
     _post(pyshmem.atomic_fetch_xor_nbi, fetch, target, pe, ctx, value)
 
 
@@ -187,14 +209,19 @@ def _operands(call: Callable[..., Any], target: Array, values: tuple[Number | No
 
 
 def _apply(
-    call: Callable[..., Any], target: Array, pe: int, ctx: Ctx | None, *values: Number | None
+    call: Callable[..., Any], target: Array, pe: SupportsIndex, ctx: Ctx | None, *values: Number | None
 ) -> Number:
     old: Number = call(*_operands(call, target, values), pe, native_ctx(ctx))
     return old
 
 
 def _post(
-    call: Callable[..., None], fetch: Array, target: Array, pe: int, ctx: Ctx | None, *values: Number | None
+    call: Callable[..., None],
+    fetch: Array,
+    target: Array,
+    pe: SupportsIndex,
+    ctx: Ctx | None,
+    *values: Number | None,
 ) -> None:
     fetch, operands = word(fetch, "fetch array"), _operands(call, target, values)
     if fetch.dtype != target.dtype:

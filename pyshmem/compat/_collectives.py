@@ -3,6 +3,7 @@
 import contextlib
 import enum
 from collections.abc import Callable, Iterator
+from typing import Literal, SupportsIndex, TypeAlias
 
 import numpy
 
@@ -33,17 +34,26 @@ class OP(enum.StrEnum):
 
 OP_AND, OP_OR, OP_XOR, OP_MAX, OP_MIN, OP_SUM, OP_PROD = OP
 
+OpName: TypeAlias = Literal[
+    "and", "or", "xor", "max", "min", "sum", "prod",
+    "AND", "OR", "XOR", "MAX", "MIN", "SUM", "PROD",
+]  # fmt: skip
+
 # The kinds of dtype for which an operation does not exist.
 _EXCLUDED = {OP_AND: "fc", OP_OR: "fc", OP_XOR: "fc", OP_MAX: "c", OP_MIN: "c", OP_SUM: "", OP_PROD: ""}
 
 
 def sync(team: Team | None = None) -> None:
-    """Waits for the team's other PEs, without completing pending work."""
+    """Waits for the other PEs of `team`, by default the world, without completing pending work."""
     native_team(team).sync()
 
 
 def broadcast(
-    target: Array, source: Array, root: int, size: int | None = None, team: Team | None = None
+    target: Array,
+    source: Array,
+    root: SupportsIndex,
+    size: SupportsIndex | None = None,
+    team: Team | None = None,
 ) -> None:
     """Copies the source of the team's PE `root` into every target, its own too."""
     with _checking(team, pyshmem.broadcast, root=0) as members:
@@ -52,7 +62,9 @@ def broadcast(
     pyshmem.broadcast(target, source, root, size, members)
 
 
-def collect(target: Array, source: Array, size: int | None = None, team: Team | None = None) -> None:
+def collect(
+    target: Array, source: Array, size: SupportsIndex | None = None, team: Team | None = None
+) -> None:
     """Joins all sources, in PE order, at the front of every target. `size` may differ between PEs."""
     with _checking(team, pyshmem.collect) as members:
         target, source = _operands(target, source)
@@ -60,15 +72,19 @@ def collect(target: Array, source: Array, size: int | None = None, team: Team | 
     pyshmem.collect(target, source, size, members)
 
 
-def fcollect(target: Array, source: Array, size: int | None = None, team: Team | None = None) -> None:
-    """As `collect`, with the same `size` on all PEs."""
+def fcollect(
+    target: Array, source: Array, size: SupportsIndex | None = None, team: Team | None = None
+) -> None:
+    """Joins `size` elements of each PE's source, in PE order, at the front of every target."""
     with _checking(team, pyshmem.fcollect) as members:
         target, source = _operands(target, source)
         size = fitted(source.size if size is None else size, target.size // members.n_pes(), source.size)
     pyshmem.fcollect(target, source, size, members)
 
 
-def alltoall(target: Array, source: Array, size: int | None = None, team: Team | None = None) -> None:
+def alltoall(
+    target: Array, source: Array, size: SupportsIndex | None = None, team: Team | None = None
+) -> None:
     """Copies block j of PE i's source to block i of PE j's target. A block has `size` elements."""
     with _checking(team, pyshmem.alltoall) as members:
         target, source = _operands(target, source)
@@ -79,12 +95,16 @@ def alltoall(target: Array, source: Array, size: int | None = None, team: Team |
 def alltoalls(
     target: Array,
     source: Array,
-    tst: int = 1,
-    sst: int = 1,
-    size: int | None = None,
+    tst: SupportsIndex = 1,
+    sst: SupportsIndex = 1,
+    size: SupportsIndex | None = None,
     team: Team | None = None,
 ) -> None:
-    """As `alltoall`, from every `sst`th element of the source to every `tst`th of the target."""
+    """Copies block j of PE i's source to block i of PE j's target, with strides.
+
+    Only every `sst`th element of the source and every `tst`th of the target take part. A block has `size` of
+    them.
+    """
     with _checking(team, pyshmem.alltoalls) as members:
         target, source = _operands(target, source)
         size = _block(size, strided_count(target, tst), strided_count(source, sst), members.n_pes())
@@ -92,7 +112,11 @@ def alltoalls(
 
 
 def reduce(
-    target: Array, source: Array, op: OP | str = OP_SUM, size: int | None = None, team: Team | None = None
+    target: Array,
+    source: Array,
+    op: OP | OpName = OP_SUM,
+    size: SupportsIndex | None = None,
+    team: Team | None = None,
 ) -> None:
     """Combines all sources, element by element, into every target."""
     with _checking(team, pyshmem.reduce) as members:
@@ -104,37 +128,51 @@ def reduce(
     pyshmem.reduce(target, source, op.value, size, members)
 
 
-def and_reduce(target: Array, source: Array, size: int | None = None, team: Team | None = None) -> None:
+def and_reduce(
+    target: Array, source: Array, size: SupportsIndex | None = None, team: Team | None = None
+) -> None:
     """Gives every PE the elementwise bitwise AND of all sources."""
     reduce(target, source, OP_AND, size, team)
 
 
-def or_reduce(target: Array, source: Array, size: int | None = None, team: Team | None = None) -> None:
+def or_reduce(
+    target: Array, source: Array, size: SupportsIndex | None = None, team: Team | None = None
+) -> None:
     """Gives every PE the elementwise bitwise OR of all sources."""
     reduce(target, source, OP_OR, size, team)
 
 
-def xor_reduce(target: Array, source: Array, size: int | None = None, team: Team | None = None) -> None:
+def xor_reduce(
+    target: Array, source: Array, size: SupportsIndex | None = None, team: Team | None = None
+) -> None:
     """Gives every PE the elementwise bitwise XOR of all sources."""
     reduce(target, source, OP_XOR, size, team)
 
 
-def max_reduce(target: Array, source: Array, size: int | None = None, team: Team | None = None) -> None:
+def max_reduce(
+    target: Array, source: Array, size: SupportsIndex | None = None, team: Team | None = None
+) -> None:
     """Gives every PE the elementwise maximum of all sources."""
     reduce(target, source, OP_MAX, size, team)
 
 
-def min_reduce(target: Array, source: Array, size: int | None = None, team: Team | None = None) -> None:
+def min_reduce(
+    target: Array, source: Array, size: SupportsIndex | None = None, team: Team | None = None
+) -> None:
     """Gives every PE the elementwise minimum of all sources."""
     reduce(target, source, OP_MIN, size, team)
 
 
-def sum_reduce(target: Array, source: Array, size: int | None = None, team: Team | None = None) -> None:
+def sum_reduce(
+    target: Array, source: Array, size: SupportsIndex | None = None, team: Team | None = None
+) -> None:
     """Gives every PE the elementwise sum of all sources."""
     reduce(target, source, OP_SUM, size, team)
 
 
-def prod_reduce(target: Array, source: Array, size: int | None = None, team: Team | None = None) -> None:
+def prod_reduce(
+    target: Array, source: Array, size: SupportsIndex | None = None, team: Team | None = None
+) -> None:
     """Gives every PE the elementwise product of all sources."""
     reduce(target, source, OP_PROD, size, team)
 
@@ -159,7 +197,7 @@ def _operands(target: Array, source: Array) -> tuple[Array, Array]:
     return target, source
 
 
-def _block(size: int | None, target_room: int, source_room: int, n: int) -> int:
+def _block(size: SupportsIndex | None, target_room: int, source_room: int, n: int) -> int:
     if size is None and (count := min(target_room, source_room)) % n:
         raise OperandError(f"{count} elements cannot be shared evenly among {n} PEs")
     return fitted(size, target_room // n, source_room // n)

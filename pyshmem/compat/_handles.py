@@ -3,7 +3,7 @@
 import enum
 import operator
 from collections.abc import Mapping
-from typing import Self, TypeAlias
+from typing import Self, SupportsIndex, TypeAlias
 
 import pyshmem
 from pyshmem.compat._errors import HandleError, UnknownNameError
@@ -65,10 +65,10 @@ class Team:
 
     def split_strided(
         self,
-        start: int = 0,
-        stride: int = 1,
-        size: int | None = None,
-        config: Mapping[str, int] | None = None,
+        start: SupportsIndex = 0,
+        stride: SupportsIndex = 1,
+        size: SupportsIndex | None = None,
+        config: Mapping[str, SupportsIndex] | None = None,
         **kwargs: int,
     ) -> "Team":
         """The team of `size` PEs from `start` on, `stride` apart; invalid on the others. Collective.
@@ -99,17 +99,17 @@ class Team:
         """How many PEs the team has."""
         return native_team(self).n_pes()
 
-    def translate_pe(self, pe: int | None = None, team: "Team | None" = None) -> int:
+    def translate_pe(self, pe: SupportsIndex | None = None, team: "Team | None" = None) -> int:
         """The number in `team` (the world) of this team's `pe` (the caller). RuntimeError if it has none."""
         pe = self.my_pe() if pe is None else pe
-        if not 0 <= pe < self.n_pes():
+        if not 0 <= operator.index(pe) < self.n_pes():
             raise HandleError(f"PE {pe} is out of range for a team of {self.n_pes()}")
         translated = native_team(self).translate_pe(pe, native_team(team))
         if translated < 0:
             raise HandleError(f"PE {pe} of this team is not in the other")
         return translated
 
-    def create_ctx(self, options: int = 0) -> "Ctx":
+    def create_ctx(self, options: SupportsIndex = 0) -> "Ctx":
         """A context whose PE numbers are this team's."""
         return Ctx.create(options, self)
 
@@ -140,7 +140,7 @@ class Ctx:
         self.destroy()
 
     @staticmethod
-    def create(options: int = 0, team: Team | None = None) -> "Ctx":
+    def create(options: SupportsIndex = 0, team: Team | None = None) -> "Ctx":
         """A new context of `team` (the world). `options` combines members of CTX."""
         if operator.index(options) & ~sum(CTX):
             raise HandleError(f"options {options} is not a combination of the members of CTX")

@@ -2,6 +2,7 @@
 
 import enum
 import operator
+from typing import SupportsIndex
 
 import pyshmem
 from pyshmem import finalize, global_exit, my_pe, n_pes, pe_accessible
@@ -46,7 +47,7 @@ def init() -> None:
 
 
 def init_thread(requested: THREAD = THREAD_MULTIPLE) -> THREAD:
-    """As `init`. Returns the thread level granted, which is never below `requested`."""
+    """Starts this PE, and returns the thread level granted, which is never below `requested`."""
     THREAD(requested)
     init()
     return query_thread()
@@ -57,7 +58,7 @@ def query_thread() -> THREAD:
     return THREAD_MULTIPLE
 
 
-def pcontrol(level: int = 1) -> None:
+def pcontrol(level: SupportsIndex = 1) -> None:
     """A hook for profilers that wrap this module. As OpenSHMEM specifies, the library itself ignores it."""
     operator.index(level)
 

@@ -36,7 +36,7 @@ def clear_lock(lock: LockHandle) -> None:
 
 
 class Lock:
-    """The same as an object, which `with` acquires and releases."""
+    """A lock that spans the job, and that `with` acquires and releases. Making one is collective."""
 
     def __init__(self) -> None:
         self._handle: LockHandle | None = new_lock()
@@ -52,7 +52,7 @@ class Lock:
         return self._live().acquire(blocking)
 
     def release(self) -> None:
-        """As `clear_lock`."""
+        """Gives the lock up, once the default context's pending work is complete."""
         self._live().release()
 
     def destroy(self) -> None:

@@ -8,7 +8,7 @@ import enum
 import operator
 import weakref
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, SupportsIndex, TypeAlias
 
 import numpy
 from numpy.typing import DTypeLike
@@ -23,7 +23,7 @@ __all__ = [
     "del_array", "empty", "free", "fromalloc", "full", "new_array", "ones", "ptr", "zeros",
 ]  # fmt: skip
 
-Shape: TypeAlias = int | Sequence[int]
+Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 Order: TypeAlias = Literal["C", "F"]
 
 # By id, while a view of them lives. pyshmem cannot tell a freed empty array from a live one.
@@ -41,7 +41,11 @@ MALLOC_ATOMICS_REMOTE, MALLOC_SIGNAL_REMOTE = MALLOC
 
 
 def alloc(
-    count: int, size: int = 1, align: int | None = None, hints: int | None = None, clear: bool = True
+    count: SupportsIndex,
+    size: SupportsIndex = 1,
+    align: SupportsIndex | None = None,
+    hints: SupportsIndex | None = None,
+    clear: bool = True,
 ) -> memoryview:
     """The symmetric bytes for `count` items of `size` bytes, zeroed if `clear`."""
     with checking_arguments("alloc"):
@@ -78,7 +82,7 @@ def free(mem: memoryview | Array) -> None:
 
 
 def del_array(a: Array) -> None:
-    """As `free`."""
+    """Frees a symmetric array. Collective."""
     free(a)
 
 
@@ -87,8 +91,8 @@ def new_array(
     dtype: DTypeLike = float,
     order: Order = "C",
     *,
-    align: int | None = None,
-    hints: int | None = None,
+    align: SupportsIndex | None = None,
+    hints: SupportsIndex | None = None,
     clear: bool = True,
 ) -> Array:
     """A symmetric array, zeroed if `clear`."""
@@ -102,8 +106,8 @@ def empty(
     dtype: DTypeLike = float,
     order: Order = "C",
     *,
-    align: int | None = None,
-    hints: int | None = None,
+    align: SupportsIndex | None = None,
+    hints: SupportsIndex | None = None,
 ) -> Array:
     """A symmetric array whose elements are not set."""
     return new_array(shape, dtype, order, align=align, hints=hints, clear=False)
@@ -114,8 +118,8 @@ def zeros(
     dtype: DTypeLike = float,
     order: Order = "C",
     *,
-    align: int | None = None,
-    hints: int | None = None,
+    align: SupportsIndex | None = None,
+    hints: SupportsIndex | None = None,
 ) -> Array:
     """A symmetric array of zeros."""
     return new_array(shape, dtype, order, align=align, hints=hints)
@@ -126,8 +130,8 @@ def ones(
     dtype: DTypeLike = float,
     order: Order = "C",
     *,
-    align: int | None = None,
-    hints: int | None = None,
+    align: SupportsIndex | None = None,
+    hints: SupportsIndex | None = None,
 ) -> Array:
     """A symmetric array of ones."""
     return full(shape, 1.0 if dtype is None else 1, dtype, order, align=align, hints=hints)
@@ -139,8 +143,8 @@ def full(
     dtype: DTypeLike | None = None,
     order: Order = "C",
     *,
-    align: int | None = None,
-    hints: int | None = None,
+    align: SupportsIndex | None = None,
+    hints: SupportsIndex | None = None,
 ) -> Array:
     """A symmetric array of `fill_value`, cast to `dtype` as C would: -1 sets every bit of an unsigned."""
     with checking_arguments("full"):
@@ -154,8 +158,8 @@ def array(
     dtype: DTypeLike | None = None,
     *,
     order: Literal["K", "A", "C", "F"] = "K",
-    align: int | None = None,
-    hints: int | None = None,
+    align: SupportsIndex | None = None,
+    hints: SupportsIndex | None = None,
 ) -> Array:
     """A symmetric copy of `obj`, cast as by `full` and laid out as by `numpy.array`."""
     with checking_arguments("array"):
@@ -164,12 +168,12 @@ def array(
     return numpy.ndarray(values.shape, values.dtype, elements, strides=values.strides)
 
 
-def addr_accessible(addr: Array, pe: int) -> bool:
+def addr_accessible(addr: Array, pe: SupportsIndex) -> bool:
     """Whether `addr` lies in live symmetric memory, and calls can reach `pe`."""
     return pyshmem.addr_accessible(flat(addr, "address"), pe)
 
 
-def ptr(target: Array, pe: int) -> Array | None:
+def ptr(target: Array, pe: SupportsIndex) -> Array | None:
     """PE `pe`'s copy of `target`, or None if there is none that loads and stores reach."""
     view: Array | None = pyshmem.ptr(target, pe) if addr_accessible(target, pe) else None
     if view is not None and not target.flags.writeable:
@@ -177,9 +181,9 @@ def ptr(target: Array, pe: int) -> Array | None:
     return view
 
 
-def _alignment(align: int | None, hints: int | None) -> int | None:
+def _alignment(align: SupportsIndex | None, hints: SupportsIndex | None) -> SupportsIndex | None:
     """The alignment for pyshmem, which does not take 0 for none."""
-    if min(align or 0, hints or 0) < 0:
+    if min(int(align or 0), int(hints or 0)) < 0:
         with checking_arguments("an allocation"):
             raise OperandError(f"neither align ({align}) nor hints ({hints}) may be negative")
     return align or None

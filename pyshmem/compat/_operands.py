@@ -2,7 +2,7 @@
 
 import enum
 import operator
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, SupportsIndex, TypeAlias, TypeVar
 
 import numpy
 from numpy.typing import NDArray
@@ -43,19 +43,19 @@ def pair(target: Array, source: Array) -> tuple[Array, Array]:
     return target, source
 
 
-def strided_count(array: Array, stride: int) -> int:
+def strided_count(array: Array, stride: SupportsIndex) -> int:
     """How many elements of a flat array lie `stride` apart."""
-    if stride < 1:
+    if operator.index(stride) < 1:
         raise ValueError(f"a stride must be at least 1, not {stride}")
     return len(range(0, array.size, stride))
 
 
-def fitted(size: int | None, target_room: int, source_room: int) -> int:
+def fitted(size: SupportsIndex | None, target_room: int, source_room: int) -> int:
     """The number of elements to move: `size`, or by default as many as both operands have room for."""
     most = min(target_room, source_room)
     if size is None:
         return most
-    if operator.index(size) < 0:
+    if (size := operator.index(size)) < 0:
         raise RangeError(f"size {size} is negative")
     if size > most:
         raise OperandError(

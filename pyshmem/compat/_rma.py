@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import SupportsIndex, TypeAlias
 
 import numpy
 from numpy.typing import NDArray
@@ -34,49 +34,57 @@ SIGNAL_SET, SIGNAL_ADD = SIGNAL
 _SIGNAL_OPS = {SIGNAL_SET: pyshmem.SIGNAL_SET, SIGNAL_ADD: pyshmem.SIGNAL_ADD}
 
 
-def put(target: Array, source: Array, pe: int, size: int | None = None, ctx: Ctx | None = None) -> None:
+def put(
+    target: Array, source: Array, pe: SupportsIndex, size: SupportsIndex | None = None, ctx: Ctx | None = None
+) -> None:
     """Copies `source` into PE `pe`'s `target`. The data has arrived after `quiet`."""
     _move(pyshmem.put, target, source, pe, size, ctx)
 
 
-def get(target: Array, source: Array, pe: int, size: int | None = None, ctx: Ctx | None = None) -> None:
+def get(
+    target: Array, source: Array, pe: SupportsIndex, size: SupportsIndex | None = None, ctx: Ctx | None = None
+) -> None:
     """Copies PE `pe`'s `source` into `target`."""
     _move(pyshmem.get, target, source, pe, size, ctx)
 
 
-def put_nbi(target: Array, source: Array, pe: int, size: int | None = None, ctx: Ctx | None = None) -> None:
-    """As `put`, but the source may be changed only after `quiet`."""
+def put_nbi(
+    target: Array, source: Array, pe: SupportsIndex, size: SupportsIndex | None = None, ctx: Ctx | None = None
+) -> None:
+    """Starts to copy `source` into PE `pe`'s `target`. The source may be changed only after `quiet`."""
     _move(pyshmem.put_nbi, target, source, pe, size, ctx)
 
 
-def get_nbi(target: Array, source: Array, pe: int, size: int | None = None, ctx: Ctx | None = None) -> None:
-    """As `get`, but the target holds the data only after `quiet`."""
+def get_nbi(
+    target: Array, source: Array, pe: SupportsIndex, size: SupportsIndex | None = None, ctx: Ctx | None = None
+) -> None:
+    """Starts to copy PE `pe`'s `source` into `target`, which holds the data only after `quiet`."""
     _move(pyshmem.get_nbi, target, source, pe, size, ctx)
 
 
 def iput(
     target: Array,
     source: Array,
-    pe: int,
-    tst: int = 1,
-    sst: int = 1,
-    size: int | None = None,
+    pe: SupportsIndex,
+    tst: SupportsIndex = 1,
+    sst: SupportsIndex = 1,
+    size: SupportsIndex | None = None,
     ctx: Ctx | None = None,
 ) -> None:
-    """As `put`, from every `sst`th element of the source to every `tst`th of the target."""
+    """Copies every `sst`th element of `source` into every `tst`th of PE `pe`'s `target`."""
     _move_strided(pyshmem.iput, target, source, pe, tst, sst, size, ctx)
 
 
 def iget(
     target: Array,
     source: Array,
-    pe: int,
-    tst: int = 1,
-    sst: int = 1,
-    size: int | None = None,
+    pe: SupportsIndex,
+    tst: SupportsIndex = 1,
+    sst: SupportsIndex = 1,
+    size: SupportsIndex | None = None,
     ctx: Ctx | None = None,
 ) -> None:
-    """As `get`, from every `sst`th element of the source to every `tst`th of the target."""
+    """Copies every `sst`th element of PE `pe`'s `source` into every `tst`th of `target`."""
     _move_strided(pyshmem.iget, target, source, pe, tst, sst, size, ctx)
 
 
@@ -94,28 +102,31 @@ def del_signal(signal: SigAddr) -> None:
 def put_signal(
     target: Array,
     source: Array,
-    pe: int,
+    pe: SupportsIndex,
     signal: SigAddr,
-    value: int,
+    value: SupportsIndex,
     sigop: SIGNAL,
-    size: int | None = None,
+    size: SupportsIndex | None = None,
     ctx: Ctx | None = None,
 ) -> None:
-    """A `put`, then an update of PE `pe`'s `signal` that is seen only after the data."""
+    """Copies `source` into PE `pe`'s `target`, then updates its `signal`, which is seen after the data."""
     _move(pyshmem.put_signal, target, source, pe, size, ctx, *_update(signal, value, sigop))
 
 
 def put_signal_nbi(
     target: Array,
     source: Array,
-    pe: int,
+    pe: SupportsIndex,
     signal: SigAddr,
-    value: int,
+    value: SupportsIndex,
     sigop: SIGNAL,
-    size: int | None = None,
+    size: SupportsIndex | None = None,
     ctx: Ctx | None = None,
 ) -> None:
-    """As `put_signal`, but the source may be changed only after `quiet`."""
+    """Starts to copy `source` into PE `pe`'s `target`, and then to update its `signal`.
+
+    The update is seen only after the data. The source may be changed only after `quiet`.
+    """
     _move(pyshmem.put_signal_nbi, target, source, pe, size, ctx, *_update(signal, value, sigop))
 
 
@@ -130,14 +141,27 @@ def quiet(ctx: Ctx | None = None) -> None:
 
 
 def _move(
-    call: _Call, target: Array, source: Array, pe: int, size: int | None, ctx: Ctx | None, *update: object
+    call: _Call,
+    target: Array,
+    source: Array,
+    pe: SupportsIndex,
+    size: SupportsIndex | None,
+    ctx: Ctx | None,
+    *update: object,
 ) -> None:
     target, source = pair(target, source)
     call(target, source, pe, *update, fitted(size, target.size, source.size), native_ctx(ctx))
 
 
 def _move_strided(
-    call: _Call, target: Array, source: Array, pe: int, tst: int, sst: int, size: int | None, ctx: Ctx | None
+    call: _Call,
+    target: Array,
+    source: Array,
+    pe: SupportsIndex,
+    tst: SupportsIndex,
+    sst: SupportsIndex,
+    size: SupportsIndex | None,
+    ctx: Ctx | None,
 ) -> None:
     target, source = pair(target, source)
     call(
@@ -151,7 +175,7 @@ def _move_strided(
     )
 
 
-def _update(signal: SigAddr, value: int, sigop: SIGNAL) -> tuple[object, ...]:
+def _update(signal: SigAddr, value: SupportsIndex, sigop: SIGNAL) -> tuple[object, ...]:
     if sigop not in _SIGNAL_OPS:
         raise TypeError(f"sigop must be SIGNAL_SET or SIGNAL_ADD, not {sigop!r}")
     return signal, number(value, word(signal, "signal")), _SIGNAL_OPS[sigop]

@@ -6,12 +6,13 @@ its element out.
 
 import enum
 from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+from typing import Literal, TypeAlias, TypeVar, cast
 
 import numpy
 from numpy.typing import ArrayLike, DTypeLike
 
 import pyshmem
+from pyshmem._base.types import CmpName
 from pyshmem.compat._errors import OperandError, UnknownNameError
 from pyshmem.compat._operands import Array, Number, number, word, words
 
@@ -36,12 +37,12 @@ class CMP(enum.IntEnum):
 
 CMP_EQ, CMP_NE, CMP_GT, CMP_LE, CMP_LT, CMP_GE = CMP
 
-Cmp: TypeAlias = CMP | str
+Cmp: TypeAlias = CMP | CmpName | Literal["EQ", "NE", "GT", "GE", "LT", "LE"]
 Status: TypeAlias = ArrayLike | None
 Result = TypeVar("Result")
 
-_SYMBOLS = {
-    spelling: symbol
+_SYMBOLS: dict[object, CmpName] = {
+    spelling: cast(CmpName, symbol)
     for member, symbol in zip(CMP, ("==", "!=", ">", "<=", "<", ">="), strict=True)
     for spelling in (member, member.name, symbol)
 }
@@ -93,36 +94,39 @@ def test_some(ivars: Array, cmp: Cmp, value: Number, status: Status = None) -> l
 
 
 def wait_until_all_vector(ivars: Array, cmp: Cmp, values: ArrayLike, status: Status = None) -> None:
-    """As `wait_until_all`, with a value for each element."""
+    """Waits until every element meets the condition with its own entry of `values`."""
     _each(pyshmem.wait_until_all_vector, ivars, cmp, values, status)
 
 
 def wait_until_any_vector(ivars: Array, cmp: Cmp, values: ArrayLike, status: Status = None) -> int | None:
-    """As `wait_until_any`, with a value for each element."""
+    """Waits until an element meets the condition with its own entry of `values`, and returns its index."""
     return _each(pyshmem.wait_until_any_vector, ivars, cmp, values, status)
 
 
 def wait_until_some_vector(ivars: Array, cmp: Cmp, values: ArrayLike, status: Status = None) -> list[int]:
-    """As `wait_until_some`, with a value for each element."""
+    """Waits until an element meets the condition with its own entry of `values`.
+
+    Returns the indices of all that do.
+    """
     return _each(pyshmem.wait_until_some_vector, ivars, cmp, values, status)
 
 
 def test_all_vector(ivars: Array, cmp: Cmp, values: ArrayLike, status: Status = None) -> bool:
-    """As `test_all`, with a value for each element."""
+    """Whether every element meets the condition with its own entry of `values`."""
     return _each(pyshmem.test_all_vector, ivars, cmp, values, status)
 
 
 def test_any_vector(ivars: Array, cmp: Cmp, values: ArrayLike, status: Status = None) -> int | None:
-    """As `test_any`, with a value for each element."""
+    """The index of an element that meets the condition with its own entry of `values`, or None."""
     return _each(pyshmem.test_any_vector, ivars, cmp, values, status)
 
 
 def test_some_vector(ivars: Array, cmp: Cmp, values: ArrayLike, status: Status = None) -> list[int]:
-    """As `test_some`, with a value for each element."""
+    """The indices of the elements that meet the condition with their own entries of `values`."""
     return _each(pyshmem.test_some_vector, ivars, cmp, values, status)
 
 
-def _symbol(cmp: Cmp) -> str:
+def _symbol(cmp: Cmp) -> CmpName:
     if symbol := _SYMBOLS.get(cmp.upper() if isinstance(cmp, str) else cmp):
         return symbol
     error = UnknownNameError if isinstance(cmp, str) else TypeError

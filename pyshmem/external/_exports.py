@@ -1,7 +1,7 @@
 """Symmetric arrays, in the forms that Vulkan imports."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, SupportsIndex
 
 from pyshmem._base.operands import Array, on_gpu, require_array
 from pyshmem._memory.allocator import round_up
@@ -44,7 +44,7 @@ def export_memory(array: Array) -> ExportedMemory:
     return ExportedMemory(job.runtime.export_chunk(chunk.start), len(chunk), offset - chunk.start)
 
 
-def export_host_memory(array: Array, alignment: int = 4096) -> HostMemory:
+def export_host_memory(array: Array, alignment: SupportsIndex = 4096) -> HostMemory:
     """The pages that hold a symmetric CPU array, or a contiguous view of one. Not collective.
 
     `alignment` is the driver's `minImportedHostPointerAlignment`.

@@ -4,7 +4,7 @@ import operator
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsIndex
 
 from pyshmem._cuda.gpu import current_gpu
 from pyshmem._memory.heap import GPU_IDLE_WAIT_NS
@@ -12,7 +12,7 @@ from pyshmem._runtime.job import Job, JobLocal, current_job, running_job
 
 
 def device_uuid() -> bytes:
-    """The 16 bytes that identify this PE's GPU, as `VkPhysicalDeviceIDProperties.deviceUUID` does."""
+    """The 16 bytes that identify this PE's GPU. Vulkan's `VkPhysicalDeviceIDProperties` has the same."""
     current_gpu()
     return current_job().runtime.gpu_uuid()
 
@@ -27,7 +27,7 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
     return number
 
 
-def check_origin(fd: int, uuid: bytes | None) -> int:
+def check_origin(fd: SupportsIndex, uuid: bytes | None) -> int:
     """Returns the descriptor as an int."""
     fd = integer("fd", fd, 0, 2**31 - 1)
     try:

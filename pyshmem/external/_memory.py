@@ -1,12 +1,12 @@
 """Vulkan's memory as CuPy arrays."""
 
 import math
-from typing import Self
+from typing import Self, SupportsIndex
 
 from numpy.typing import DTypeLike
 
 from pyshmem._api import arrays
-from pyshmem._base.operands import Array
+from pyshmem._base.types import GpuArray
 from pyshmem._cuda.gpu import current_gpu
 from pyshmem._memory.heap import Block
 from pyshmem.external._imports import Imports, check_origin, integer, release_unused
@@ -20,7 +20,7 @@ class ImportedMemory:
         self._block: Block | None = block
         self._ordinal = ordinal
 
-    def array(self, shape: arrays.Shape, dtype: DTypeLike, offset: int = 0) -> Array:
+    def array(self, shape: arrays.Shape, dtype: DTypeLike, offset: SupportsIndex = 0) -> GpuArray:
         """A CuPy array in C order, `offset` bytes into the memory, which it keeps mapped. Not symmetric."""
         import cupy
 
@@ -54,7 +54,7 @@ class ImportedMemory:
 
 
 def import_memory(
-    fd: int, size: int, *, dedicated: bool = False, uuid: bytes | None = None
+    fd: SupportsIndex, size: SupportsIndex, *, dedicated: bool = False, uuid: bytes | None = None
 ) -> ImportedMemory:
     """Maps the `VkDeviceMemory` behind an opaque descriptor, which stays the caller's to close.
 

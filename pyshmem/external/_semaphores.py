@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, SupportsIndex
 
 from pyshmem._base.entry import entry
 from pyshmem._base.streams import note_wait, stream_pointer
@@ -33,7 +33,7 @@ class Semaphore:
         self._reference: _SemaphoreRef | None = reference
 
     @entry
-    def wait(self, value: int | None = None, *, stream: Any = None) -> None:
+    def wait(self, value: SupportsIndex | None = None, *, stream: Any = None) -> None:
         """Holds the stream's later work back. If that outlasts the job's timeout, the job fails."""
         imports, reference, value = self._check(value)
         if imports.runtime.wait_semaphore(reference.key, value, _pointer(stream)):
@@ -41,7 +41,7 @@ class Semaphore:
         note_wait(_pointer(stream))
 
     @entry
-    def signal(self, value: int | None = None, *, stream: Any = None) -> None:
+    def signal(self, value: SupportsIndex | None = None, *, stream: Any = None) -> None:
         """Signals once the stream's earlier work is done. A timeline's values must increase."""
         imports, reference, value = self._check(value)
         if imports.runtime.signal_semaphore(reference.key, value, _pointer(stream)):
@@ -58,7 +58,7 @@ class Semaphore:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check(self, value: int | None) -> tuple[Imports, _SemaphoreRef, int]:
+    def _check(self, value: SupportsIndex | None) -> tuple[Imports, _SemaphoreRef, int]:
         """Raises what `wait` and `signal` would for this value, and enqueues nothing."""
         reference = self._reference
         if reference is None or (imports := reference.imports()) is None:
@@ -79,7 +79,7 @@ def _pointer(stream: Any) -> int:
     return int(cupy.cuda.get_current_stream().ptr)
 
 
-def import_semaphore(fd: int, kind: Kind, *, uuid: bytes | None = None) -> Semaphore:
+def import_semaphore(fd: SupportsIndex, kind: Kind, *, uuid: bytes | None = None) -> Semaphore:
     """The `VkSemaphore` behind an opaque descriptor, which stays the caller's to close.
 
     `uuid`, if given, is that of the Vulkan device, which must be this PE's GPU.

@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from typing import Any, Self
+from typing import Any, Literal, Self, SupportsIndex, TypeAlias
 
 import numpy
 
@@ -10,9 +10,15 @@ from pyshmem import _core
 from pyshmem._base.entry import entry
 from pyshmem._base.observers import observed
 from pyshmem._base.operands import Array
+from pyshmem._base.types import Device
 from pyshmem._cuda.gpu import by_value, current_gpu
 from pyshmem._runtime.job import Job, JobLocal, current_job, running_job
 from pyshmem.qp._wqe import Wqe, decode_wqe
+
+AtomicOp: TypeAlias = Literal[
+    "add", "and", "or", "xor", "min", "max", "swap", "set", "compare_swap", "fetch",
+    "fetch_add", "fetch_and", "fetch_or", "fetch_xor", "fetch_min", "fetch_max",
+]  # fmt: skip
 
 _OPS = {name.lower(): op for name, op in _core.Atomic.__members__.items()} | {"set": _core.Atomic.SWAP}
 
@@ -33,10 +39,10 @@ class QueuePair:
     """
 
     @observed
-    def __init__(self, pe: int, *, depth: int = 1024, device: str = "cpu") -> None:
+    def __init__(self, pe: SupportsIndex, *, depth: SupportsIndex = 1024, device: Device = "cpu") -> None:
         job = current_job()
         self.pe, self.depth, self.device = job.runtime.check_pe(pe), operator.index(depth), device
-        if not _core.MIN_DEPTH <= depth <= _core.MAX_DEPTH or depth & (depth - 1):
+        if not _core.MIN_DEPTH <= self.depth <= _core.MAX_DEPTH or self.depth & (self.depth - 1):
             raise ValueError(
                 f"depth is {depth}; it must be a power of two from {_core.MIN_DEPTH} to {_core.MAX_DEPTH}"
             )
@@ -61,7 +67,9 @@ class QueuePair:
 
     @entry
     def put_nbi(self, target: Array, source: Any, *, signaled: bool = False, ring: bool = True) -> None:
-        """Posts a write. `signaled` asks for a CQE; without `ring`, the WQE waits for a later doorbell.
+        """Posts a write of `source` to the peer's copy of `target`. The data has arrived after `quiet`.
+
+        `signaled` asks for a CQE; without `ring`, the WQE waits for a later doorbell.
 
         A local operand that is not contiguous, as a scalar is not when it fills the target, passes through a
         buffer. The call then rings and waits.
@@ -70,7 +78,11 @@ class QueuePair:
 
     @entry
     def get_nbi(self, target: Array, source: Array, *, signaled: bool = False, ring: bool = True) -> None:
-        """Posts a read, as `put_nbi` posts a write."""
+        """Posts a read of the peer's copy of `source` into `target`, which holds the data after `quiet`.
+
+        `signaled` asks for a CQE; without `ring`, the WQE waits for a later doorbell. A target that is not
+        contiguous passes through a buffer. The call then rings and waits.
+        """
         self._pair.transfer(False, target, source, bool(signaled), bool(ring))
 
     @entry
@@ -84,7 +96,7 @@ class QueuePair:
         self._pair.zero_byte_read()
 
     @entry
-    def atomic_fetch(self, target: Array, op: str, value: Any, compare: Any = 0) -> int | float:
+    def atomic_fetch(self, target: Array, op: AtomicOp, value: Any, compare: Any = 0) -> int | float:
         """Applies `op` to one element, waits, and returns the value that it had.
 
         `op` is add, and, or, xor, min, max, swap (or set), compare_swap or fetch.
@@ -93,8 +105,11 @@ class QueuePair:
         return old
 
     @entry
-    def atomic(self, target: Array, op: str, value: Any, compare: Any = 0) -> None:
-        """Posts `op` as `atomic_fetch` does, without waiting for a result."""
+    def atomic(self, target: Array, op: AtomicOp, value: Any, compare: Any = 0) -> None:
+        """Posts `op` on one element of the peer's, and does not wait for a result.
+
+        `op` is add, and, or, xor, min, max, swap (or set), compare_swap or fetch.
+        """
         self._pair.atomic(target, _operation(op), value, compare, False)
 
     @entry

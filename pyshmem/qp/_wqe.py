@@ -1,6 +1,7 @@
 """Work-queue entries, as the engine reads them."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from pyshmem import _core
 
@@ -41,7 +42,7 @@ class Wqe:
     """The type of a typed atomic's word."""
 
 
-def decode_wqe(data: bytes | bytearray | memoryview, transport: str = "RC") -> Wqe:
+def decode_wqe(data: bytes | bytearray | memoryview, transport: Literal["RC", "DCI"] = "RC") -> Wqe:
     """Runs the engine's parser on one WQE of an "RC" or "DCI" queue pair. Raises ValueError if malformed."""
     if transport not in ("RC", "DCI"):
         raise ValueError(f"transport is {transport!r}; it must be 'RC' or 'DCI'")

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy
 import torch
@@ -16,6 +16,7 @@ from torch.distributed import ReduceOp
 
 import pyshmem as shmem
 from pyshmem import _core
+from pyshmem._base import types
 from pyshmem.torch._operands import FLOAT_DTYPES, INTEGER_DTYPES, copy, movable
 
 Tensors = Sequence[torch.Tensor]
@@ -45,7 +46,7 @@ class Collective(NamedTuple):
 
 
 class _Reduction(NamedTuple):
-    name: str
+    name: types.ReduceOp
     factor: Any  # what each rank multiplies its values by first, or None
     label: str  # PyTorch's name for it
 
@@ -66,7 +67,7 @@ def _plain_reduction(code: int, dtype: torch.dtype) -> _Reduction:
     name, dtypes = _OPERATIONS.get(kind, ("", ()))
     if dtype not in dtypes:
         raise TypeError(f"the backend 'pyshmem' has no ReduceOp.{kind.name} for {dtype}")
-    return _Reduction(name, None, kind.name)
+    return _Reduction(cast(types.ReduceOp, name), None, kind.name)
 
 
 def all_reduce(team: shmem.Team, tensors: Tensors, _: Tensors, op: ReduceOp) -> Collective:

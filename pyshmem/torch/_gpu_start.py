@@ -87,7 +87,7 @@ class GpuStart:
             self._settled.set()
 
     def _watch(self) -> None:
-        summons = memoryview(self._summons)  # A call would count as waiting, and hide the program's work.
+        summons = self._summons.data  # A call would count as waiting, and hide the program's work.
         while not summons[0]:
             if self._settled.wait(_POLL_SECONDS):
                 return

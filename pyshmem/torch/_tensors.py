@@ -6,7 +6,7 @@ own. A tensor's memory is used again once every PE has dropped all its views of 
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, SupportsFloat, SupportsIndex, TypeAlias
 
 import torch
 
@@ -15,13 +15,13 @@ from pyshmem._runtime.job import agree, checking_arguments, current_job
 from pyshmem.torch._gpu_start import check_device, start_on
 from pyshmem.torch._session import Session
 
-Size = int | Sequence[int]
+Size = SupportsIndex | Sequence[SupportsIndex]
 Device: TypeAlias = torch.device | str | int | None
 
 
 def empty(
     *sizes: Size,
-    size: Sequence[int] | None = None,
+    size: Sequence[SupportsIndex] | None = None,
     dtype: torch.dtype | None = None,
     device: Device = None,
     requires_grad: bool = False,
@@ -32,7 +32,7 @@ def empty(
 
 def zeros(
     *sizes: Size,
-    size: Sequence[int] | None = None,
+    size: Sequence[SupportsIndex] | None = None,
     dtype: torch.dtype | None = None,
     device: Device = None,
     requires_grad: bool = False,
@@ -43,7 +43,7 @@ def zeros(
 
 def ones(
     *sizes: Size,
-    size: Sequence[int] | None = None,
+    size: Sequence[SupportsIndex] | None = None,
     dtype: torch.dtype | None = None,
     device: Device = None,
     requires_grad: bool = False,
@@ -53,8 +53,8 @@ def ones(
 
 
 def full(
-    size: Sequence[int],
-    fill_value: complex,
+    size: Sequence[SupportsIndex],
+    fill_value: complex | SupportsFloat,
     *,
     dtype: torch.dtype | None = None,
     device: Device = None,
@@ -64,7 +64,7 @@ def full(
     return _create("full", (size,), fill_value, dtype, device, requires_grad)
 
 
-def _either(sizes: tuple[Size, ...], size: Sequence[int] | None) -> tuple[Size, ...]:
+def _either(sizes: tuple[Size, ...], size: Sequence[SupportsIndex] | None) -> tuple[Size, ...]:
     """With both, PyTorch refuses the result."""
     return sizes if size is None else (size, *sizes)
 

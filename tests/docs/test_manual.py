@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -52,7 +53,7 @@ def test_a_kernel_compiles(sample):
     assert name in compile_source(KERNELS[sample])
 
 
-def test_a_users_strict_mypy_accepts_the_samples(tmp_path):
+def test_a_users_strict_mypy_accepts_the_samples_and_refuses_wrong_calls(tmp_path):
     if importlib.util.find_spec("mypy") is None:
         missing("mypy is not installed")
     for program in PROGRAMS:
@@ -61,16 +62,12 @@ def test_a_users_strict_mypy_accepts_the_samples(tmp_path):
         name = re.sub(r"\W", "_", str(program[0]))
         (tmp_path / f"{name}.py").write_text(source(program) + lenient)
     (tmp_path / "mypy.ini").write_text("[mypy]\n[mypy-cupy.*]\nignore_missing_imports=1\nfollow_imports=skip")
-    # The right calls would pass too if the package had no types.
-    (tmp_path / "wrong.py").write_text(
-        "import pyshmem\npyshmem.put([], [], pe='next')\npyshmem.zeros('four')"
-    )
+    shutil.copy(ROOT / "tests/data/typed_calls.py", tmp_path)
     # From another folder, mypy takes pyshmem for an installed package.
     command = [sys.executable, "-m", "mypy", "--strict", "--no-color-output", "."]
     env = os.environ | {"PYTHONPATH": str(ROOT)}
     result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=240)
-    errors = re.findall(r"^(\S+): error", result.stdout, re.M)
-    assert errors == ["wrong.py:2", "wrong.py:3"], result.stdout + result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def anchors(page):

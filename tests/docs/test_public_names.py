@@ -1,17 +1,22 @@
-"""Every public call, class and method has a docstring and types, and is named in the manual."""
+"""Every public call, class and method has a docstring of its own and types, and is named in the manual."""
 
 import ast
+import collections
 import functools
 import importlib
 import inspect
 import re
+import typing
 from pathlib import Path
 
 import pytest
 
 import pyshmem
 from pyshmem import _core
+from pyshmem._base import settings, types
+from pyshmem._command_buffer import advice, collectives
 from pyshmem.compat import rc
+from tests.docs import surface
 from tests.support import ROOT
 
 PAGES = {
@@ -81,6 +86,20 @@ def has_docstring(thing):
     return bool(thing.__doc__) and not thing.__doc__.startswith(f"{thing.__name__}(")
 
 
+def summary(thing):
+    """The docstring's first paragraph, which is all that a list of calls or a tooltip shows."""
+    return " ".join(inspect.getdoc(thing).partition("\n\n")[0].split())
+
+
+def says_what_it_does(text):
+    """Whether the first sentence has words of its own, and does not send the reader to another call."""
+    sentence = re.split(r"\.(?: |$)", re.sub(r"`+[^`]+`+", "@", text))[0]
+    refers = re.search(
+        r"^(as|like|see|the same|an? (@|put|get|quiet|reduce|alltoall))(?!\w)|\b(as|like) @", sentence, re.I
+    )
+    return not refers and len(re.findall("[A-Za-z]+", sentence)) >= 2 + sentence.startswith("@") * 6
+
+
 def has_types(thing):
     if inspect.isclass(thing):
         ours = getattr(thing.__init__, "__module__", "").startswith("pyshmem")
@@ -93,6 +112,27 @@ def has_types(thing):
 
 def test_each_has_a_docstring(public):
     assert [name for name, thing in public.items() if not has_docstring(thing)] == []
+
+
+def test_each_docstring_describes_its_own_call(public):
+    assert {
+        name: summary(thing) for name, thing in public.items() if not says_what_it_does(summary(thing))
+    } == {}
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["As put, but later.", "`pyshmem.get`.", "Posts a read, as `put_nbi` does.", "A reduce with op='sum'."],
+)
+def test_a_reference_is_no_description(text):
+    assert not says_what_it_does(text)
+
+
+def test_no_two_calls_share_a_description(public):
+    things = collections.defaultdict(dict)
+    for name, thing in public.items():
+        things[summary(thing)][thing] = name  # A call may have two names.
+    assert [list(names.values()) for names in things.values() if len(names) > 1] == []
 
 
 def test_each_has_types(public):
@@ -114,3 +154,32 @@ def test_the_stubs_have_the_compiled_calls_parameters():
     assert {name: parameters(stubs()[name]) for name in compiled} == {
         name: parameters(call) for name, call in compiled.items()
     }
+
+
+def test_no_parameter_refuses_numpy_numbers_or_takes_any_name(public):
+    loose = []
+    for name, thing in public.items():
+        if inspect.isclass(thing):
+            if name not in surface.MADE_BY_USERS:
+                continue
+            thing = thing.__init__
+        signature = inspect.signature(stubs()[thing.__name__] if inspect.isbuiltin(thing) else thing)
+        for key, parameter in signature.parameters.items():
+            annotation = parameter.annotation
+            text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
+            if re.fullmatch(r"(int|float|str|.*\[int\])( \| None)?", text) and (text, key) != ("str", "name"):
+                loose.append(f"{name}({key}: {text})")
+    assert loose == []
+
+
+@pytest.mark.parametrize(
+    ("alias", "accepted"),
+    [
+        (types.Transport, settings.TRANSPORTS),
+        (advice.Hint, advice._HINTS),
+        (collectives.Name, [*collectives.DATA_COLLECTIVES, *collectives.SYNC_COLLECTIVES]),
+    ],
+    ids=["transports", "hints", "collectives"],
+)
+def test_a_literal_lists_what_the_call_accepts(alias, accepted):
+    assert set(typing.get_args(alias)) == set(accepted)

@@ -4,17 +4,19 @@ import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 import numpy
 
 import pyshmem as shmem
 from pyshmem import ops
+from pyshmem._base.types import DeviceOrAuto
 from pyshmem._tools.demo import _latency, _task
 from pyshmem._tools.demo._report import COUNTERS
 from pyshmem.ops._local.arrays import to_device
 
 
-def main(folder: Path, device: str) -> None:
+def main(folder: Path, device: DeviceOrAuto) -> None:
     shmem.init()
     photograph = numpy.load(folder / "photograph.npy")
 
@@ -52,4 +54,4 @@ def counted(operation: Callable[[], ops.ShardedArray]) -> tuple[ops.ShardedArray
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(sys.argv[1]), cast(DeviceOrAuto, sys.argv[2]))

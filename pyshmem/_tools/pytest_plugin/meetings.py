@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, SupportsIndex
 
 import pytest
 
@@ -24,7 +24,7 @@ class Meetings:
     def __init__(self) -> None:
         self._pid = os.getpid()
 
-    def before_init(self, n_pes: int | None) -> None:
+    def before_init(self, n_pes: SupportsIndex | None) -> None:
         """Raises unless all PEs are calling init, which nothing could interrupt later."""
         if os.getpid() != self._pid or n_pes not in (None, launcher.size()):
             return

@@ -1,6 +1,6 @@
 """Attention over split queries, keys and values."""
 
-from typing import Any, Literal, overload
+from typing import Any, Literal, SupportsFloat, overload
 
 from pyshmem._api.teams import TEAM_WORLD
 from pyshmem._base.observers import operation
@@ -36,9 +36,9 @@ def attention(
     key_ranges: Any = None,
     *,
     causal: bool = False,
-    scale: float | None = None,
+    scale: SupportsFloat | None = None,
     cu_seqlens: Any = None,
-    softcap: float | None = None,
+    softcap: SupportsFloat | None = None,
     return_lse: Literal[False] = False,
     tf32: bool = False,
     out: ShardedArray | None = None,
@@ -54,13 +54,31 @@ def attention(
     key_ranges: Any = None,
     *,
     causal: bool = False,
-    scale: float | None = None,
+    scale: SupportsFloat | None = None,
     cu_seqlens: Any = None,
-    softcap: float | None = None,
+    softcap: SupportsFloat | None = None,
     return_lse: Literal[True],
     tf32: bool = False,
     out: ShardedArray | None = None,
 ) -> tuple[ShardedArray, ShardedArray]: ...
+
+
+@overload
+@operation
+def attention(
+    q: ShardedArray,
+    k: ShardedArray,
+    v: ShardedArray,
+    key_ranges: Any = None,
+    *,
+    causal: bool = False,
+    scale: SupportsFloat | None = None,
+    cu_seqlens: Any = None,
+    softcap: SupportsFloat | None = None,
+    return_lse: bool,
+    tf32: bool = False,
+    out: ShardedArray | None = None,
+) -> ShardedArray | tuple[ShardedArray, ShardedArray]: ...
 
 
 @operation
@@ -71,14 +89,14 @@ def attention(
     key_ranges: Any = None,
     *,
     causal: bool = False,
-    scale: float | None = None,
+    scale: SupportsFloat | None = None,
     cu_seqlens: Any = None,
-    softcap: float | None = None,
+    softcap: SupportsFloat | None = None,
     return_lse: bool = False,
     tf32: bool = False,
     out: ShardedArray | None = None,
 ) -> ShardedArray | tuple[ShardedArray, ShardedArray]:
-    """``softmax(scale * q @ k.T) @ v`` for each head. Collective.
+    """Attention of split arrays: ``softmax(scale * q @ k.T) @ v`` for each head. Collective.
 
     ``q``, ``k`` and ``v`` are ``[tokens, heads, width]`` or ``[batch, tokens, heads, width]``, all split on
     the same axis. ``k`` and ``v`` may have another token count than ``q`` and fewer heads, and ``v`` another

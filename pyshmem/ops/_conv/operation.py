@@ -1,11 +1,12 @@
 """Convolution of a split array."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, SupportsIndex
 
 from pyshmem._base.observers import operation
+from pyshmem._base.types import Integers
 from pyshmem.ops._conv import cpu, gpu
 from pyshmem.ops._conv.filters_plan import FiltersPlan, Slab, plan_filters
 from pyshmem.ops._exchange.exchange import pipeline
@@ -15,7 +16,7 @@ from pyshmem.ops._local.scratch import dense, dense_output
 from pyshmem.ops._sharding.call import CollectiveCall
 from pyshmem.ops._sharding.operands import OperationCall, as_operand, describe, rows_of
 from pyshmem.ops._sharding.sharded import ShardedArray, check_sharded, sharded_output
-from pyshmem.ops._window.geometry import Window, check_shapes, resolve_windows
+from pyshmem.ops._window.geometry import AutoPad, Window, check_shapes, resolve_windows
 from pyshmem.ops._window.stencil import apply_stencil
 from pyshmem.ops._window.stencil_plan import plan_stencil
 
@@ -28,16 +29,16 @@ def conv(
     weight: Any,
     bias: Any = None,
     *,
-    strides: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    group: int = 1,
-    auto_pad: str = "NOTSET",
-    kernel_shape: Sequence[int] | None = None,
+    strides: Integers | None = None,
+    pads: Integers | None = None,
+    dilations: Integers | None = None,
+    group: SupportsIndex = 1,
+    auto_pad: AutoPad = "NOTSET",
+    kernel_shape: Integers | None = None,
     tf32: bool = False,
     out: ShardedArray | None = None,
 ) -> ShardedArray:
-    """ONNX Conv with 1, 2 or 3 spatial axes. Collective.
+    """Convolves over 1, 2 or 3 spatial axes, with the attributes of ONNX Conv. Collective.
 
     ``x`` is ``[batch, channels, ...]``, ``weight`` is ``[filters, channels / group, ...]`` and ``bias`` is
     ``[filters]``. ``pads`` lists all beginnings and then all ends. With ``tf32``, a GPU may round float32

@@ -16,6 +16,7 @@ import numpy
 from pyshmem import _core
 from pyshmem._api.arrays import empty, team_memory
 from pyshmem._api.teams import TEAM_WORLD, Team
+from pyshmem._base.types import Device
 from pyshmem.ops._exchange.plan import DEPTH, Geometry, Step
 from pyshmem.ops._local.arrays import Array
 
@@ -31,7 +32,7 @@ _MIN_SLOT_BYTES = 32 << 10  # A smaller one would spend more time on signals tha
 class Workspace(ABC):
     """It is allocated once, collectively, and never moves."""
 
-    def __init__(self, team: Team, device: str, limit: Geometry) -> None:
+    def __init__(self, team: Team, device: Device, limit: Geometry) -> None:
         self.me, self.pes = team.my_pe(), team._member().pes
         n = len(self.pes)
         slots = 2 * n * DEPTH  # of a lane
@@ -40,7 +41,7 @@ class Workspace(ABC):
             return
         if team is TEAM_WORLD:
             size = min(max(_WORLD_BYTES, slots * _MIN_SLOT_BYTES), slots * limit.lanes * limit.slot)
-            memory = empty(size + _flag_bytes(n, limit.lanes), numpy.uint8, device=device)
+            memory: Array = empty(size + _flag_bytes(n, limit.lanes), numpy.uint8, device=device)
         else:
             memory = team_memory(team, device)  # Only the world can allocate.
         lanes = min(max(memory.size // (slots * _MIN_SLOT_BYTES), 1), limit.lanes)

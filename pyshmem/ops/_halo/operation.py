@@ -2,7 +2,7 @@
 
 import operator
 from functools import lru_cache
-from typing import Any
+from typing import Any, SupportsIndex
 
 from pyshmem._base.observers import operation
 from pyshmem._base.raw_arrays import copyable
@@ -19,7 +19,7 @@ _MAX_WRAPS = 1 << 16  # Each wrap around the array adds a region to the plan.
 
 @operation
 def halo_exchange(
-    x: ShardedArray, before: int, after: int, *, periodic: bool = False, out: Any = None
+    x: ShardedArray, before: SupportsIndex, after: SupportsIndex, *, periodic: bool = False, out: Any = None
 ) -> Array:
     """Return this PE's part of ``x`` with ``before`` and ``after`` more rows along the split axis.
 

@@ -20,7 +20,9 @@ _REDUCE_PARTIALS = {"cpu": cpu.reduce_partials, "cuda": gpu.reduce_partials}
 def linear(
     x: Any, weight: Any, bias: Any = None, *, tf32: bool = False, out: ShardedArray | None = None
 ) -> ShardedArray:
-    """``x @ weight.T + bias``, of ``x[rows, in]``, ``weight[out, in]`` and ``bias[out]``. Collective.
+    """A dense layer: ``x @ weight.T + bias``. Collective.
+
+    The shapes are ``x[rows, in]``, ``weight[out, in]`` and ``bias[out]``.
 
     Each operand may be whole, or split on any axis, but ``x`` or ``weight`` must be split. If ``x`` is split
     by rows, the result has its bounds. Otherwise the result is split evenly by output feature. With ``tf32``,

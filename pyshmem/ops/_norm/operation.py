@@ -3,7 +3,7 @@
 import math
 import numbers
 from functools import lru_cache
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy
 
@@ -26,11 +26,11 @@ def layer_norm(
     x: ShardedArray,
     scale: Any = None,
     bias: Any = None,
-    eps: float = 1e-5,
+    eps: SupportsFloat = 1e-5,
     *,
     out: ShardedArray | None = None,
 ) -> ShardedArray:
-    """``(x - mean) / sqrt(variance + eps) * scale + bias``, over the last axis. Collective.
+    """Normalises the last axis: ``(x - mean) / sqrt(variance + eps) * scale + bias``. Collective.
 
     That axis may be the split one. ``scale`` and ``bias`` have its length, and are whole or sharded. The
     variance is the population's. The result is split as ``x`` is.
@@ -43,16 +43,26 @@ def rms_norm(
     x: ShardedArray,
     scale: Any = None,
     bias: Any = None,
-    eps: float = 1e-5,
+    eps: SupportsFloat = 1e-5,
     *,
     out: ShardedArray | None = None,
 ) -> ShardedArray:
-    """``x / sqrt(mean(x * x) + eps) * scale + bias``, and otherwise as `layer_norm`. Collective."""
+    """Normalises the last axis by its RMS: ``x / sqrt(mean(x * x) + eps) * scale + bias``. Collective.
+
+    That axis may be the split one. ``scale`` and ``bias`` have its length, and are whole or sharded. The
+    result is split as ``x`` is.
+    """
     return _norm("rms_norm", x, scale, bias, eps, out, centered=False)
 
 
 def _norm(
-    name: str, x: ShardedArray, scale: Any, bias: Any, eps: float, out: ShardedArray | None, centered: bool
+    name: str,
+    x: ShardedArray,
+    scale: Any,
+    bias: Any,
+    eps: SupportsFloat,
+    out: ShardedArray | None,
+    centered: bool,
 ) -> ShardedArray:
     with OperationCall(name, x=x, scale=scale, bias=bias, out=out) as call:
         check_sharded(x=x)

@@ -1,10 +1,10 @@
 """Pooling of a split array, as in ONNX."""
 
 import math
-from collections.abc import Sequence
 from functools import lru_cache
 
 from pyshmem._base.observers import operation
+from pyshmem._base.types import Integers
 from pyshmem.ops._exchange.exchange import Exchange
 from pyshmem.ops._exchange.fetch import fetch_rows
 from pyshmem.ops._layout import Layout, even_layout
@@ -12,11 +12,9 @@ from pyshmem.ops._local.arrays import accumulator, check_floats
 from pyshmem.ops._pool import cpu, gpu
 from pyshmem.ops._sharding.operands import OperationCall
 from pyshmem.ops._sharding.sharded import ShardedArray, check_sharded, sharded_output
-from pyshmem.ops._window.geometry import check_rank, integers, resolve_windows
+from pyshmem.ops._window.geometry import AutoPad, check_rank, integers, resolve_windows
 from pyshmem.ops._window.stencil import apply_stencil
 from pyshmem.ops._window.stencil_plan import plan_stencil
-
-Integers = Sequence[int] | None
 
 _MAX_EXCESS_TAPS = 1 << 16  # Each takes time, although it reads only padding.
 
@@ -24,33 +22,41 @@ _MAX_EXCESS_TAPS = 1 << 16  # Each takes time, although it reads only padding.
 @operation
 def max_pool(
     x: ShardedArray,
-    kernel_shape: Sequence[int],
+    kernel_shape: Integers,
     *,
-    strides: Integers = None,
-    pads: Integers = None,
-    dilations: Integers = None,
-    auto_pad: str = "NOTSET",
+    strides: Integers | None = None,
+    pads: Integers | None = None,
+    dilations: Integers | None = None,
+    auto_pad: AutoPad = "NOTSET",
     ceil_mode: bool = False,
     out: ShardedArray | None = None,
 ) -> ShardedArray:
-    """ONNX MaxPool of ``[batch, channels, ...]``, which may be split on any axis. Collective."""
+    """The maximum of each window of ``kernel_shape`` over the spatial axes. Collective.
+
+    ``x`` is ``[batch, channels, ...]``, and may be split on any axis. The attributes are those of ONNX
+    MaxPool.
+    """
     return _pool("max_pool", "max", x, kernel_shape, strides, pads, dilations, auto_pad, ceil_mode, out)
 
 
 @operation
 def average_pool(
     x: ShardedArray,
-    kernel_shape: Sequence[int],
+    kernel_shape: Integers,
     *,
-    strides: Integers = None,
-    pads: Integers = None,
-    dilations: Integers = None,
-    auto_pad: str = "NOTSET",
+    strides: Integers | None = None,
+    pads: Integers | None = None,
+    dilations: Integers | None = None,
+    auto_pad: AutoPad = "NOTSET",
     ceil_mode: bool = False,
     count_include_pad: bool = False,
     out: ShardedArray | None = None,
 ) -> ShardedArray:
-    """ONNX AveragePool of ``[batch, channels, ...]``, which may be split on any axis. Collective."""
+    """The mean of each window of ``kernel_shape`` over the spatial axes. Collective.
+
+    ``x`` is ``[batch, channels, ...]``, and may be split on any axis. The attributes are those of ONNX
+    AveragePool.
+    """
     kind = "padded_mean" if count_include_pad else "mean"
     return _pool("average_pool", kind, x, kernel_shape, strides, pads, dilations, auto_pad, ceil_mode, out)
 
@@ -59,10 +65,10 @@ def _pool(
     name: str,
     kind: str,
     x: ShardedArray,
-    kernel_shape: Sequence[int],
-    strides: Integers,
-    pads: Integers,
-    dilations: Integers,
+    kernel_shape: Integers,
+    strides: Integers | None,
+    pads: Integers | None,
+    dilations: Integers | None,
     auto_pad: str,
     ceil_mode: bool,
     out: ShardedArray | None,

@@ -1,8 +1,9 @@
 """Arrays that are split over the PEs of a team along one axis."""
 
+import operator
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, SupportsIndex, cast
 
 import numpy
 from numpy.lib.array_utils import normalize_axis_index
@@ -15,6 +16,7 @@ from pyshmem._base.entry import entry
 from pyshmem._base.observers import operation
 from pyshmem._base.operands import as_array
 from pyshmem._base.tensors import is_tensor
+from pyshmem._base.types import Device, DeviceOrAuto
 from pyshmem._cuda.gpu import gpu_decided, why_no_gpu
 from pyshmem._runtime.job import checking_arguments
 from pyshmem.ops._exchange.exchange import Exchange
@@ -77,7 +79,7 @@ class ShardedArray:
         return dtype
 
     @property
-    def device(self) -> str:
+    def device(self) -> Device:
         """Where the parts are: ``"cpu"`` or ``"cuda"``."""
         return "cuda" if self._on_gpu else "cpu"
 
@@ -90,10 +92,10 @@ class ShardedArray:
             return _rows_into(whole, self, self.axis, ((0, self.shape[self.axis]),) * call.n)
 
     @operation
-    def reshard(self, axis: int, *, out: "ShardedArray | None" = None) -> "ShardedArray":
+    def reshard(self, axis: SupportsIndex, *, out: "ShardedArray | None" = None) -> "ShardedArray":
         """Return a copy that is split evenly along ``axis``, which may be the same one. Collective."""
         with CollectiveCall("reshard", self._team, self.device, x=self, out=out) as call:
-            axis = normalize_axis_index(axis, len(self.shape))
+            axis = normalize_axis_index(operator.index(axis), len(self.shape))
             layout = even_layout(self.shape, axis, call.n, self._layout.channels_last)
             result = sharded_output(out, layout, self, x=self)
             call.agree(f"{self}, axis={axis}", result.local)
@@ -137,7 +139,9 @@ def _describe(layout: Layout, dtype: DType, device: str) -> str:
 
 
 @operation
-def shard(array: Any, axis: int = 0, *, team: Team | None = None, device: str | None = None) -> ShardedArray:
+def shard(
+    array: Any, axis: SupportsIndex = 0, *, team: Team | None = None, device: DeviceOrAuto | None = None
+) -> ShardedArray:
     """Split ``array`` evenly along ``axis``. Every PE passes the whole array and keeps a copy of its part.
 
     ``device`` is ``"cpu"``, ``"cuda"`` or ``"auto"``; by default the part stays where the array is.
@@ -158,7 +162,7 @@ def shard(array: Any, axis: int = 0, *, team: Team | None = None, device: str | 
 
 @operation
 def from_local(
-    part: Any, axis: int = 0, *, team: Team | None = None, device: str | None = None
+    part: Any, axis: SupportsIndex = 0, *, team: Team | None = None, device: DeviceOrAuto | None = None
 ) -> ShardedArray:
     """Join every PE's ``part`` along ``axis``, in PE order. Parts may have any length, zero too.
 
@@ -197,11 +201,13 @@ def _checked_array(obj: Any) -> Array:
     return numpy.asarray(array) if isinstance(array, numpy.ndarray) else array
 
 
-def _check_split(obj: Any, axis: int, team: Team, device: str | None) -> tuple[Array, int, str]:
+def _check_split(
+    obj: Any, axis: SupportsIndex, team: Team, device: DeviceOrAuto | None
+) -> tuple[Array, int, DeviceOrAuto]:
     if device not in (None, "cpu", "cuda", "auto"):
         raise ValueError(f"device must be 'cpu', 'cuda' or 'auto', not {device!r}")
     array = _checked_array(obj)
-    device = device or device_of(array)
+    device = device or cast(Device, device_of(array))
     if device != "cpu" and team.n_pes() < query.n_pes() and not gpu_decided():
         if device == "cuda" or not why_no_gpu():
             raise RuntimeError(
@@ -209,7 +215,7 @@ def _check_split(obj: Any, axis: int, team: Team, device: str | None) -> tuple[A
                 "have them call pyshmem.device_ctx() first"
             )
         device = "cpu"
-    return array, normalize_axis_index(axis, array.ndim), device
+    return array, normalize_axis_index(operator.index(axis), array.ndim), device
 
 
 def _rows_into(target: Array, x: ShardedArray, axis: int, rows: tuple[Interval, ...]) -> Array:

@@ -1,13 +1,15 @@
 """The geometry of ONNX Conv and pooling."""
 
 import operator
-from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
+from pyshmem._base.types import Integers
 from pyshmem.ops._layout import Shape
 
-_AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+
+_AUTO_PADS = get_args(AutoPad)
 _MAX_ATTRIBUTE = 2**31 - 1  # so that its products with indices fit the kernels' 64 bits
 
 
@@ -51,11 +53,11 @@ def resolve_windows(
     size: Shape,
     kernel: Shape,
     *,
-    strides: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
+    strides: Integers | None = None,
+    pads: Integers | None = None,
+    dilations: Integers | None = None,
     auto_pad: str = "NOTSET",
-    kernel_shape: Sequence[int] | None = None,
+    kernel_shape: Integers | None = None,
     ceil_mode: bool = False,
 ) -> tuple[Window, ...]:
     """Check ONNX Conv's attributes against the spatial shapes, and resolve the padding.
@@ -101,7 +103,7 @@ def _windows(
     return tuple(windows)
 
 
-def integers(name: str, values: Sequence[int] | None, count: int, minimum: int) -> tuple[int, ...]:
+def integers(name: str, values: Integers | None, count: int, minimum: int) -> tuple[int, ...]:
     if values is None:
         return (minimum,) * count
     try:

@@ -1,7 +1,7 @@
 """Attention over a split sequence: its arguments, and its operators."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsFloat, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -29,10 +29,10 @@ def attention(
     v: Tensor,
     *,
     causal: bool = False,
-    scale: float | None = None,
+    scale: SupportsFloat | None = None,
     key_ranges: Tensor | Sequence[Any] | None = None,
-    cu_seqlens: Tensor | Sequence[int] | None = None,
-    softcap: float | None = None,
+    cu_seqlens: Tensor | Sequence[SupportsIndex] | None = None,
+    softcap: SupportsFloat | None = None,
     team: AnyTeam = None,
     sizes: Sizes = None,
     key_sizes: Sizes = None,

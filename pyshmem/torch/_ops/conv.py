@@ -1,7 +1,8 @@
 """Convolution of a split tensor. PyTorch's own kernels do the arithmetic."""
 
 import functools
-from typing import Any, NamedTuple
+import operator
+from typing import Any, Literal, NamedTuple, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -41,21 +42,23 @@ def conv(
     weight: Tensor,
     bias: Tensor | None = None,
     stride: Integers = 1,
-    padding: Integers | str = 0,
+    padding: Integers | Literal["same", "valid"] = 0,
     dilation: Integers = 1,
-    groups: int = 1,
+    groups: SupportsIndex = 1,
     *,
-    dim: int = 2,
+    dim: SupportsIndex = 2,
     team: AnyTeam = None,
     sizes: Sizes = None,
 ) -> Tensor:
-    """`torch.nn.functional.conv1d` to `conv3d` of a tensor that is split along `dim`. Collective.
+    """Convolves a tensor that is split along `dim`, over 1, 2 or 3 spatial axes. Collective.
+
+    The other arguments are those of `torch.nn.functional.conv2d`.
 
     Along a spatial axis, an output goes to the rank that holds the middle of its window. If `x` is split by
     channel, the result is split evenly by filter.
     """
     split = split_of(x, dim, team, sizes)
-    return conv_of_split(x, weight, bias, stride, padding, dilation, groups, split=split)[0]
+    return conv_of_split(x, weight, bias, stride, padding, dilation, operator.index(groups), split=split)[0]
 
 
 def conv_of_split(

@@ -1,5 +1,7 @@
 """A linear layer on a split tensor."""
 
+from typing import SupportsIndex
+
 import torch
 from torch import Tensor
 
@@ -22,11 +24,11 @@ def linear(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    dim: int = -2,
+    dim: SupportsIndex = -2,
     team: AnyTeam = None,
     sizes: Sizes = None,
 ) -> Tensor:
-    """`torch.nn.functional.linear` of a tensor that is split along `dim`.
+    """A dense layer, `x @ weight.T + bias`, of a tensor that is split along `dim`.
 
     If that is the last axis, the call is collective, and the result is split evenly by feature. Otherwise
     nothing travels.

@@ -5,7 +5,7 @@ import inspect
 import operator
 import sys
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +40,7 @@ _SPANNING_ROWS = (
 )
 
 
-def split_model(model: _Model, dim: int = 2, team: AnyTeam = None) -> _Model:
+def split_model(model: _Model, dim: SupportsIndex = 2, team: AnyTeam = None) -> _Model:
     """Makes the model take this rank's part of its first argument, split along `dim`, and returns it.
 
     Calling the model is then collective. Its results are parts too, unless a global pooling has given every

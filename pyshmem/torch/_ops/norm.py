@@ -1,7 +1,8 @@
 """Norms whose statistics span ranks. Each is a batch norm of some view, and only moments and sums travel."""
 
 import math
-from typing import Any
+import operator
+from typing import Any, SupportsFloat, SupportsIndex, cast
 
 import torch
 from torch import Tensor
@@ -31,37 +32,51 @@ def batch_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
+    momentum: SupportsFloat = 0.1,
+    eps: SupportsFloat = 1e-5,
     *,
-    dim: int = 2,
+    dim: SupportsIndex = 2,
     team: AnyTeam = None,
     sizes: Sizes = None,
 ) -> Tensor:
-    """`torch.nn.functional.batch_norm` of a tensor that is split along `dim`, by the whole's statistics.
+    """Normalises each channel of a tensor that is split along `dim`, by the whole tensor's statistics.
+
+    The other arguments are those of `torch.nn.functional.batch_norm`.
 
     Collective. If `x` is split by channel, a rank updates only its own channels' running statistics.
     """
     split = split_of(x, dim, team, sizes)
     return batch_norm_of_split(
-        x, running_mean, running_var, weight, bias, training, momentum, eps, split=split
+        x,
+        running_mean,
+        running_var,
+        weight,
+        bias,
+        training,
+        cast(float, momentum),
+        cast(float, eps),
+        split=split,
     )
 
 
 @collective
 def group_norm(
     x: Tensor,
-    num_groups: int,
+    num_groups: SupportsIndex,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
-    eps: float = 1e-5,
+    eps: SupportsFloat = 1e-5,
     *,
-    dim: int = 2,
+    dim: SupportsIndex = 2,
     team: AnyTeam = None,
     sizes: Sizes = None,
 ) -> Tensor:
-    """`torch.nn.functional.group_norm` of a tensor that is split along `dim`. Collective."""
-    return group_norm_of_split(x, num_groups, weight, bias, eps, split=split_of(x, dim, team, sizes))
+    """Normalises each sample's groups of channels, in a tensor that is split along `dim`. Collective.
+
+    The other arguments are those of `torch.nn.functional.group_norm`.
+    """
+    split = split_of(x, dim, team, sizes)
+    return group_norm_of_split(x, operator.index(num_groups), weight, bias, cast(float, eps), split=split)
 
 
 @collective
@@ -69,9 +84,9 @@ def layer_norm(
     x: Tensor,
     scale: Tensor | None = None,
     bias: Tensor | None = None,
-    eps: float = 1e-5,
+    eps: SupportsFloat = 1e-5,
     *,
-    dim: int = -2,
+    dim: SupportsIndex = -2,
     team: AnyTeam = None,
     sizes: Sizes = None,
 ) -> Tensor:
@@ -79,7 +94,7 @@ def layer_norm(
 
     `scale` and `bias` are whole, and may be float32 beside a 16-bit `x`.
     """
-    return _row_norm(x, scale, bias, eps, True, dim, team, sizes)
+    return _row_norm(x, scale, bias, cast(float, eps), True, dim, team, sizes)
 
 
 @collective
@@ -87,14 +102,17 @@ def rms_norm(
     x: Tensor,
     scale: Tensor | None = None,
     bias: Tensor | None = None,
-    eps: float = 1e-5,
+    eps: SupportsFloat = 1e-5,
     *,
-    dim: int = -2,
+    dim: SupportsIndex = -2,
     team: AnyTeam = None,
     sizes: Sizes = None,
 ) -> Tensor:
-    """As `layer_norm`, but divides by the root of the mean square, and takes away no mean."""
-    return _row_norm(x, scale, bias, eps, False, dim, team, sizes)
+    """Divides the last axis by the root of its mean square. Collective if that is `dim`, the split axis.
+
+    `scale` and `bias` are whole, and may be float32 beside a 16-bit `x`.
+    """
+    return _row_norm(x, scale, bias, cast(float, eps), False, dim, team, sizes)
 
 
 def batch_norm_of_split(
@@ -160,7 +178,7 @@ def _row_norm(
     bias: Tensor | None,
     eps: float,
     centres: bool,
-    dim: int,
+    dim: SupportsIndex,
     team: AnyTeam,
     sizes: Sizes,
 ) -> Tensor:

@@ -1,6 +1,8 @@
 """Pooling of a split tensor: each rank fetches the rows that its outputs read, and PyTorch pools them."""
 
 import math
+import operator
+from typing import SupportsIndex
 
 import torch
 from torch import Tensor
@@ -25,11 +27,14 @@ def max_pool(
     dilation: Integers = 1,
     ceil_mode: bool = False,
     *,
-    dim: int = 2,
+    dim: SupportsIndex = 2,
     team: AnyTeam = None,
     sizes: Sizes = None,
 ) -> Tensor:
-    """`torch.nn.functional.max_pool1d` to `max_pool3d` of a tensor that is split along `dim`. Collective."""
+    """The maximum of each window over 1, 2 or 3 axes of a tensor that is split along `dim`. Collective.
+
+    The other arguments are those of `torch.nn.functional.max_pool2d`.
+    """
     split = split_of(x, dim, team, sizes)
     return max_pool_of_split(x, kernel_size, stride, padding, dilation, ceil_mode, split=split)[0]
 
@@ -42,13 +47,16 @@ def avg_pool(
     padding: Integers = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
-    divisor_override: int | None = None,
+    divisor_override: SupportsIndex | None = None,
     *,
-    dim: int = 2,
+    dim: SupportsIndex = 2,
     team: AnyTeam = None,
     sizes: Sizes = None,
 ) -> Tensor:
-    """`torch.nn.functional.avg_pool1d` to `avg_pool3d` of a tensor that is split along `dim`. Collective."""
+    """The mean of each window over 1, 2 or 3 axes of a tensor that is split along `dim`. Collective.
+
+    The other arguments are those of `torch.nn.functional.avg_pool2d`.
+    """
     split, options = split_of(x, dim, team, sizes), (ceil_mode, count_include_pad, divisor_override)
     return avg_pool_of_split(x, kernel_size, stride, padding, *options, split=split)[0]
 
@@ -82,7 +90,7 @@ def avg_pool_of_split(
     padding: Integers = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
-    divisor_override: int | None = None,
+    divisor_override: SupportsIndex | None = None,
     *,
     split: Split,
 ) -> tuple[Tensor, list[int]]:
@@ -95,7 +103,7 @@ def avg_pool_of_split(
         return empty_result(pool.shape, rows), pool.sizes
     if x.is_cuda and any(pool.attributes[2]):
         rows = rows.contiguous()  # With padding, PyTorch 2.11's gradient is wrong for channels last.
-    override = [] if divisor_override is None else [divisor_override]
+    override = [] if divisor_override is None else [operator.index(divisor_override)]
     y = _AVG_POOLS[x.ndim - 3](rows, *pool.attributes, ceil_mode, count_include_pad, *override)
     if pool.window is None or override:
         return y, pool.sizes

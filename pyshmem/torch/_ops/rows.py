@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -27,11 +27,11 @@ from pyshmem.torch._ops.transfers import RowPlan, Source, move, plan_rows
 @collective
 def halo_exchange(
     x: Tensor,
-    before: int,
-    after: int,
+    before: SupportsIndex,
+    after: SupportsIndex,
     *,
     periodic: bool = False,
-    dim: int = 2,
+    dim: SupportsIndex = 2,
     team: AnyTeam = None,
     sizes: Sizes = None,
 ) -> Tensor:

@@ -10,7 +10,7 @@ import itertools
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, ParamSpec, Protocol, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, ParamSpec, Protocol, SupportsIndex, TypeAlias, TypeVar, cast
 
 import numpy
 import torch
@@ -22,6 +22,7 @@ import pyshmem as shmem
 from pyshmem import _core
 from pyshmem._base.observers import observed
 from pyshmem._base.tensors import view_of
+from pyshmem._base.types import Integers
 from pyshmem._cuda.gpu import gpu_if_started
 from pyshmem._runtime.job import current_job
 from pyshmem.ops._layout import Interval
@@ -34,7 +35,7 @@ _R = TypeVar("_R")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 AnyTeam: TypeAlias = shmem.Team | dist.ProcessGroup | None
-Sizes: TypeAlias = Sequence[int] | None
+Sizes: TypeAlias = Integers | None
 
 _teams: weakref.WeakValueDictionary[int, shmem.Team] = weakref.WeakValueDictionary()
 _numbers: weakref.WeakKeyDictionary[shmem.Team, int] = weakref.WeakKeyDictionary()
@@ -79,15 +80,15 @@ def even_sizes(total: int, ranks: int) -> list[int]:
     return [total // ranks + (rank < total % ranks) for rank in range(ranks)]
 
 
-def axis_of(x: Tensor, dim: int, role: str = "x") -> int:
+def axis_of(x: Tensor, dim: SupportsIndex, role: str = "x") -> int:
     if not isinstance(x, Tensor):
         raise TypeError(f"{role} must be a tensor, not {type(x).__name__}")
-    if not -x.ndim <= operator.index(dim) < x.ndim:
+    if not -x.ndim <= (dim := operator.index(dim)) < x.ndim:
         raise ValueError(f"dim is {dim}, but {role} has {x.ndim} axes")
     return dim % int(x.ndim)
 
 
-def split_of(x: Tensor, dim: int, team: AnyTeam, sizes: Sizes) -> Split:
+def split_of(x: Tensor, dim: SupportsIndex, team: AnyTeam, sizes: Sizes) -> Split:
     """Collective, unless `sizes` is given."""
     dim = axis_of(x, dim)
     if torch.compiler.is_dynamo_compiling() and _is_in_a_subgraph():

@@ -1,14 +1,14 @@
 """What convolution and pooling share: PyTorch's arguments as windows, and the rows that outputs read."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import SupportsIndex, TypeAlias
 
 from pyshmem.ops._layout import Interval, Shape
 from pyshmem.ops._window.geometry import Window, check_rank, integers, resolve_windows
 from pyshmem.ops._window.stencil_plan import first_output
 from pyshmem.torch._ops.split import bounds_of, constant
 
-Integers: TypeAlias = int | Sequence[int]
+Integers: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 
 def for_each_axis(name: str, value: Integers, axes: int, minimum: int) -> tuple[int, ...]:

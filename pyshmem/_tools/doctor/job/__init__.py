@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pyshmem._base import launcher
+from pyshmem._base.types import TransportOrAuto
 from pyshmem._tools.doctor import report
 from pyshmem._tools.doctor.job import findings
 from pyshmem._tools.doctor.job.records import Progress, describe_error
@@ -22,7 +23,7 @@ _SLACK_SECONDS, _REPORT_SECONDS = 20.0, 5.0
 _MAX_SECONDS = 1e6
 
 
-def main(transport: str | None, timeout: float, output: Path, *, as_json: bool) -> int:
+def main(transport: TransportOrAuto | None, timeout: float, output: Path, *, as_json: bool) -> int:
     progress = _WatchedProgress(timeout, output, as_json)
     if progress.me == 0 and not as_json:
         print(report.printable(f"Testing the job. The report goes to {output} too."), end="\n\n", flush=True)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 import pyshmem as shmem
+from pyshmem._base.types import TransportOrAuto
 from pyshmem._bootstrap import Bootstrap, join
 from pyshmem._cuda.gpu import current_gpu, why_no_gpu
 from pyshmem._runtime import handshake
@@ -30,7 +31,7 @@ def connect(progress: Progress, timeout: float) -> Bootstrap:
     return bootstrap
 
 
-def run(bootstrap: Bootstrap, progress: Progress, transport: str | None, timeout: float) -> None:
+def run(bootstrap: Bootstrap, progress: Progress, transport: TransportOrAuto | None, timeout: float) -> None:
     def passes(stage: str, work: Callable[[], None]) -> bool:
         with progress.stage(stage):
             try:
@@ -80,7 +81,7 @@ def _survey(progress: Progress) -> None:
         own.local = [finding for finding in found if finding.name != "pyverbs"]
 
 
-def _init(progress: Progress, transport: str | None, timeout: float) -> None:
+def _init(progress: Progress, transport: TransportOrAuto | None, timeout: float) -> None:
     shmem.init(transport=transport, timeout=timeout)
     job, own = current_job(), progress.own
     own.host, own.machine = job.topology.hosts[job.me], job.topology.machines[job.me]

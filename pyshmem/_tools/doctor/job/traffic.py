@@ -9,6 +9,7 @@ from typing import Any
 import numpy
 
 import pyshmem as shmem
+from pyshmem._base.types import Device
 from pyshmem._tools.doctor.job.records import FAULTS, Fault
 
 TRIALS = 6  # This many try each way to announce data, with a short payload and a long one.
@@ -17,7 +18,7 @@ _THREADS = 256  # as in exchange.cu
 
 
 class Traffic(ABC):
-    device: str
+    device: Device
 
     def __init__(self) -> None:
         """Collective."""

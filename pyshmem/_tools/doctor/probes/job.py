@@ -2,11 +2,12 @@
 
 import json
 import sys
-from typing import Any
+from typing import Any, cast
 
 import numpy
 
 import pyshmem as shmem
+from pyshmem._base.types import Transport
 from pyshmem._runtime.job import current_job
 
 WORDS = 1024  # too many to travel inside a WQE
@@ -28,7 +29,7 @@ def exercise() -> None:
 
 def attempt(transport: str) -> dict[str, Any]:
     try:
-        shmem.init(transport=transport)
+        shmem.init(transport=cast(Transport, transport))
     except shmem.TransportError as error:
         return {"refusal": str(error)}
     link = current_job().runtime.link_description
