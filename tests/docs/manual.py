@@ -11,7 +11,7 @@ from pathlib import Path
 import pyshmem
 from tests.support import ROOT, has_gpu
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FENCED = re.compile(
     r"^(?P<vulkan><!-- needs Vulkan -->\n)?```(?P<language>\w*)\n(?P<code>.*?)^```$", re.M | re.S
 )
@@ -65,6 +65,12 @@ def source(samples):
     code = ""
     for sample in samples:
         code += "\n" * (sample.line - 1 - code.count("\n")) + sample.code
+    return code
+
+
+def block(page, text):
+    """The one block of any language on the page that holds `text`."""
+    (code,) = (found["code"] for found in FENCED.finditer(page.read_text()) if text in found["code"])
     return code
 
 

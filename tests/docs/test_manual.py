@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
-from tests.docs.manual import PAGES, programs, prose, source
-from tests.support import ROOT, missing, run_job
+from tests.docs.manual import PAGES, block, programs, prose, source
+from tests.support import ROOT, missing, run, run_job
 from tests.support.nvrtc import compile_source
 
 PROGRAMS = [program for page in PAGES for program in programs(page)]
@@ -70,6 +70,21 @@ def test_a_users_strict_mypy_accepts_the_samples_and_refuses_wrong_calls(tmp_pat
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+def test_the_checker_reports_the_tutorials_race_as_shown(tmp_path):
+    page = ROOT / "docs/tutorial/2-signals.md"
+    (tmp_path / "race.py").write_text(block(page, "shmem.put(data, [1, 2, 3], 1)\nelse:"))
+    job = run_job(2, tmp_path / "race.py", PYSHMEM_CHECK=1, PYTHONPATH=ROOT)
+    shown = block(page, "RaceError").partition("RaceError: ")[2].splitlines()
+    report = job.stderr.replace(f"{tmp_path}/", "")
+    assert len(shown) == 5 and [line for line in shown if line not in report] == [], job.stderr
+
+
+def test_multiprocessing_starts_a_job(tmp_path):
+    (tmp_path / "main.py").write_text(block(ROOT / "docs/running.md", "import multiprocessing"))
+    job = run([sys.executable, tmp_path / "main.py"], PYTHONPATH=ROOT)
+    assert (job.returncode, job.stdout) == (0, "[3]\n"), job.stderr
+
+
 def anchors(page):
     """As GitHub makes them."""
     headings = re.findall(r"^#+ (.*)", prose(page), re.M)
@@ -95,3 +110,9 @@ def test_links_resolve(page):
 def test_the_readme_links_to_every_page():
     readme, *others = PAGES
     assert {page.resolve() for page in others} <= {file for file, _ in links(readme)}
+
+
+def test_the_index_links_to_every_example():
+    imported = {"pretrained.py", "renderer.py"}
+    examples = {path for path in ROOT.glob("examples/**/*.py") if path.name not in imported}
+    assert examples <= {file for file, _ in links(ROOT / "docs/examples.md")}
