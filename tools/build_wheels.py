@@ -24,7 +24,7 @@ LINK_FLAGS = [
     "-s",
     "-static-libstdc++",  # RHEL 8's predates C++20.
     "-Wl,--exclude-libs,ALL",  # Ours stays hidden, so that it never meets PyTorch's.
-    "-specs=builtin.specs",  # With conda-forge's own, the core would look for libraries in the build's folder.
+    "-specs=builtin.specs",  # conda-forge's own make the core look for libraries in the build's folder.
 ]
 
 
@@ -38,7 +38,9 @@ def environment(version: str) -> Path:
     stamp, packages = prefix / "pyshmem-packages", [f"python={version}", "pip", *TOOLCHAIN]
     if not stamp.exists() or stamp.read_text().split() != packages + TOOLS:
         shutil.rmtree(prefix, ignore_errors=True)
-        run("micromamba", "create", "-qy", "-p", prefix, "--override-channels", "-c", "conda-forge", *packages)
+        run(
+            "micromamba", "create", "-qy", "-p", prefix, "--override-channels", "-c", "conda-forge", *packages
+        )
         run(prefix / "bin/python", "-m", "pip", "install", "--quiet", *TOOLS)
         stamp.write_text("\n".join(packages + TOOLS))
     return prefix
@@ -63,7 +65,9 @@ def build(prefix: Path, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pythons", nargs="*", default=PYTHONS, help=f"versions (default: {' '.join(PYTHONS)})")
+    parser.add_argument(
+        "pythons", nargs="*", default=PYTHONS, help=f"versions (default: {' '.join(PYTHONS)})"
+    )
     parser.add_argument("--into", type=Path, default=ROOT / "dist", help="a folder (default: dist)")
     options = parser.parse_args()
     if not shutil.which("micromamba"):

@@ -17,7 +17,7 @@ MADE_BY_USERS = {"CommandBuffer", "Ctx", "Dispatcher", "Event", "KeyRanges", "Lo
 
 
 def import_triton_calls() -> ModuleType:
-    """Only signatures and docstrings are wanted, so a mock stands in for Triton, which is a large download."""
+    """Only signatures and docstrings are wanted, so a mock stands in for Triton, a large download."""
     sources = "".join(path.read_text() for path in Path(pyshmem.__file__).parent.glob("triton/*.py"))
     names = re.findall(r"^(?:from|import) (triton[\w.]*)", sources, re.M)
     sys.modules.update({name: mock.MagicMock(__version__="99.0") for name in names})

@@ -29,10 +29,10 @@ class Items:
         self._table, self.axes, self.places = table, len(arrays), _places(table, arrays)
         self.ranks: Any = operator.index(pe) if isinstance(pe, numbers.Integral) else _integers(pe, "pe")
         try:
-            self.shape = numpy.broadcast_shapes(self.places.shape, getattr(self.ranks, "shape", ()))
+            self.shape = numpy.broadcast_shapes(self.places.shape, numpy.shape(self.ranks))
         except ValueError:
             raise ValueError(
-                f"pe of shape {self.ranks.shape} does not fit indices of shape {self.places.shape}"
+                f"pe of shape {numpy.shape(self.ranks)} does not fit indices of shape {self.places.shape}"
             ) from None
 
     def plain_indices(self) -> Array:

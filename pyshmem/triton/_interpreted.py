@@ -54,6 +54,7 @@ class InterpretedProgram(Program):
 
     def atomic(self, name: str, form: AtomicForm, elements: Elements) -> Tensor:
         addresses, pes, dtype = _flat(elements.pointer), _pes(elements), word_dtype(elements.pointer)
+        assert dtype is not None  # The call has refused other types.
         operands = [_flat(getattr(elements, role)).view(dtype) for role in form.operands]
         old = numpy.zeros(addresses.size, dtype)
         with _failing_job(name):

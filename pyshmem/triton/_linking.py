@@ -55,7 +55,7 @@ class Entries:
         """Every thread makes the call, on scalars."""
         entry = link.Entry(self.variant, instance, len(arguments))
         _add_library(self._options, entry)
-        words = [*self.handle, *map(self.word, arguments)]
+        words: list[Tensor] = [*self.handle, *map(self.word, arguments)]
         overloads = {tuple(word.dtype for word in words): (entry.symbol, tl.int64)}
         return tl.core.extern_elementwise("", "", words, overloads, is_pure=False, _semantic=self._semantic)
 

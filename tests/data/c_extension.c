@@ -18,9 +18,10 @@ static PyObject* ring(PyObject* module, PyObject* args) {
 
   PyThreadState* thread = PyEval_SaveThread();
   const int right = (shmem->my_pe() + 1) % shmem->n_pes();
-  const int failed = shmem->put_signal(&target, &source, right, &arrived, &one, PYSHMEM_SIGNAL_ADD, NULL, 0) ||
-                     shmem->signal_wait_until(&arrived, PYSHMEM_CMP_GE, &one, &seen) ||
-                     shmem->atomic(PYSHMEM_ATOMIC_ADD, &tickets, NULL, &one, 0, &ticket) || shmem->barrier_all();
+  const int failed =
+      shmem->put_signal(&target, &source, right, &arrived, &one, PYSHMEM_SIGNAL_ADD, NULL, 0) ||
+      shmem->signal_wait_until(&arrived, PYSHMEM_CMP_GE, &one, &seen) ||
+      shmem->atomic(PYSHMEM_ATOMIC_ADD, &tickets, NULL, &one, 0, &ticket) || shmem->barrier_all();
   PyEval_RestoreThread(thread);
   PyBuffer_Release(&rows);
   PyBuffer_Release(&words);
@@ -36,7 +37,8 @@ static void* increment(void* argument) {
   const struct Increments* increments = argument;
   const pyshmem_array word = pyshmem_element(increments->word, 'u', 8);
   const unsigned long one = 1;
-  for (int i = 0; i < 100 && !shmem->atomic(PYSHMEM_ATOMIC_ADD, &word, NULL, &one, increments->pe, NULL); ++i) {
+  for (int i = 0; i < 100 && !shmem->atomic(PYSHMEM_ATOMIC_ADD, &word, NULL, &one, increments->pe, NULL);
+       ++i) {
   }
   return NULL;
 }
@@ -56,7 +58,10 @@ static PyObject* add_in_threads(PyObject* module, PyObject* args) {
   Py_RETURN_NONE;
 }
 
-static PyMethodDef methods[] = {{"ring", ring, METH_VARARGS}, {"add_in_threads", add_in_threads, METH_VARARGS}, {NULL}};
+static PyMethodDef methods[] = {
+    {"ring", ring, METH_VARARGS}, {"add_in_threads", add_in_threads, METH_VARARGS}, {NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "c_extension", NULL, -1, methods};
 
-PyMODINIT_FUNC PyInit_c_extension(void) { return (shmem = pyshmem_import()) ? PyModule_Create(&definition) : NULL; }
+PyMODINIT_FUNC PyInit_c_extension(void) {
+  return (shmem = pyshmem_import()) ? PyModule_Create(&definition) : NULL;
+}

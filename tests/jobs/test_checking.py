@@ -121,7 +121,7 @@ def test_a_pe_that_runs_ahead_of_its_collective_is_no_alarm(flag_array, races):
     def write(stamp, array, ends):
         return [stamp, records.ISSUE, str(stamp), 0, 1, [[records.WRITE, ends, 1, array, word, None]]]
 
-    meet = [records.SYNC, 0, 1, 2]
+    meet = [records.SYNC, [0, 1]]
     ahead = [[1, *meet], write(2, 1, records.ON_RETURN), write(3, flag_array, records.ON_DELIVERY)]
     behind = [[4, records.OBSERVE, 1, 2, word, None], write(5, 1, records.ON_QUIET), [6, *meet]]
     assert len(replay.find_races([ahead, behind])) == races
@@ -129,7 +129,7 @@ def test_a_pe_that_runs_ahead_of_its_collective_is_no_alarm(flag_array, races):
 
 def test_ordered_accesses_are_compared_once_and_kept_for_a_third_pe(monkeypatch):
     """PE 0 fills an array element by element, and PE 1 reads it whole each time."""
-    steps, meet, precedes, compared = 300, [records.SYNC, 0, 1, 2], replay.Issued.precedes, []
+    steps, meet, precedes, compared = 300, [records.SYNC, [0, 1]], replay.Issued.precedes, []
     monkeypatch.setattr(replay.Issued, "precedes", lambda *given: compared.append(1) or precedes(*given))
 
     def access(stamp, site, mode, low, size):

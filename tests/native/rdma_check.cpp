@@ -206,7 +206,9 @@ void gpu_rings() {
   for (auto& ring : rings) job.exercise(*ring);
   EXPECT(pages.size() < rings.size() && driver.registers == int(pages.size()));
   job.poll_for_a_while();
-  EXPECT(contains(job.caller->describe(), "the GPU rings") && job.caller->prepare_wait().max_ns == kForever);
+  EXPECT(contains(job.caller->describe(), "the GPU rings"));
+  // The engine relays nothing, and wakes only to look for failed WQEs.
+  EXPECT(job.caller->prepare_wait().max_ns >= 100'000'000 && job.caller->prepare_wait().max_ns != kForever);
 }
 
 void relayed_rings() {
