@@ -202,7 +202,7 @@ class CommandBuffer:
         sigop: SignalOp,
         size: SupportsIndex | None = None,
     ) -> None:
-        """Assigns `source` to PE `pe`'s copy of `target`, and then updates that PE's `signal`.
+        """Records a put of `source` to PE `pe`'s `target`, and then an update of that PE's `signal`.
 
         `sigop` is SIGNAL_SET to store `value`, or SIGNAL_ADD to add it. A PE that sees the update also sees
         the data.

@@ -69,7 +69,7 @@ class Team:
         stride: SupportsIndex = 1,
         size: SupportsIndex | None = None,
         config: Mapping[str, SupportsIndex] | None = None,
-        **kwargs: int,
+        **kwargs: SupportsIndex,
     ) -> "Team":
         """The team of `size` PEs from `start` on, `stride` apart; invalid on the others. Collective.
 

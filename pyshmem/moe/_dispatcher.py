@@ -5,13 +5,14 @@ import itertools
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any, Generic, Literal, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, SupportsIndex, TypeVar, overload
 
 from pyshmem._api import arrays
 from pyshmem._api.teams import TEAM_WORLD, Team, require_team
 from pyshmem._base.observers import observed
 from pyshmem._base.operands import Array
 from pyshmem._base.tensors import is_tensor
+from pyshmem._base.types import DeviceOrAuto
 from pyshmem._runtime.job import JobLocal, agree, checking_arguments, current_job, failing_job_on_error
 from pyshmem.moe._cpu import HostExchange
 from pyshmem.moe._exchange import Dispatched, Exchange, Routing
@@ -27,6 +28,9 @@ from pyshmem.moe._rows import (
     read_experts,
     read_rows,
 )
+
+if TYPE_CHECKING:
+    import torch
 
 _T = TypeVar("_T")
 
@@ -74,15 +78,15 @@ class Dispatcher:
     @observed
     def __init__(
         self,
-        n_experts: int,
-        top_k: int,
-        max_tokens: int,
-        width: int,
+        n_experts: SupportsIndex,
+        top_k: SupportsIndex,
+        max_tokens: SupportsIndex,
+        width: SupportsIndex,
         dtype: Any = "float32",
-        device: Any = "cpu",
+        device: "DeviceOrAuto | torch.device" = "cpu",
         team: Team | None = None,
         *,
-        capacity: int | None = None,
+        capacity: SupportsIndex | None = None,
     ) -> None:
         with checking_arguments("Dispatcher"):
             self._team = TEAM_WORLD if team is None else require_team(team)

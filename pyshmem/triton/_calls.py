@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from pyshmem import _core
-from pyshmem._base.atomics import ATOMICS
+from pyshmem._base.atomics import ATOMICS, AtomicOp
 from pyshmem._cuda import link
 from pyshmem.triton._compiled import CompiledProgram
 from pyshmem.triton._interpreted import InterpretedProgram
@@ -14,6 +14,18 @@ from pyshmem.triton._program import Program, Tensor, constant, element_type, wor
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+_EFFECTS = {
+    AtomicOp.Fetch: "reads {}",
+    AtomicOp.Swap: "stores `value` in {}",
+    AtomicOp.CompareSwap: "stores `value` in {}, if it equals `cond`",
+    AtomicOp.Add: "adds `value` to {}",
+    AtomicOp.And: "clears the bits that `value` lacks in {}",
+    AtomicOp.Or: "sets the bits of `value` in {}",
+    AtomicOp.Xor: "flips the bits of `value` in {}",
+    AtomicOp.Min: "stores `value` in {}, if it is less",
+    AtomicOp.Max: "stores `value` in {}, if it is greater",
+}
 
 
 def _builtin(function: Callable[Concatenate[Program, _P], _R]) -> Callable[Concatenate[Any, _P], _R]:
@@ -53,13 +65,13 @@ def ok(ctx: Program) -> Tensor:
 
 @_builtin
 def store(ctx: Program, pointer: Tensor, value: Tensor, pe: Tensor, mask: Tensor = None) -> None:
-    """As `tl.store`, to PE `pe`'s copy of symmetric memory. The values have arrived after `quiet`."""
+    """Stores a block of values in PE `pe`'s copy of symmetric memory. They have arrived after `quiet`."""
     ctx.store(ctx.elements(pointer, pe, mask, value))
 
 
 @_builtin
 def load(ctx: Program, pointer: Tensor, pe: Tensor, mask: Tensor = None, other: Tensor = None) -> Tensor:
-    """As `tl.load`, from PE `pe`'s copy of symmetric memory. Masked elements give `other`, or else 0."""
+    """Loads a block from PE `pe`'s copy of symmetric memory. Masked elements give `other`, or else 0."""
     loaded = ctx.load(ctx.elements(pointer, pe, mask, 0 if constant(other) is None else other))
     return ctx.semantic.cast(loaded, element_type(pointer))
 
@@ -82,10 +94,10 @@ def _atomic(name: str) -> Callable[..., Tensor]:
 
     function: Any = (alone, with_value, apply)[len(form.operands)]
     function.__name__ = function.__qualname__ = name
-    result = (
-        "Returns the old values, and 0 where masked." if form.fetching else "They are complete after quiet."
-    )
-    function.__doc__ = f"`pyshmem.{name}` for each pointer of a block. {result}"
+    effect = "adds 1 to {}" if form.increments else _EFFECTS[form.op]
+    words = effect.format("each of PE `pe`'s words at a block of pointers")
+    result = "Returns the old values, and 0 where masked." if form.fetching else "It is complete after quiet."
+    function.__doc__ = f"Atomically {words}. {result}"
     return _builtin(function)
 
 
@@ -124,11 +136,18 @@ def _transfer(name: str, doc: str) -> Callable[..., None]:
 
 
 put = _transfer("put", "Copies `count` elements to PE `pe`'s `target`. Both operands are symmetric.")
-put_nbi = _transfer("put_nbi", "As put, but the source may be changed only after quiet.")
+put_nbi = _transfer(
+    "put_nbi", "Starts a copy of `count` elements to PE `pe`. Change the source only after quiet."
+)
 get = _transfer("get", "Copies `count` elements from PE `pe`'s `source`. Both operands are symmetric.")
-get_nbi = _transfer("get_nbi", "As get, but the target holds the data only after quiet.")
-put_signal = _transfer("put_signal", "A put, and then a signal that is seen only after the data.")
-put_signal_nbi = _transfer("put_signal_nbi", "As put_signal, but the source may be changed only after quiet.")
+get_nbi = _transfer(
+    "get_nbi", "Starts a copy of `count` elements from PE `pe`. They have arrived after quiet."
+)
+put_signal = _transfer("put_signal", "Copies `count` elements to PE `pe`, and then updates its `signal`.")
+put_signal_nbi = _transfer(
+    "put_signal_nbi",
+    "Starts a copy to PE `pe`, whose `signal` follows the data. Change the source only after quiet.",
+)
 
 
 @_builtin
@@ -171,5 +190,5 @@ def quiet(ctx: Program) -> Tensor:
 
 @_builtin
 def barrier_all(ctx: Program) -> Tensor:
-    """A quiet, then a wait for all PEs. One program of each PE calls it."""
+    """Completes the program's calls, and then waits for all PEs. One program of each PE calls it."""
     return ctx.order("barrier_all")

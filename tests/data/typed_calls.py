@@ -26,7 +26,7 @@ def arrays(device: Literal["cpu", "cuda", "auto"], unknown: Any) -> None:
     assert_type(shmem.TEAM_WORLD.ptr(x, one), Host | None)
     assert_type(shmem.get_at(x, [0], one), Host)
     assert_type(shmem.atomic_fetch_add_at(x, [0, 0], 1, ranks), Host)
-    assert_type(shmem.zeros(4, device=device), Any)
+    assert_type(shmem.zeros(4, device=device), Host | Any)
     assert_type(shmem.zeros(4, device=unknown), Any)
     assert_type(shmem.get_at(unknown, [0], [0]), Any)
     shmem.zeros(4, device="cuda").get()

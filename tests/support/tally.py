@@ -14,7 +14,9 @@ class Tally:
         self.collected, self.passed, self.skipped, self.problems = 0, 0, 0, []
 
     def pytest_collectreport(self, report):
-        if report.nodeid.endswith(".py") and not report.result:
+        if reason := unexpected_skip(report):
+            self.problems.append(f"{report.nodeid}: tests/support/skips.py does not expect: {reason}")
+        elif report.nodeid.endswith(".py") and not report.result and not report.skipped:
             self.problems.append(f"{report.nodeid} has no tests to run")
 
     def pytest_runtest_logreport(self, report):

@@ -6,7 +6,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.support import PYTHONPATH, run, whole, with_whole
+from tests.docs.manual import block
+from tests.support import PYTHONPATH, ROOT, run, whole, with_whole
 
 RUN = [sys.executable, "-m", "pyshmem", "run", "-n"]
 HEADER = """
@@ -143,6 +144,11 @@ def check_cases(project, cases, start, **options):
 def test_each_test_has_one_result_and_later_ones_pass(project, start):
     done = check_cases(project, QUICK, start)
     assert re.search("Captured stdout call on PE 1 -+\nsaid True", done.stdout)
+
+
+def test_the_manuals_sample_passes(project):
+    done, results = project(test_it=block(ROOT / "docs/pytest.md", "def test_ring"))
+    assert (done.returncode, results) == (0, {"ring": []}), done.stdout + done.stderr
 
 
 @whole
