@@ -35,14 +35,10 @@ def mma(*arguments):
         pytest.skip("needs an Ampere GPU or a later one")
     arguments = (*(array[None] for array in arguments[:5]), *arguments[5:])
     assert attention_mma.takes(*arguments[2:5], arguments[-1])
-    attention_gpu.attend_mma(*arguments)
+    attention_mma.attend(*arguments[:5], attention_gpu.device_mask(arguments[5]), *arguments[6:])
 
 
-def either(*arguments):
-    attention_gpu.attend(*(array[None] for array in arguments[:5]), *arguments[5:])
-
-
-portable = attention_gpu.attend_portable
+either, portable = attention_gpu.attend, attention_gpu.attend_portable
 all_kernels = pytest.mark.parametrize("kernel", [portable, mma, hopper], ids=["portable", "mma", "hopper"])
 
 
@@ -159,6 +155,20 @@ def test_softcap(scale, kernel):
 @pytest.mark.parametrize("pattern", ["full", "window", "gaps"])
 def test_few_queries_divide_the_keys_among_blocks(queries, pattern):
     Problem(queries, pattern=pattern, tokens=(queries, 3000)).run(mma)
+
+
+@pytest.mark.parametrize("keys", [100, 3000])
+def test_a_prepared_launch_takes_other_operands_and_masks(keys, monkeypatch):
+    monkeypatch.setattr(attention_gpu, "_prepared", {})
+    problem, kept = Problem(8, pattern="full", tokens=(2, keys)), []
+    for offset, seen in [(0, keys), (8, keys - 9), (1, 30), (0, 1)]:  # An offset of 1 is misaligned.
+        problem.q, problem.v = -problem.q, np.roll(problem.v, 1, 0)
+        problem.mask = Mask(np.array([[(0, seen), (0, 0)]] * 2, np.int32))
+        problem.rng = np.random.default_rng(0)  # The margins, and so the strides, stay the same.
+        kept.append(arguments := problem.arguments(offset))
+        either(*arguments)
+        problem.check(*arguments[:2])
+    assert len(attention_gpu._prepared) == bool(attention_mma.describe_gpu(0))
 
 
 @all_kernels

@@ -8,7 +8,7 @@ import pytest
 from pyshmem.ops import KeyRanges
 from pyshmem.ops._attention import cpu as attention_cpu
 from pyshmem.ops._attention.arguments import Scoring
-from pyshmem.ops._attention.plan import Visibility, check_layouts, plan_attention
+from pyshmem.ops._attention.plan import Visibility, checked_layouts, plan_attention
 from pyshmem.ops._layout import even_layout
 from pyshmem.ops._local.arrays import accumulator
 from tests.support import reference
@@ -88,4 +88,4 @@ def test_bad_key_ranges(array, error, message):
 )
 def test_bad_layouts(shapes, axes, message):
     with pytest.raises(ValueError, match=message):
-        check_layouts(*map(even_layout, shapes, axes, (2, 2, 2)))
+        checked_layouts(*map(even_layout, shapes, axes, (2, 2, 2)))

@@ -71,11 +71,16 @@ def _finite(name: str, value: object) -> float:
     return float(value)
 
 
-def pointer_and_strides(array: Array) -> tuple[int, int, int, int]:
-    """A Batch of attention.cuh, for a GPU array whose axes begin with batch, tokens and heads."""
+def batched(*arrays: Array) -> list[Array]:
+    """Gives them all a batch axis, unless the first has one."""
+    return [array[None] for array in arrays] if arrays[0].ndim == 3 else list(arrays)
+
+
+def batch_strides(array: Array) -> tuple[int, int, int]:
+    """Those of a Batch of attention.cuh, for a GPU array whose axes begin with batch, tokens and heads."""
     entry, token, head = array.strides[:3]
     size = array.itemsize
-    return array.data.ptr, token // size, head // size, entry // size
+    return token // size, head // size, entry // size
 
 
 def as_struct(packed: bytes) -> tuple[Array]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy
 
-from pyshmem.ops._attention.arguments import Grouping, Mask, Scoring
+from pyshmem.ops._attention.arguments import Grouping, Mask, Scoring, batched
 from pyshmem.ops._attention.merge import is_partial
 from pyshmem.ops._local.arrays import Array
 from pyshmem.ops._window.blocks import blocks
@@ -23,7 +23,8 @@ class _Tile(NamedTuple):
 def attend(
     y: Array, lse: Array, q: Array, k: Array, v: Array, mask: Mask, grouping: Grouping, scoring: Scoring
 ) -> None:
-    """Fill ``y`` and ``lse``, in whose dtype the arithmetic is. Every array has a batch axis."""
+    """Fill ``y`` and ``lse``, in whose dtype the arithmetic is. They may all have a batch axis."""
+    y, lse, q, k, v = batched(y, lse, q, k, v)
     for entry in zip(y, lse, q, k, v, strict=True):
         attend_entry(*entry, mask, grouping, scoring)
 

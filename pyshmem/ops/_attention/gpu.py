@@ -1,34 +1,47 @@
 """One PE's attention on the GPU: chooses among the three kernels, and launches that of ``attention.cu``."""
 
+from collections.abc import Hashable
+
 import numpy
 
 from pyshmem._base import jit
 from pyshmem.ops._attention import hopper, mma
-from pyshmem.ops._attention.arguments import Grouping, Mask, Scoring
+from pyshmem.ops._attention.arguments import Grouping, Mask, Scoring, batched
 from pyshmem.ops._attention.merge import is_partial
 from pyshmem.ops._local.arrays import KERNEL_TYPES, Array, dtype_name
 
 _THREADS, _TILE_QUERIES = 256, 64  # as in attention.cu
+_MAX_PREPARED = 256
+
+_prepared: dict[Hashable, mma.Forward] = {}  # by all that decides the kernel and its launch
 
 
 def attend(
     y: Array, lse: Array, q: Array, k: Array, v: Array, mask: Mask, grouping: Grouping, scoring: Scoring
 ) -> None:
-    """Fill ``y`` and ``lse``, which may be those of `empty_partial`. Every array has a batch axis."""
-    if not y.size:
-        return
-    on_tensor_cores = mma.takes(q, k, v, scoring) and y.data.ptr % mma.ALIGNMENT == 0
-    if on_tensor_cores and not hopper.is_faster(y, q, v, scoring):
-        return attend_mma(y, lse, q, k, v, mask, grouping, scoring)
-    for entry in zip(y, lse, q, k, v, strict=True):
-        if not (on_tensor_cores and hopper.try_attend(*entry, mask, grouping, scoring)):
-            attend_portable(*entry, mask, grouping, scoring)
+    """Fill ``y`` and ``lse``, which may be those of `empty_partial`. They may all have a batch axis."""
+    arrays = y, lse, q, k, v
+    addresses = y.data.ptr, lse.data.ptr, q.data.ptr, k.data.ptr, v.data.ptr
+    places = q.data.device_id, *[address % mma.ALIGNMENT for address in addresses]
+    key = *[(array.shape, array.strides) for array in arrays], q.dtype, y.dtype, places, grouping, scoring
+    if (forward := _prepared.get(key)) is None:
+        if not y.size:
+            return
+        y, lse, q, k, v = batched(*arrays)
+        on_tensor_cores = mma.takes(q, k, v, scoring) and y.data.ptr % mma.ALIGNMENT == 0
+        if not on_tensor_cores or hopper.is_faster(y, q, v, scoring):
+            for entry in zip(y, lse, q, k, v, strict=True):
+                if not (on_tensor_cores and hopper.try_attend(*entry, mask, grouping, scoring)):
+                    attend_portable(*entry, mask, grouping, scoring)
+            return
+        if len(_prepared) >= _MAX_PREPARED:
+            _prepared.clear()
+        forward = _prepared[key] = mma.Forward(y, lse, q, k, v, grouping, scoring)
+    forward.launch(*addresses, device_mask(mask))
 
 
-def attend_mma(
-    y: Array, lse: Array, q: Array, k: Array, v: Array, mask: Mask, grouping: Grouping, scoring: Scoring
-) -> None:
-    mma.attend(y, lse, q, k, v, mma.DeviceMask(mask.same_for_all or mask.table.get()), grouping, scoring)
+def device_mask(mask: Mask) -> mma.DeviceMask:
+    return mma.DeviceMask(mask.same_for_all or mask.table.get())
 
 
 def attend_portable(

@@ -28,9 +28,10 @@ class KeyRanges:
         if whole.ndim not in (1, 2) or whole.shape[-1] != 4:
             raise ValueError(f"key_ranges must have shape (queries, 4) or (4,), not {whole.shape}")
         whole = to_device(whole, "cpu")
-        if (fewest := whole.reshape(-1)[1::2].min(initial=0)) < 0:
+        fewest, farthest = _extremes(whole)
+        if fewest < 0:
             raise ValueError(f"key_ranges holds (start, count) pairs, and has the negative count {fewest}")
-        is_near = max(-int(whole.min(initial=0)), int(whole.max(initial=0))) <= _MAX_POSITION
+        is_near = farthest <= _MAX_POSITION
         self._bytes = (whole if is_near else _clipped(whole)).astype(numpy.int64, copy=False).tobytes()
         self._array = numpy.frombuffer(self._bytes, numpy.int64).reshape(whole.shape)
         self._digest = zlib.crc32(self._bytes)
@@ -51,6 +52,15 @@ class KeyRanges:
 
     def __repr__(self) -> str:
         return f"KeyRanges(shape={self._array.shape}, digest={self._digest:08x})"
+
+
+def _extremes(ranges: Array) -> tuple[int, int]:
+    """The least count, and the largest magnitude of any number."""
+    if ranges.size == 4:  # NumPy's reductions would take as long as a step of decoding.
+        numbers = ranges.ravel().tolist()
+        return min(numbers[1::2]), max(map(abs, numbers))
+    flat = ranges.reshape(-1)
+    return flat[1::2].min(initial=0), max(-int(flat.min(initial=0)), int(flat.max(initial=0)))
 
 
 def _clipped(given: Array) -> Array:

@@ -6,7 +6,7 @@ import struct
 import numpy
 
 from pyshmem._base import jit
-from pyshmem.ops._attention.arguments import as_struct, pointer_and_strides
+from pyshmem.ops._attention.arguments import as_struct, batch_strides
 from pyshmem.ops._layout import Shape
 from pyshmem.ops._local.arrays import KERNEL_TYPES, Array, DType, accumulator, device_of, dtype_name, empty
 
@@ -37,17 +37,22 @@ def merge(y: Array, lse: Array, partial_y: Array, partial_lse: Array) -> None:
         weights /= numpy.where(total == 0, 1, total)
         y[...], lse[...] = (weights[..., None] * partial_y).sum(axis=0), top + numpy.log(total)
     elif y.size:
-        problem = _PROBLEM.pack(
-            *(
-                field
-                for array in (y, lse, partial_y[0], partial_lse[0])
-                for field in pointer_and_strides(array)
-            ),
-            *(array.strides[0] // array.itemsize for array in (partial_y, partial_lse)),
-            len(partial_y),
-            *y.shape[1:],
-            is_partial(y, lse),
-        )
+        arrays = y, lse, partial_y, partial_lse
+        GpuMerge(*arrays).launch(*(array.data.ptr for array in arrays))
+
+
+class GpuMerge:
+    """Merges any arrays that have the shapes, strides and dtypes of these."""
+
+    def __init__(self, y: Array, lse: Array, partial_y: Array, partial_lse: Array) -> None:
+        self._strides = [*map(batch_strides, (y, lse, partial_y[0], partial_lse[0]))]
+        part_strides = (array.strides[0] // array.itemsize for array in (partial_y, partial_lse))
+        self._sizes = *part_strides, len(partial_y), *y.shape[1:], is_partial(y, lse)
+        self._grid = math.prod(y.shape[:3]), -(-y.shape[3] // _BLOCK[0])
         defines = (f"ELEMENT={KERNEL_TYPES[dtype_name(y.dtype)]}",)
-        grid = math.prod(y.shape[:3]), -(-y.shape[3] // _BLOCK[0])
-        jit.load("ops/attention_merge.cu", "merge", defines)(grid, _BLOCK, as_struct(problem))
+        self._kernel = jit.load("ops/attention_merge.cu", "merge", defines)
+
+    def launch(self, y: int, lse: int, partial_y: int, partial_lse: int) -> None:
+        a, b, c, d = self._strides
+        problem = _PROBLEM.pack(y, *a, lse, *b, partial_y, *c, partial_lse, *d, *self._sizes)
+        self._kernel(self._grid, _BLOCK, as_struct(problem))

@@ -6,6 +6,7 @@ Operands are ``[batch, tokens, heads, width]``, and a log-sum-exp is ``[batch, t
 import functools
 import math
 import struct
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy
@@ -17,9 +18,9 @@ from pyshmem.ops._attention.arguments import (
     Grouping,
     Scoring,
     as_struct,
-    pointer_and_strides,
+    batch_strides,
 )
-from pyshmem.ops._attention.merge import empty_partial, is_partial, merge
+from pyshmem.ops._attention.merge import GpuMerge, empty_partial, is_partial
 from pyshmem.ops._local.arrays import KERNEL_TYPES, Array, dtype_name, empty
 
 MAX_WIDTH = 256
@@ -84,33 +85,59 @@ def has_backward(dtype: str, width: int, value_width: int, scoring: Scoring, dev
     return bool(fits) and max(map(abs, _factors(scoring))) <= MAX_SCALE
 
 
+class Forward:
+    """Attends with any operands that have the shapes, strides and dtypes of these.
+
+    In decoding, working out a launch takes the host longer than the kernel takes the GPU.
+    """
+
+    def __init__(
+        self, y: Array, lse: Array, q: Array, k: Array, v: Array, grouping: Grouping, scoring: Scoring
+    ) -> None:
+        (entries, queries, _, width), (_, keys, key_heads, value_width) = q.shape, v.shape
+        gpu, rows = describe_gpu(q.device.id), queries * grouping.size
+        assert gpu
+        variant = forward_variant(dtype_name(q.dtype), width, value_width, _kind(scoring), min(rows, 65))
+        blocks = -(-rows // variant.tile_queries) * key_heads * entries
+        resident = gpu.sms * min(
+            gpu.shared_bytes // variant.shared_bytes, _SM_REGISTERS // _WARP_REGISTERS // variant.warps
+        )
+        parts = max(min(resident // blocks, keys // (variant.tile_keys * _MIN_PART_TILES)), 1)
+        self._launch = _launcher("ops/attention_mma.cu", "attention", variant, q.device.id, (blocks, parts))
+        self._inputs, self._merge = _Inputs(q, k, v, grouping, scoring), None
+        if parts > 1:
+            partial = empty_partial((parts * entries, *y.shape[1:]), y.dtype, "cuda")
+            self._merge = GpuMerge(
+                y, lse, *(each.reshape(parts, entries, *each.shape[1:]) for each in partial)
+            )
+            y, lse = partial
+        self._y_bytes, self._lse_bytes, self._is_partial = y.nbytes, lse.nbytes, is_partial(y, lse)
+        self._y_strides, self._lse_strides = batch_strides(y), batch_strides(lse)
+
+    def launch(self, y: int, lse: int, q: int, k: int, v: int, mask: DeviceMask) -> None:
+        """Takes the operands' addresses."""
+        inputs = self._inputs.fields(q, k, v, mask)
+        if self._merge is None:
+            return self._fill(y, lse, inputs)
+        import cupy
+
+        scratch = cupy.cuda.alloc(self._y_bytes + self._lse_bytes)
+        partial = scratch.ptr, scratch.ptr + self._y_bytes
+        self._fill(*partial, inputs)
+        self._merge.launch(y, lse, *partial)
+
+    def _fill(self, y: int, lse: int, inputs: tuple[Any, ...]) -> None:
+        results = (y, *self._y_strides), (0, 0, 0, 0)
+        narrow, wide = results[::-1] if self._is_partial else results
+        self._launch(_FORWARD.pack(*inputs, *narrow, *wide, lse, *self._lse_strides))
+
+
 def attend(
     y: Array, lse: Array, q: Array, k: Array, v: Array, mask: DeviceMask, grouping: Grouping, scoring: Scoring
 ) -> None:
     """Fills ``y`` and ``lse``, which may be those of `empty_partial`."""
-    (entries, queries, _, width), (_, keys, key_heads, value_width) = q.shape, v.shape
-    gpu, rows = describe_gpu(q.device.id), queries * grouping.size
-    assert gpu
-    variant = forward_variant(dtype_name(q.dtype), width, value_width, _kind(scoring), min(rows, 65))
-    blocks = -(-rows // variant.tile_queries) * key_heads * entries
-    resident = gpu.sms * min(
-        gpu.shared_bytes // variant.shared_bytes, _SM_REGISTERS // _WARP_REGISTERS // variant.warps
-    )
-    parts = max(min(resident // blocks, keys // (variant.tile_keys * _MIN_PART_TILES)), 1)
-
-    def launch(y: Array, lse: Array) -> None:
-        results = pointer_and_strides(y), (0, 0, 0, 0)
-        narrow, wide = results[::-1] if is_partial(y, lse) else results
-        problem = _FORWARD.pack(
-            *_inputs(q, k, v, mask, grouping, scoring), *narrow, *wide, *pointer_and_strides(lse)
-        )
-        _launch("ops/attention_mma.cu", "attention", variant, q.device.id, (blocks, parts), problem)
-
-    if parts == 1:
-        return launch(y, lse)
-    partial = empty_partial((parts * entries, *y.shape[1:]), y.dtype, "cuda")
-    launch(*partial)
-    merge(y, lse, *(array.reshape(parts, entries, *array.shape[1:]) for array in partial))
+    addresses = y.data.ptr, lse.data.ptr, q.data.ptr, k.data.ptr, v.data.ptr
+    Forward(y, lse, q, k, v, grouping, scoring).launch(*addresses, mask)
 
 
 def add_gradients(
@@ -135,9 +162,10 @@ def add_gradients(
     padded = tiles * variant.tile_queries
     sizes = entries * heads * padded * _STATISTICS_BYTES, padded * _SPANS_BYTES, tiles * _COVERAGE_BYTES
     scratch = empty((sum(sizes),), numpy.dtype(numpy.uint8), "cuda")
+    inputs = _Inputs(q, k, v, Grouping(heads // key_heads, 0), scoring)
     problem = _BACKWARD.pack(
-        *_inputs(q, k, v, mask, Grouping(heads // key_heads, 0), scoring),
-        *(field for array in (y, dy, lse, *gradients) for field in pointer_and_strides(array)),
+        *inputs.fields(q.data.ptr, k.data.ptr, v.data.ptr, mask),
+        *(field for array in (y, dy, lse, *gradients) for field in (array.data.ptr, *batch_strides(array))),
         *(scratch.data.ptr + sum(sizes[:index]) for index in range(len(sizes))),
     )
     file, device = "ops/attention_backward.cu", q.device.id
@@ -145,7 +173,7 @@ def add_gradients(
         (tiles * heads * entries,), (32 * variant.warps,), as_struct(problem)
     )
     grid = -(-keys // variant.tile_keys) * key_heads * entries, variant.parts
-    _launch(file, "attention_backward", variant, device, grid, problem)
+    _launcher(file, "attention_backward", variant, device, grid)(problem)
 
 
 @functools.cache
@@ -207,29 +235,25 @@ def _factors(scoring: Scoring) -> tuple[float, float]:
     return max(softcap or abs(scale), MIN_SCALE), scale / softcap if softcap else 0
 
 
-def _inputs(
-    q: Array, k: Array, v: Array, mask: DeviceMask, grouping: Grouping, scoring: Scoring
-) -> tuple[Any, ...]:
-    (entries, queries, heads, _), (_, keys, key_heads, _) = q.shape, k.shape
-    spans = (*mask.spans, 0) if isinstance(mask.spans, tuple) else (0, 0, 0, 0, mask.spans.data.ptr)
-    return (
-        *spans,
-        mask.first_key,
-        keys if mask.causal_stop is None else mask.causal_stop,
-        *pointer_and_strides(q),
-        *pointer_and_strides(k),
-        *pointer_and_strides(v),
-        *grouping,
-        *(entries, queries, keys, heads, key_heads),
-        *_factors(scoring),
-    )
+class _Inputs:
+    """The fields with which both passes' problems begin."""
+
+    def __init__(self, q: Array, k: Array, v: Array, grouping: Grouping, scoring: Scoring) -> None:
+        (entries, queries, heads, _), (_, self._keys, key_heads, _) = q.shape, k.shape
+        self._strides = batch_strides(q), batch_strides(k), batch_strides(v)
+        self._sizes = *grouping, entries, queries, self._keys, heads, key_heads, *_factors(scoring)
+
+    def fields(self, q: int, k: int, v: int, mask: DeviceMask) -> tuple[Any, ...]:
+        spans = (*mask.spans, 0) if isinstance(mask.spans, tuple) else (0, 0, 0, 0, mask.spans.data.ptr)
+        stop, (a, b, c) = self._keys if mask.causal_stop is None else mask.causal_stop, self._strides
+        return *spans, mask.first_key, stop, q, *a, k, *b, v, *c, *self._sizes
 
 
-def _launch(
-    file: str, name: str, variant: Variant, device: int, grid: tuple[int, int], problem: bytes
-) -> None:
-    kernel = _kernel(file, name, variant, device)
-    kernel(grid, (32 * variant.warps,), as_struct(problem), shared_mem=variant.shared_bytes)
+def _launcher(
+    file: str, name: str, variant: Variant, device: int, grid: tuple[int, int]
+) -> Callable[[bytes], None]:
+    kernel, block = _kernel(file, name, variant, device), (32 * variant.warps,)
+    return lambda problem: kernel(grid, block, as_struct(problem), shared_mem=variant.shared_bytes)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from pyshmem._base.observers import operation
 from pyshmem._cuda.capture import capturing
 from pyshmem._cuda.gpu import current_gpu
 from pyshmem.ops._attention import cpu, gpu, shared_kv
-from pyshmem.ops._attention.arguments import Scoring, resolve_scoring
+from pyshmem.ops._attention.arguments import Scoring, batched, resolve_scoring
 from pyshmem.ops._attention.documents import document_bounds
 from pyshmem.ops._attention.key_ranges import KeyRanges
 from pyshmem.ops._attention.merge import empty_partial, merge
@@ -16,7 +16,7 @@ from pyshmem.ops._attention.plan import (
     WIDTH,
     AttentionPlan,
     Visibility,
-    check_layouts,
+    checked_layouts,
     plan_attention,
 )
 from pyshmem.ops._exchange import exchange
@@ -113,7 +113,7 @@ def attention(
     with OperationCall("attention", q=q, k=k, v=v, out=out) as call:
         check_sharded(q=q, k=k, v=v)
         check_floats(q=q, k=k, v=v)
-        check_layouts(q._layout, k._layout, v._layout)
+        *layouts, layout = checked_layouts(q._layout, k._layout, v._layout)
         if key_ranges is not None and not isinstance(key_ranges, KeyRanges):
             if call.captured:
                 raise TypeError("a CUDA graph can capture key_ranges only as an ops.KeyRanges")
@@ -126,17 +126,15 @@ def attention(
         dedicated = exchange.has_dedicated_processor(call.device)
         via_queue_pairs = call.device == "cuda" and not current_gpu().direct
         may_share_kv = not dedicated and not via_queue_pairs and call.team is TEAM_WORLD
-        layouts = [x._layout._replace(channels_last=False) for x in (q, k, v)]
         plan = plan_attention(
             *layouts, q.dtype.itemsize, visibility, dedicated, call.me, may_share_kv, via_queue_pairs
         )
-        layout = layouts[0]._replace(shape=(*q.shape[:WIDTH], v.shape[WIDTH]))
         y = sharded_output(out, layout, q, q=q, k=k, v=v)
         lse = empty(q.local.shape[:WIDTH], accumulator(q.dtype), call.device)
         arguments = f"{q}, {k}, {v}, {visibility}, {scoring}, return_lse={return_lse}"
         call.agree(arguments, *(y.local, lse)[: 1 + return_lse], plan=plan.mask)
 
-        queries, keys, values = (dense(x.local, call.device) for x in (q, k, v))
+        queries, keys, values = [dense(x.local, call.device) for x in (q, k, v)]
         if plan.shared_kv:
             keys, values = shared_kv.share((keys, layouts[1]), (values, layouts[2]))
         with dense_output(y.local) as result:
@@ -169,26 +167,21 @@ def _attend(
     scoring: Scoring,
 ) -> None:
     attend = cpu.attend if call.device == "cpu" else gpu.attend
-    received = plan.sequence.results(call.team, k, v) if plan.sequence else [[k, v]]
-    for arrived, chunk in zip(received, plan.head_chunks, strict=True):
-        results, (keys, values) = _batched(y, lse, q), _batched(*((k, v) if plan.own_keys else arrived))
+    if plan.sequence is None:
+        return attend(y, lse, q, k, v, plan.mask, plan.grouping, scoring)
+    for arrived, chunk in zip(plan.sequence.results(call.team, k, v), plan.head_chunks, strict=True):
+        results, (keys, values) = batched(y, lse, q), batched(*((k, v) if plan.own_keys else arrived))
         if len(plan.head_chunks) > 1:
             results = [array[:, :, slice(*chunk)] for array in results]
             key_heads = (
                 slice(*(head // plan.grouping.size for head in chunk)) if plan.own_keys else slice(None)
             )
             keys, values = keys[:, :, key_heads], values[:, :, key_heads]
-        if y.size:
-            attend(results[0], results[1], results[2], keys, values, plan.mask, plan.grouping, scoring)
+        attend(results[0], results[1], results[2], keys, values, plan.mask, plan.grouping, scoring)
 
 
 def _merge_parts(y: Array, lse: Array, all_y: Array, all_lse: Array, parts: int) -> None:
     """The parts follow each other along the tokens."""
-    y, lse = _batched(y, lse)
+    y, lse = batched(y, lse)
     partial = (a.reshape(len(y), parts, *y.shape[1:3], a.shape[-1]).swapaxes(0, 1) for a in (all_y, all_lse))
     merge(y, lse, *partial)
-
-
-def _batched(*arrays: Array) -> list[Array]:
-    """Gives them all a batch axis, unless the first has one."""
-    return [array[None] for array in arrays] if arrays[0].ndim == 3 else list(arrays)

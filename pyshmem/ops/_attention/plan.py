@@ -78,7 +78,9 @@ class AttentionPlan(NamedTuple):
     sent_queries: SentQueries | None = None
 
 
-def check_layouts(q: Layout, k: Layout, v: Layout) -> None:
+@lru_cache(maxsize=32)
+def checked_layouts(q: Layout, k: Layout, v: Layout) -> tuple[Layout, Layout, Layout, Layout]:
+    """Those of q, k, v and the result, all in C order."""
     if (problem := _misfit(q.shape, k.shape, v.shape)) is not None:
         raise ValueError(f"q, k and v have shapes {q.shape}, {k.shape} and {v.shape}, but {problem}")
     if q.axis == len(q.shape) - 1 or not q.axis == k.axis == v.axis:
@@ -90,6 +92,8 @@ def check_layouts(q: Layout, k: Layout, v: Layout) -> None:
         raise ValueError(
             f"q, k and v split the batch at {q.bounds}, {k.bounds} and {v.bounds}, but must do so alike"
         )
+    q, k, v = (layout._replace(channels_last=False) for layout in (q, k, v))
+    return q, k, v, q._replace(shape=(*q.shape[:WIDTH], v.shape[WIDTH]))
 
 
 def _misfit(q: Shape, k: Shape, v: Shape) -> str | None:
