@@ -25,6 +25,7 @@ def table():
 
 def ring(table):
     me, n = shmem.my_pe(), shmem.n_pes()
+    shmem.barrier_all()
     shmem.put(table, me + 10, (me + 1) % n)
     shmem.barrier_all()
     assert table[0] == (me - 1) % n + 10
@@ -104,19 +105,11 @@ def project(tmp_path):
         for name, text in files.items():
             (tmp_path / f"{name}.py").write_text(text)
         junit = tmp_path / "junit.xml"
-        command = [
-            *launcher,
-            "-m",
-            "pytest",
-            "-p",
-            "_pyshmem_pytest",
-            f"--junitxml={junit}",
-            *options,
-            tmp_path,
-        ]
+        common = "-m", "pytest", "--color=no", "-p", "_pyshmem_pytest", f"--junitxml={junit}"
+        command = [*launcher, *common, *options, tmp_path]
         done = run(command, 100, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1, PYTHONPATH=PYTHONPATH, **dict(env))
         results = {}
-        for case in ElementTree.parse(junit).iter("testcase") if junit.exists() else ():
+        for case in ElementTree.parse(junit).iterfind(".//testcase[@name]") if junit.exists() else ():
             marks = [(mark.tag, mark.get("message")) for mark in case]
             results.setdefault(case.get("name").removeprefix("test_"), []).extend(marks)
         return done, results

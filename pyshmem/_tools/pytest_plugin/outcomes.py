@@ -44,6 +44,9 @@ def outcome_of(
         kind = Kind.CONSEQUENCE
     else:
         kind = Kind.JOB_ERROR if all(isinstance(root, Error) for root in roots) else Kind.OWN_ERROR
+    crash = getattr(report.longrepr, "reprcrash", None)
+    if crash and kind == Kind.OWN_ERROR and isinstance(error, Error):  # Cleaning up met the failed job.
+        crash.message = pytest.ExceptionInfo.from_exception(roots[0]).exconly(tryshort=True)
     longrepr = config.hook.pytest_report_to_serializable(config=config, report=report)["longrepr"]
     return Outcome(int(kind), _summary(report), longrepr, getattr(report, "wasxfail", None), sections)
 
