@@ -24,6 +24,8 @@ def attend(
     y: Array, lse: Array, q: Array, k: Array, v: Array, mask: Mask, grouping: Grouping, scoring: Scoring
 ) -> None:
     """Fill ``y`` and ``lse``, in whose dtype the arithmetic is. They may all have a batch axis."""
+    if not y.size:
+        return
     y, lse, q, k, v = batched(y, lse, q, k, v)
     for entry in zip(y, lse, q, k, v, strict=True):
         attend_entry(*entry, mask, grouping, scoring)
