@@ -89,7 +89,7 @@ def test_a_balanced_call_keeps_the_bounds_of_q(device, eager):
     assert plain.bounds == y.bounds and (plain.local == y.local).all()
 
 
-@pytest.mark.parametrize("tokens", [7, 3])
+@pytest.mark.parametrize("tokens", [7, 3, 1])
 def test_causal_with_few_tokens(tokens, device):
     check_even(normal(0, (3, tokens, 2, 8)), device, causal=True)
 
