@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "csrc/common/process.h"
+#include "mpi_exit.h"
 
 namespace pyshmem::core {
 namespace {
@@ -21,6 +22,15 @@ void save_files(std::chrono::milliseconds limit) {
   saver.load()(true);
 }
 
+// MPICH's launcher otherwise reports the status of the first PE that it misses, which may have exited with 0.
+// Another thread may be holding MPI's lock, so this does not wait for long.
+void abort_mpi(int status) {
+  std::packaged_task<void(int)> aborting(mpi_exit::abort);
+  const std::future<void> returned = aborting.get_future();
+  std::thread(std::move(aborting), status).detach();
+  returned.wait_for(kFastExit);
+}
+
 }  // namespace
 
 void set_exit_deadline(int status, std::chrono::milliseconds limit) {
@@ -29,6 +39,7 @@ void set_exit_deadline(int status, std::chrono::milliseconds limit) {
   std::thread([status, limit] {
     std::this_thread::sleep_for(limit);
     kill_descendants();  // MPICH's launcher would wait for them.
+    if (status) abort_mpi(status);
     std::_Exit(status);
   }).detach();
   if (saver) std::thread(save_files, limit).detach();
