@@ -68,13 +68,12 @@ def main() -> None:
     parser.add_argument(
         "pythons", nargs="*", default=PYTHONS, help=f"versions (default: {' '.join(PYTHONS)})"
     )
-    parser.add_argument("--into", type=Path, default=ROOT / "dist", help="a folder (default: dist)")
     options = parser.parse_args()
     if not shutil.which("micromamba"):
         sys.exit("make: building wheels needs micromamba, which fetches the compiler from conda-forge.")
     for version in options.pythons:
         print(f"Building for Python {version}", flush=True)
-        build(environment(version), options.into.absolute())
+        build(environment(version), ROOT / "dist")
 
 
 if __name__ == "__main__":

@@ -11,10 +11,11 @@ from tests.jobs.checking.kernels import SOURCE
 from tests.native.build import build
 from tests.support import ROOT, has_gpu, run, run_job, whole
 from tests.support.nvrtc import compile_source
-from tests.support.suites import PYTEST, run_suite, suite_files
+from tests.support.suites import PYTEST, run_suite, spmd_files, suite_files
 from tests.support.tally import check_passed
 
 HOST = ["buffers", "races"]
+POSTING = ["rma", "atomics_nbi", "contexts", "indexed", "locks", "ordering", "queue_pair", "strided", "waits"]
 on_each_route = pytest.mark.parametrize(
     ("transport", "env"),
     [
@@ -92,8 +93,9 @@ def test_the_examples_raise_no_alarm(job, transport):
 @pytest.mark.parametrize("transport", ["direct", "loopback"])
 @pytest.mark.parametrize("what", ["spmd", "compat", "vulkan"])
 def test_the_suites_raise_no_alarm(what, transport):
+    spmd = ["tests/spmd"] if transport == "direct" else spmd_files(POSTING)
     arguments = {
-        "spmd": [*PYTEST, "tests/spmd"],
+        "spmd": [*PYTEST, *spmd],
         "compat": [
             *PYTEST,
             "--confcutdir=tests/jobs/compat",

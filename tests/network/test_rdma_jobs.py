@@ -126,7 +126,8 @@ def test_more_suites(route):
     more = {"verbs": "ordering locks ops_sharded", "mlx5": "ordering locks teams ops_sharded"}.get(route, "")
     if route.endswith("dc"):
         more = "atomics_nbi add_at indexed ordering stats strided locks"
-    check_route(route, 3, f"rma atomics collectives {more}", *(["roce"] if route == "dc" else []))
+    basic = "" if route == "mlx5" else "rma atomics"  # test_suites has these.
+    check_route(route, 3, f"{basic} collectives {more}", *(["roce"] if route == "dc" else []))
 
 
 ALL_TO_ALL = """

@@ -16,30 +16,18 @@ from pyshmem._tools.cli import mpirun
 from tests.native.build import build, find_sources, require_header
 from tests.native.poster import SYSTEM_PYTHON, against_pyverbs, require_pyverbs
 from tests.network.cluster import guest
-from tests.support import ROOT, WHOLE, missing, run, whole
+from tests.support import ROOT, missing, run, whole
 from tests.support.snippets import PREAMBLE
-from tests.support.suites import CPU_SUITE, quick_and_rest, spmd_arguments
+from tests.support.suites import CPU_SUITE, spmd_arguments
 from tests.support.tally import check_passed
 
-SUITES = ("rma", "atomics", "atomics_nbi", "collectives")
-MORE_SUITES = ("add_at", "contexts", "locks", "ordering", "reductions", "strided", "teams", "waits")
-SLOW = (
-    "3145733",
-    "test_threads",
-    "more_posts",
-    "in_place",
-    "random",
-    "more_than_the_scratch",
-    "float64",
-    "scattered_op",
-    "follow_each_other",
-    "bad_arguments",
-)
-QUICK, REST = quick_and_rest(SUITES, MORE_SUITES, SLOW, never=["seventy_thousand"])
+SUITES = ("rma", "atomics", "atomics_nbi", "collectives", "add_at", "contexts", "locks", "ordering")
+SUITES += ("reductions", "strided", "teams", "waits")
 LINK_SOURCES = ("csrc/transport/verbs/*.cpp", "csrc/cuda/device.cpp")
 BYTECODE = ROOT / "build/guest-bytecode"
 
-pytestmark = pytest.mark.timeout(0)  # The first test waits for every step, and each has a limit of its own.
+# The first test waits for every step, and each has a limit of its own.
+pytestmark = [whole, pytest.mark.timeout(0)]
 
 
 def step(script, limit=120):
@@ -48,7 +36,7 @@ def step(script, limit=120):
 
 def compile_python():
     """The guest is slow to compile and can keep nothing, so the host goes through the same imports first."""
-    arguments = spmd_arguments(SUITES + MORE_SUITES if WHOLE else SUITES, "every_dtype")
+    arguments = spmd_arguments(SUITES, "every_dtype")
     env = CPU_SUITE | {"PYTHONPYCACHEPREFIX": BYTECODE, "PYTHONDONTWRITEBYTECODE": ""}
     run([sys.executable, *arguments], **env)
 
@@ -120,11 +108,12 @@ def two_pes(folder):
 
         sys.exit(pytest.main(sys.argv[3:]))  # after -m pytest
     """
+    suites = spmd_arguments(SUITES, "not seventy_thousand")
     # Root may lock any amount of memory, unless it lacks this capability.
-    return f"setpriv --bounding-set=-ipc_lock {job(2, program(folder, text), *QUICK)}"
+    return f"setpriv --bounding-set=-ipc_lock {job(2, program(folder, text), *suites)}"
 
 
-in_two_pes = step(two_pes, limit=500)
+in_two_pes = step(two_pes, limit=1800)
 
 
 @in_two_pes
@@ -146,13 +135,6 @@ def test_suites(result):
     check_passed(result.output, pes=2)
 
 
-@whole
-@step(lambda _: job(2, *REST, PYSHMEM_TRANSPORT="verbs"), limit=1800)
-def test_the_rest_of_the_suites(result):
-    assert result.status == 0, result.output
-    check_passed(result.output, pes=2)
-
-
 def between_hosts(folder):
     text = """
         shmem.init(timeout=60)
@@ -166,7 +148,6 @@ def between_hosts(folder):
     return job(3, program(folder, text), PYSHMEM_TEST_HOST_PES=2)
 
 
-@whole
 @step(between_hosts, limit=400)
 def test_a_mixed_job(result):
     assert result.status == 0, result.output
@@ -180,7 +161,6 @@ def random_program(_):
     return job(2, *arguments, PYSHMEM_TRANSPORT="verbs", PYSHMEM_TEST_FIRST_INDEX=2**32 - 300)
 
 
-@whole
 @step(random_program, limit=600)
 def test_a_random_program(result):
     assert result.status == 0 and "Seed 1 passed on verbs" in result.output, result.output
@@ -193,7 +173,6 @@ def link_check(folder):
     return shlex.join([str(checker), "verbs", "rxe0", "1", "1", "1024"])
 
 
-@whole
 @step(link_check, limit=300)
 def test_the_link_keeps_its_contract(result):
     assert result.status == 0, result.output
@@ -227,7 +206,6 @@ def doctor(_):
     return job(1, "-m", "pyshmem", "doctor", "--transport", "verbs", "--timeout", 300)
 
 
-@whole
 @step(doctor, limit=400)
 def test_the_doctor(result):
     assert result.status == 0, result.output

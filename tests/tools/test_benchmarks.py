@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from pyshmem._bench.suites import BENCHMARKS
-from tests.support import ROOT, missing, run, run_job
+from tests.support import ROOT, missing, run, run_job, whole
 from tests.support.nvrtc import compile_source
 
 FOLDER = ROOT / "benchmarks"
@@ -28,6 +28,7 @@ def measure(folder, *arguments):
     return rows
 
 
+@whole
 def test_the_host_suites_run(tmp_path):
     suites = "puts", "collective-sizes", "oversubscribed", "histogram", "indexed", "engine", "idle"
     rows = measure(tmp_path, *suites, "--device", "cpu")

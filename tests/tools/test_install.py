@@ -1,18 +1,18 @@
 """Installed outside the checkout, the package runs the README's commands from another folder."""
 
-import importlib.util
 import os
 import shutil
 import subprocess
 import sys
 import tarfile
+import zipfile
 from pathlib import Path
 
 import pytest
 
 from tests.docs.manual import samples
 from tests.network.fake_device.build import nic
-from tests.support import ROOT, missing
+from tests.support import ROOT, missing, with_whole
 
 LIMIT = 480
 NOT_SOURCES = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "*.so", "__pycache__")
@@ -27,7 +27,7 @@ if dist.get_rank() == 0:
     print(x.item())
 """
 
-downloads = pytest.mark.skipif(
+pytestmark = pytest.mark.skipif(
     not os.environ.get("PYSHMEM_TEST_INSTALL"), reason="downloads for minutes; set PYSHMEM_TEST_INSTALL=1"
 )
 
@@ -57,15 +57,12 @@ def check_installation(python, prefix, folder, **variables):
 
 @pytest.fixture(scope="module")
 def dist(tmp_path_factory):
-    """A folder with an sdist, and the wheel that was built from it. Nothing is downloaded."""
-    if not os.environ.get("PYSHMEM_TEST_INSTALL"):
-        pytest.skip("builds for minutes; set PYSHMEM_TEST_INSTALL=1")
-    for package in ("build", "setuptools", "nanobind", "skimage"):
-        if importlib.util.find_spec(package) is None:
-            missing(f"building the package and running its demo need {package}")
+    """A folder with an sdist, and the wheel that was built from it."""
+    if not shutil.which("micromamba"):
+        missing("make wheel needs micromamba")
     # A copy, so that no earlier build can stand in for a file that the sdist lacks.
     source = shutil.copytree(ROOT, tmp_path_factory.mktemp("install") / "source", ignore=NOT_SOURCES)
-    run(sys.executable, "-m", "build", "--no-isolation", cwd=source)
+    run("make", "wheel", f"ARGS=3.{sys.version_info.minor}", cwd=source)
     return source / "dist"
 
 
@@ -75,21 +72,9 @@ def test_the_sdist_can_build_and_test_itself(dist):
     assert {"Makefile", "tools/environment.py", "tests/conftest.py", "benchmarks/suites.py"} <= names
 
 
-def test_the_wheel_runs_the_demo(dist, tmp_path):
-    site, wheel = tmp_path / "site", next(dist.glob("*.whl"))
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-index",
-        "--no-deps",
-        "--target",
-        site,
-        wheel,
-        cwd=tmp_path,
-    )
-    # The demo needs only some of the kernels and headers, and none of them on a CPU.
+def test_the_wheel_has_every_file_and_no_other(dist, tmp_path):
+    with zipfile.ZipFile(next(dist.glob("*.whl"))) as wheel:
+        wheel.extractall(site := tmp_path)
     # A file of the second folder replaces one of the first.
     folders = {"pyshmem": "pyshmem", "benchmarks": "pyshmem/_bench"}
     sources = {
@@ -100,9 +85,8 @@ def test_the_wheel_runs_the_demo(dist, tmp_path):
     }
     assert [name for name in sources if not (site / name).exists()] == []
     assert [name for name, path in sources.items() if (site / name).read_bytes() != path.read_bytes()] == []
-    top = {path.name for path in site.iterdir() if path.suffix != ".dist-info"} - {"__pycache__"}
-    assert top == {"bin", "pyshmem", "_pyshmem_autoload.py", "_pyshmem_pytest.py"}
-    check_installation(sys.executable, site, tmp_path / "elsewhere", PYTHONPATH=str(site))
+    top = {path.name for path in site.iterdir() if path.suffix not in (".dist-info", ".libs")}
+    assert top == {"pyshmem", "_pyshmem_autoload.py", "_pyshmem_pytest.py"}
 
 
 def bare_environment(folder, *requirements):
@@ -111,8 +95,7 @@ def bare_environment(folder, *requirements):
     return venv
 
 
-@downloads
-@pytest.mark.parametrize(("origin", "mpi"), [("sdist", "mpich"), ("git", "openmpi")])
+@pytest.mark.parametrize(("origin", "mpi"), with_whole([("git", "mpich")], [("sdist", "openmpi")]))
 def test_a_bare_environment_builds_it_and_runs_the_demo(origin, mpi, request, tmp_path):
     if origin == "git":
         url = "git+" + ROOT.resolve().as_uri().replace("//", "//localhost", 1)  # older pips insist on a host
@@ -123,12 +106,8 @@ def test_a_bare_environment_builds_it_and_runs_the_demo(origin, mpi, request, tm
     check_installation(venv / "bin/python", venv, tmp_path / "elsewhere")
 
 
-@downloads
-def test_the_manylinux_wheel_needs_no_compiler(tmp_path):
-    if not shutil.which("micromamba"):
-        missing("make wheel needs micromamba")
-    run("make", "wheel", f"ARGS=3.{sys.version_info.minor} --into {tmp_path}", cwd=ROOT)
-    (wheel,) = tmp_path.glob("*-manylinux_2_28_*.whl")
+def test_the_manylinux_wheel_needs_no_compiler(dist, tmp_path):
+    (wheel,) = dist.glob("*-manylinux_2_28_*.whl")
     requirements = f"pyshmem-rdma[demo,openmpi] @ {wheel.as_uri()}", "torch==2.13.0"
     venv = bare_environment(tmp_path, "--only-binary=:all:", *requirements)
     (core,) = venv.glob("lib/*/site-packages/pyshmem/_core.*.so")

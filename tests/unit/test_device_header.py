@@ -10,8 +10,10 @@ from tests.support.nvrtc import compile_source
 
 FULL_BLOCK = 65536 // 1024  # the registers that each of 1,024 threads can have
 ARCHS = ["sm_75", "sm_80", "sm_90", "sm_100"]
-# All the calls take 15 s to compile, so by default the other architectures get the README's kernel alone.
-QUICK = [(arch, "all" if arch == "sm_90" else "ring") for arch in ARCHS]
+OPTIONS = {"plain": (), "observed": ("-DPYSHMEM_CHECK", "-DPYSHMEM_TRACE")}
+# All the calls take 15 s to compile, so most cases get the README's kernel alone.
+QUICK = [("sm_90", "all", "plain"), *((arch, "ring", form) for arch in ARCHS for form in OPTIONS)]
+MORE = [("sm_90", "all", "observed"), *((arch, "all", "plain") for arch in ARCHS)]
 
 CALLS = {
     "words": "c.p(a + i, c.g(b + i, pe) + 1, pe)",
@@ -65,16 +67,15 @@ def registers(source, *options, arch="sm_90"):
     return {name: int(used) for name, used in re.findall(r"entry function '(\w+)'.*?Used (\d+)", log, re.S)}
 
 
-@pytest.mark.parametrize("options", [(), ("-DPYSHMEM_CHECK", "-DPYSHMEM_TRACE")], ids=["plain", "observed"])
-@pytest.mark.parametrize(("arch", "kernels"), with_whole(QUICK, [(arch, "all") for arch in ARCHS]))
-def test_simple_kernels_can_run_in_a_full_block(arch, kernels, options):
+@pytest.mark.parametrize(("arch", "kernels", "form"), with_whole(QUICK, MORE))
+def test_simple_kernels_can_run_in_a_full_block(arch, kernels, form):
     calls = CALLS if kernels == "all" else {kernels: CALLS[kernels]}
     source = "#include <pyshmem/device.cuh>\nusing namespace pyshmem;\n" + "".join(
         f'extern "C" __global__ void {name}(Ctx c, QueuePair q, float* a, float* b, unsigned long long* s, '
         f"long n, int pe) {{ [[maybe_unused]] int i = blockIdx.x * blockDim.x + threadIdx.x; {body}; }}\n"
         for name, body in calls.items()
     )
-    used = registers(source, *options, arch=arch)
+    used = registers(source, *OPTIONS[form], arch=arch)
     assert used.keys() == calls.keys() and max(used.values()) <= FULL_BLOCK, used
 
 
