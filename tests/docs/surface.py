@@ -35,7 +35,8 @@ def lines(names=MODULES):
     for module in map(importlib.import_module, names):
         for name, value in sorted(vars(module).items()):
             path = f"{module.__name__}.{name}"
-            if name.startswith("_") or path in modules:
+            # pytest adds names with an @ to the modules of a package that has a plugin.
+            if name.startswith(("_", "@")) or path in modules:
                 continue
             if inspect.isclass(value):
                 yield from _class(path, value)

@@ -77,7 +77,7 @@ class TestTriton:
 
     def test_warp_specialization_is_refused(self, kernels):
         with pytest.raises(ValueError, match="warp specialization"):
-            compile_triton(kernels.specialized, "direct", F16, F16, U64, 4096)
+            compile_triton(kernels.specialized, "direct", F16, F16, F16, 4096)
 
     def test_a_change_of_settings_compiles_the_kernel_again(self, kernels, monkeypatch):
         assert "audit" not in compile_triton(kernels.wait, "direct", U64, U64).asm["ptx"]

@@ -132,10 +132,12 @@ def multiply_as_they_arrive(ctx, a, b, c, arrived, steps, WAIT: tl.constexpr):
 
 
 @pt.jit
-def specialized(ctx, a, c, arrived, size):
+def specialized(ctx, a, b, c, size):
     rows = tl.make_tensor_descriptor(a, [size, size], [size, 1], [128, 64])
-    total = tl.zeros((128, 128), tl.float32)
+    columns = tl.make_tensor_descriptor(b, [size, size], [size, 1], [128, 64])
+    product = tl.make_tensor_descriptor(c, [size, size], [size, 1], [128, 128])
+    i, j, total = 128 * tl.program_id(0), 128 * tl.program_id(1), tl.zeros((128, 128), tl.float32)
     for k in tl.range(0, size, 64, warp_specialize=True):
-        total = tl.dot(rows.load([0, k]), rows.load([128, k]).T, total)
-    tl.make_tensor_descriptor(c, [size, size], [size, 1], [128, 128]).store([0, 0], total.to(tl.float16))
-    pt.signal(ctx, arrived, 1, pt.SIGNAL_ADD, 0)
+        total = tl.dot(rows.load([i, k]), columns.load([j, k]).T, total)
+    product.store([i, j], total.to(tl.float16))
+    pt.fence(ctx)
