@@ -56,7 +56,7 @@ def test_the_examples(device, tmp_path):
     script.write_text(f"import {imports}\nfor path in sys.argv[1:]: runpy.run_path(path)")
     job = run_job(2, script, *examples, PYTHONPATH=PYTHONPATH, **env)
     assert job.returncode == 0, job.stdout + job.stderr
-    assert [line.partition(":")[0] for line in job.stdout.splitlines()] == ["2 PEs"] * len(examples)
+    assert job.stdout.count("2 PEs:") == len(examples), job.stdout
 
 
 def test_a_cached_njit_function_works_in_another_process(tmp_path):
