@@ -52,8 +52,8 @@ void alltoallv(Group& group, WaitContext& waiter, const Signature& signature, co
   const std::vector<u64> sources = starts_of(counts.sent, group.size(), counts.row_bytes),
                          targets = starts_of(counts.received, group.size(), counts.row_bytes);
   const int rank = group.rank();
-  std::memcpy(operands.target + targets[rank], operands.source + sources[rank],
-              sources[rank + 1] - sources[rank]);
+  copy_bytes(operands.target + targets[rank], operands.source + sources[rank],
+             sources[rank + 1] - sources[rank]);
   for (u64 done = 0; group.size() > 1 && done < longest; done += slot) {
     const auto now = [&](const std::vector<u64>& starts, int member) {
       return in_round(starts[member + 1] - starts[member], done, slot);

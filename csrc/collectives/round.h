@@ -26,7 +26,7 @@ class Round {
 
   // The piece goes `offset` into the slot.
   void send(int member, const char* piece, u64 bytes, u64 offset = 0) {
-    if (group_.direct()) return void(std::memcpy(bank_ + member * slot_ + offset, piece, bytes));
+    if (group_.direct()) return copy_bytes(bank_ + member * slot_ + offset, piece, bytes);
     if (bytes) group_.put(waiter_, bank_ + group_.rank() * slot_ + offset, piece, bytes, member);
   }
 

@@ -26,6 +26,23 @@ inline void prefetch_for_store(const char* address) {
 #endif
 }
 
+// glibc copies from about 2 KiB to 1 MiB by `rep movsb`. On AMD's Zen that is over ten times slower if the
+// target lies 1 to 31 bytes further into its page than the source, as NumPy's arrays do beside symmetric
+// ones.
+constexpr u64 kMaxVectorCopyBytes = 2048, kMaxStringCopyBytes = 1 << 20;
+
+[[gnu::noinline]] inline void copy_in_pieces(char* to, const char* from, u64 bytes) {
+  for (u64 done = 0; done < bytes; done += kMaxVectorCopyBytes)
+    std::memmove(to + done, from + done, smaller(bytes - done, kMaxVectorCopyBytes));
+}
+
+inline bool suffers_page_aliasing(const char* to, const char* from, u64 bytes) {
+  const u64 ahead = reinterpret_cast<u64>(to) - reinterpret_cast<u64>(from);
+  // A target that overlaps its source from above is copied backwards, which has no such fault.
+  return bytes > kMaxVectorCopyBytes && bytes <= kMaxStringCopyBytes && ahead % 4096 - 1 < 31 &&
+         ahead >= bytes;
+}
+
 // A word is stored once and whole. The C library may store it twice, and undo a waiter's reset.
 inline void copy_bytes(char* to, const char* from, u64 bytes) {
   switch (bytes) {
@@ -38,6 +55,7 @@ inline void copy_bytes(char* to, const char* from, u64 bytes) {
     case 1:
       return void(*to = *from);
     default:
+      if (suffers_page_aliasing(to, from, bytes)) return copy_in_pieces(to, from, bytes);
       std::memmove(to, from, bytes);
   }
 }

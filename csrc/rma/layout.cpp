@@ -254,7 +254,7 @@ void copy_strided(const Strided& to, u64 to_skip, const Strided& from, u64 from_
     const Row target = writer.row(), source = reader.row();
     const u64 count = std::min({writer.left_in_row(), reader.left_in_row(), left});
     if (target.step == i64(piece) && source.step == i64(piece)) {
-      std::memcpy(target.first, source.first, count * piece);
+      copy_bytes(target.first, source.first, count * piece);
     } else {
       copy(target, source, count, piece);
     }

@@ -114,6 +114,24 @@ def test_large_scattered_operands(device, xp, me, left, right):
     assert not host(back)[:, 1::2].any()
 
 
+@pytest.mark.parametrize("ahead", [1, 16, 31, 4096 + 16, -4096 + 16])
+def test_a_target_a_few_bytes_further_into_its_page(ahead, me, right):
+    """Such copies go in pieces, unless that would overwrite their own source."""
+    size, start = 3 * 2048 + 5, 8192
+    table, private = shmem.zeros(5 * 4096, "uint8", align=4096), numpy.zeros(4 * 4096, "uint8")
+    table[:] = original = numpy.random.default_rng(0).integers(0, 256, table.size, "uint8")
+    target = private[(ahead - private.ctypes.data) % 4096 :][:size]
+    shmem.barrier_all()
+    shmem.get(target, table[start : start + size], right)
+    assert_array_equal(target, original[start : start + size])
+    assert numpy.count_nonzero(private) == numpy.count_nonzero(target)
+    shmem.barrier_all()
+    shmem.put(table[start + ahead :][:size], table[start : start + size], me)
+    shmem.quiet()
+    original[start + ahead :][:size] = original[start : start + size].copy()
+    assert_array_equal(table, original)
+
+
 def test_overlap_with_oneself(device, me):
     a = shmem.empty(5000, "int64", device=device)
     for call in (shmem.put, shmem.get):

@@ -50,7 +50,9 @@ class HostPath : public Progress {
 
   // Contiguous bytes, for the library's own use.
   void put(WaitContext& waiter, void* target, const void* source, u64 bytes, int pe, u32 flags) {
-    if (direct(pe)) return void(std::memcpy(heap_.peer_ptr(pe, target), source, bytes));
+    if (direct(pe))
+      return copy_bytes(heap_.peer_ptr(pe, static_cast<char*>(target)), static_cast<const char*>(source),
+                        bytes);
     if (bytes)
       post_transfer(waiter, endpoint(waiter, pe), Transfer(target, source, bytes), heap_, nullptr, flags);
   }
