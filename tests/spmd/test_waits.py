@@ -72,10 +72,10 @@ def test_data_has_arrived_when_its_flag_is_reported(device, me, n, form, suffix)
     wait, status = getattr(shmem, f"wait_until_{form}{suffix}"), numpy.zeros(n, "int32")
     while not status.all():
         answer = wait(flags, shmem.CMP_EQ, stamps if suffix else 1, status)
-        arrived, seen = {"all": range(n), "any": [answer], "some": answer}[form], host(inbox)
+        arrived = {"all": range(n), "any": [answer], "some": answer}[form]
         assert arrived
         for pe in arrived:
-            assert not status[pe] and (seen[pe] == pattern(pe, 500)).all()
+            assert not status[pe] and (host(inbox[pe]) == pattern(pe, 500)).all()
             status[pe] = 1
 
 
