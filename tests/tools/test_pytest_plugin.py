@@ -129,7 +129,7 @@ def check_cases(project, cases, start, **options):
         found = [(tag, text[: len(message)]) for tag, text in results[name]]
         assert found == ([(mark, message)] if mark else []), done.stdout
         assert results[f"then_{name}"] == [], done.stdout
-    assert done.stdout.count("test session starts") == 1 and "pyshmem:" not in done.stderr
+    assert done.stdout.count("short test summary info") == 1 and "pyshmem:" not in done.stderr
     return done
 
 
