@@ -16,7 +16,7 @@ from typing import Any, NoReturn, SupportsFloat, SupportsIndex
 
 from pyshmem import _core, _trace
 from pyshmem._api import teams
-from pyshmem._base import observers, settings
+from pyshmem._base import launcher, observers, settings
 from pyshmem._base.types import TransportOrAuto
 from pyshmem._bootstrap import Bootstrap, Store, join
 from pyshmem._bootstrap.mesh import Mesh
@@ -127,6 +127,8 @@ def _start(bootstrap: Bootstrap, topology: handshake.JobTopology) -> Job:
         )
         undo.callback(runtime.close)
         mesh.hold_launcher_fds()
+        if launcher.own_mpi_world():
+            mpi_exit.find_library()
         _trace.prepare(bootstrap, topology, mesh, runtime)
         undo.callback(_trace.release)
         transport = network.start(bootstrap, topology, runtime, relay)

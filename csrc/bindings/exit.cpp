@@ -225,6 +225,7 @@ void bind_exit(nb::module_& module, nb::class_<Runtime>& runtime) {
         python_is_ending = true;
       },
       ReleaseGil());
+  module.def("find_mpi_library", mpi_exit::find_library);
   module.def("postpone_mpi_finalize", mpi_exit::postpone_finalize);
   module.def("take_over_exit", [](bool forked) { plan_exit_actions().forked = forked; });
   module.def("exit_if_launcher_follows", mpi_exit::exit_if_launcher_follows);

@@ -49,12 +49,15 @@ int divert(dl_phdr_info* object, size_t, void* extension) {
 
 }  // namespace
 
-bool postpone_finalize(const std::string& extension, uintptr_t world) {
-  if (library) return diverted;
-  library = dlopen(extension.c_str(), RTLD_NOW | RTLD_NOLOAD);
+void find_library(const std::string& extension, uintptr_t world) {
+  if (library) return;
   comm_world = world;
+  library = dlopen(extension.c_str(), RTLD_NOW | RTLD_NOLOAD);
+}
+
+bool postpone_finalize() {
   link_map* map;
-  if (library && function<>("MPI_Finalize") && !dlinfo(library, RTLD_DI_LINKMAP, &map))
+  if (!diverted && library && function<>("MPI_Finalize") && !dlinfo(library, RTLD_DI_LINKMAP, &map))
     dl_iterate_phdr(divert, map);
   return diverted;
 }
@@ -72,7 +75,7 @@ void exit_if_launcher_follows(int status) {
 
 void abort(int status) {
   int finalized = 1;
-  if (diverted) function<int*>("MPI_Finalized")(&finalized);
+  if (library && function<int*>("MPI_Finalized")) function<int*>("MPI_Finalized")(&finalized);
   if (finalized) return;
   exit_if_launcher_follows(status);
   function<uintptr_t, int>("MPI_Abort")(comm_world, status);

@@ -10,8 +10,10 @@
 
 namespace pyshmem::core::mpi_exit {
 
-// Takes the file of mpi4py's extension, and MPI_COMM_WORLD. Returns whether the call could be diverted.
-bool postpone_finalize(const std::string& extension, uintptr_t world);
+// Takes the file of mpi4py's extension, and MPI_COMM_WORLD. The other calls need it to reach MPI.
+void find_library(const std::string& extension, uintptr_t world);
+// Returns whether the call could be diverted.
+bool postpone_finalize();
 // Makes that call, if mpi4py has asked for it.
 void finalize();
 // Ends this process if that is enough to end the job. Open MPI's launcher ends all processes when one fails,

@@ -10,10 +10,16 @@ from pyshmem import _core
 from pyshmem._base import launcher
 
 
+def find_library() -> bool:
+    """Lets the core abort MPI without Python's help. Returns whether MPI is running."""
+    if world := launcher.mpi_world():
+        _core.find_mpi_library(sys.modules["mpi4py.MPI"].__file__ or "", world.handle)
+    return bool(world)
+
+
 def postpone_finalize() -> bool:
     """Returns whether mpi4py will now let Python end without waiting for the other processes."""
-    world = launcher.mpi_world()
-    return not world or _core.postpone_mpi_finalize(sys.modules["mpi4py.MPI"].__file__ or "", world.handle)
+    return not find_library() or _core.postpone_mpi_finalize()
 
 
 def abort(status: int) -> NoReturn:
