@@ -22,13 +22,12 @@ void save_files(std::chrono::milliseconds limit) {
   saver.load()(true);
 }
 
-// MPICH's launcher otherwise reports the status of the first PE that it misses, which may have exited with 0.
-// Another thread may be holding MPI's lock, so this does not wait for long.
-void abort_mpi(int status) {
-  std::packaged_task<void(int)> aborting(mpi_exit::abort);
-  const std::future<void> returned = aborting.get_future();
-  std::thread(std::move(aborting), status).detach();
-  returned.wait_for(kFastExit);
+// The work may need a lock that another thread holds for good, so it gets a thread of its own.
+void run_within(std::chrono::milliseconds timeout, auto work) {
+  std::packaged_task<void()> task(work);
+  const std::future<void> done = task.get_future();
+  std::thread(std::move(task)).detach();
+  done.wait_for(timeout);
 }
 
 }  // namespace
@@ -39,7 +38,8 @@ void set_exit_deadline(int status, std::chrono::milliseconds limit) {
   std::thread([status, limit] {
     std::this_thread::sleep_for(limit);
     kill_descendants();  // MPICH's launcher would wait for them.
-    if (status) abort_mpi(status);
+    // That launcher otherwise reports the status of the first PE that it misses, which may be 0.
+    if (status) run_within(kFastExit, [status] { mpi_exit::abort(status); });
     std::_Exit(status);
   }).detach();
   if (saver) std::thread(save_files, limit).detach();
@@ -52,11 +52,7 @@ std::optional<int> pending_exit_status() {
 void on_exit_deadline(void (*save)(bool)) { saver = save; }
 
 void close_files_within(std::chrono::milliseconds timeout) {
-  if (!saver) return;
-  std::packaged_task<void(bool)> closing(saver.load());
-  const std::future<void> closed = closing.get_future();
-  std::thread(std::move(closing), true).detach();
-  closed.wait_for(timeout);
+  if (const auto save = saver.load()) run_within(timeout, [save] { save(true); });
 }
 
 }  // namespace pyshmem::core
