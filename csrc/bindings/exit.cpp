@@ -38,9 +38,12 @@ void abort_job(Runtime& self, const std::string& why, int status) {
   self.job.watchdog.wake();
 }
 
+// From now on the watchdogs look for a deadlock, which may already involve this PE's pending calls.
 void exiting(Runtime& self) {
   Health& health = self.job.health;
-  if (health.pe_state(health.me()) == PeState::Running) health.set_pe_state(health.me(), PeState::Exiting);
+  if (health.pe_state(health.me()) != PeState::Running) return;
+  health.set_pe_state(health.me(), PeState::Exiting);
+  store(&health.job_state().exited_pe, health.me() + 1u);
 }
 
 // If all PEs are exiting, as after a usage error, they can still finalize.

@@ -3,8 +3,6 @@
 namespace pyshmem::core {
 
 void Job::leave(WaitContext& waiter, bool permanently) {
-  if (health.pe_state(health.me()) == PeState::Exiting)
-    store(&health.job_state().exited_pe, health.me() + 1u);
   health.set_pe_state(health.me(), PeState::Leaving);
   world.agree(waiter, kFinalize);
   if (!permanently) return;

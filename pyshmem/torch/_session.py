@@ -42,7 +42,7 @@ class Session:
         if self._is_guest:
             # Destroying it calls `shutdown` or `abort` on all keys of this dictionary, the least name last.
             dist.distributed_c10d._world.pg_names[self] = ""
-        atexit.register(self._stop)  # This runs ahead of pyshmem's own handler, which was registered before.
+        atexit.register(self._exit)  # This runs ahead of pyshmem's own handler, which was registered before.
         Session.current = self
 
     @classmethod
@@ -116,8 +116,16 @@ class Session:
         """The answer is the same on every rank, unlike whether the GPU has started."""
         return self._gpu.is_possible and not self.default.uses_gpu
 
+    def _exit(self) -> None:
+        """While this rank waits for its pending calls, no other may wait for one that it will never make."""
+        if self._job is running_job():
+            self._job.runtime.exiting()
+            if exit_hooks.exit_status_unknown():
+                self._shared.messages.close(failing=self._is_failing())
+        self._stop()
+
     def _stop(self) -> None:
-        atexit.unregister(self._stop)
+        atexit.unregister(self._exit)
         if Session.current is self:
             Session.current = None
         if self._job is not running_job():

@@ -112,6 +112,22 @@ def test_a_failing_rank_does_not_wait_for_its_calls_in_finally(script):
     assert job.stderr.count("pyshmem: PE 1 ended") == 1, job.stderr
 
 
+@pytest.mark.parametrize("wait", ["dist.barrier()", "dist.recv(torch.ones(1), 1)"])
+def test_a_rank_that_exits_with_a_call_pending_leaves_no_other_waiting(script, wait):
+    program = f"""
+    import sys, torch, torch.distributed as dist, pyshmem.torch
+    dist.init_process_group("pyshmem")
+    group = dist.new_group()
+    if dist.get_rank():
+        dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        sys.exit(3)
+    {wait}
+    """
+    job = run([*torchrun(2), script(program)], 60, PYTHONPATH=PYTHONPATH)
+    cause = "exited with status 3" if sys.version_info >= (3, 12) else "(left the job|.* destroyed)"
+    assert job.returncode and re.search(f"(PE|rank) 1 {cause}", job.stderr.splitlines()[0]), job.stderr
+
+
 def test_the_name_alone_is_enough_under_spawn_and_pending_calls_finish_at_exit(script, tmp_path):
     program = f"""
     import sys, torch, torch.distributed as dist
