@@ -113,6 +113,8 @@ class Group : CollectiveMembers {
     store(&launches, captured || launches == kUncounted ? kUncounted : launches + 1);
   }
 
+  bool refuses_private_reads = false;  // see PrivateSources
+
   // Leaves the memory as another group expects to find it. No member may be using it.
   void clear();
 

@@ -3,10 +3,21 @@
 #include <bit>
 #include <numeric>
 
+#include "private_sources.h"
 #include "round.h"
 
 namespace pyshmem::core {
 namespace {
+
+// With more readers of the same pages, Linux's locks cost more than one copy into shared memory.
+constexpr int kMaxPrivateReaders = 8;
+
+// The source, unless writing the target would change it. It may be `own`, the part that it is copied to.
+const char* lasting_source(const Operands& operands, u64 source_bytes, u64 target_bytes, const char* own) {
+  const char *source = operands.source, *target = operands.target;
+  return source == own || source + source_bytes <= target || target + target_bytes <= source ? source
+                                                                                             : nullptr;
+}
 
 // Part of a collective that writes `total` bytes to each target.
 void copy_part(char* to, const char* from, u64 bytes, u64 total) {
@@ -77,6 +88,29 @@ bool gather_in_place(Group& group, WaitContext& waiter, const Signature& signatu
   return true;
 }
 
+// The same, for sources that are not all symmetric.
+bool gather_private(Group& group, WaitContext& waiter, const Signature& signature, const Operands& operands,
+                    const char* source, u64 skip) {
+  PrivateSources sources(group, waiter, signature, source, operands.bytes);
+  if (!sources.open()) return false;
+  for (int i = 0; i < group.size(); ++i) {
+    const int from = (group.rank() + i) % group.size();
+    sources.read(operands.target + from * operands.bytes, from, skip, operands.bytes);
+  }
+  return sources.finish();
+}
+
+bool broadcast_private(Group& group, WaitContext& waiter, const Signature& signature,
+                       const Operands& operands, int root) {
+  const u64 bytes = operands.bytes;
+  const char* const source =
+      group.rank() == root ? lasting_source(operands, bytes, bytes, operands.target) : operands.target;
+  PrivateSources sources(group, waiter, signature, source, bytes);
+  if (!sources.open()) return false;
+  sources.read(operands.target, root, 0, bytes);
+  return sources.finish();
+}
+
 }  // namespace
 
 void broadcast(Group& group, WaitContext& waiter, const Signature& signature, const Operands& operands,
@@ -95,6 +129,8 @@ void broadcast(Group& group, WaitContext& waiter, const Signature& signature, co
     group.agree(waiter, signature);
     return;
   }
+  if (group.size() <= kMaxPrivateReaders && broadcast_private(group, waiter, signature, operands, root))
+    return;
   gather_in_rounds(
       group, waiter, signature, operands, bytes, [&](int member) { return member == root ? bytes : 0; },
       [](int) { return 0; });
@@ -106,11 +142,16 @@ void fcollect(Group& group, WaitContext& waiter, const Signature& signature, con
     group.agree(waiter, signature, 0, operands.source, bytes);
     for (int from = 0; from < group.size(); ++from)
       copy_bytes(operands.target + from * bytes, group.payload_of(from, bytes), bytes);
-  } else if (!gather_in_place(group, waiter, signature, operands, 0)) {
-    gather_in_rounds(
-        group, waiter, signature, operands, bytes, [&](int) { return bytes; },
-        [&](int member) { return member * bytes; });
+    return;
   }
+  if (gather_in_place(group, waiter, signature, operands, 0)) return;
+  const char* const source =
+      lasting_source(operands, bytes, bytes * group.size(), operands.target + bytes * group.rank());
+  if (group.size() <= kMaxPrivateReaders && gather_private(group, waiter, signature, operands, source, 0))
+    return;
+  gather_in_rounds(
+      group, waiter, signature, operands, bytes, [&](int) { return bytes; },
+      [&](int member) { return member * bytes; });
 }
 
 void alltoall(Group& group, WaitContext& waiter, const Signature& signature, const Operands& operands) {
@@ -122,6 +163,8 @@ void alltoall(Group& group, WaitContext& waiter, const Signature& signature, con
     return;
   }
   if (gather_in_place(group, waiter, signature, operands, own)) return;
+  if (gather_private(group, waiter, signature, operands, lasting_source(operands, all, all, nullptr), own))
+    return;
 
   const u64 slot = Round::slot_bytes(group);
   for (u64 done = 0; done < bytes; done += slot) {
