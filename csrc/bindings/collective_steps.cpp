@@ -18,22 +18,59 @@ CollectiveLaunch launch_of(const CollectiveCall& call) {
 
 }  // namespace
 
+namespace {
+
+// The call's stream, and the one that took the team's last collective.
+struct TeamStream {
+  TeamStream(Runtime& runtime, const Team& team)
+      : current(runtime.call_stream()),
+        last(runtime.team_streams[team.slot]),
+        last_captured(runtime.captured_team_streams[team.slot]),
+        stream(Runtime::pointer_of(current)),
+        captured(StreamPath::capturing(stream)) {
+    const nb::handle earlier = captured ? last_captured : last;
+    previous = !earlier || earlier.is(current) ? stream : Runtime::pointer_of(earlier);
+  }
+
+  void record() const {
+    if (captured) last_captured = current;
+    if (!captured || !last) last = current;
+  }
+
+  const nb::object current;
+  nb::object &last, &last_captured;
+  const cuda::Stream stream;
+  const bool captured;
+  cuda::Stream previous;
+};
+
+}  // namespace
+
 void launch_collective(Runtime& runtime, const char* name, Team& team, const Signature& signature,
                        CollectiveLaunch args, CollectiveOptions options) {
   const StreamScope scope;
-  const nb::object current = runtime.call_stream(), last = runtime.team_streams[team.slot];
-  const cuda::Stream stream = Runtime::pointer_of(current);
-  const cuda::Stream previous = !last || last.is(current) ? stream : Runtime::pointer_of(last);
-  const bool captured = StreamPath::capturing(stream);
+  const TeamStream turn(runtime, team);
   std::optional<TeamLock> team_lock;
-  if (!captured) team_lock.emplace(runtime, name, team, true);
+  if (!turn.captured) team_lock.emplace(runtime, name, team, true);
   runtime.job.health.remember(signature);
   args.fingerprint = u32(signature.fingerprint);
   runtime.run(name, [&](WaitContext& waiter) {
-    runtime.job.gpu->path.collective(waiter, stream, {team.members, team.slot, previous}, args, options);
+    runtime.job.gpu->path.collective(waiter, turn.stream, {team.members, team.slot, turn.previous}, args,
+                                     options);
   });
-  if (args.stage != Stage::Finish) team.count_launch(captured);
-  if (!captured || !last) runtime.team_streams[team.slot] = current;
+  if (args.stage != Stage::Finish) team.count_launch(turn.captured);
+  turn.record();
+}
+
+void follow_team(Runtime& runtime, Team& team) {
+  const StreamScope scope;
+  const TeamStream turn(runtime, team);
+  if (turn.stream != turn.previous) {
+    runtime.run("a tensor operation", [&](WaitContext& waiter) {
+      runtime.job.gpu->path.follow(waiter, turn.stream, turn.previous);
+    });
+  }
+  turn.record();
 }
 
 bool meant_for_gpu(const Runtime& runtime, nb::handle target, nb::handle source) {

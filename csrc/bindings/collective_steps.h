@@ -9,6 +9,9 @@ namespace pyshmem::core {
 void launch_collective(Runtime& runtime, const char* name, Team& team, const Signature& signature,
                        CollectiveLaunch args, CollectiveOptions options = {});
 
+// Makes the call's stream the team's, once it has waited for all that is on the team's last one.
+void follow_team(Runtime& runtime, Team& team);
+
 // Whether a call with these operands was meant for the GPU, even if they are invalid.
 bool meant_for_gpu(const Runtime& runtime, nb::handle target, nb::handle source);
 

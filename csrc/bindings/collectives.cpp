@@ -236,6 +236,10 @@ void bind_collectives(nb::module_& module) {
       .value("FINISH", Stage::Finish);
   module.def("agree_on_stream", agree_on_stream, "team"_a, "description"_a, "stage"_a = Stage::Whole,
              "operands"_a = nb::tuple(), "layout"_a = 0);
+  module.def("follow_team", [](nb::handle team) {
+    const CurrentRuntime runtime;
+    follow_team(*runtime, *find_team(team.ptr()));
+  });
   module.def("call_as", [](const char* name, const char* description, nb::handle function) {
     const CallAlias alias(name, description);
     function();

@@ -47,6 +47,7 @@ void destroy_context(Handle<Context>& handle) {
 
 // Waits for the team's kernels on this PE.
 void finish_on_gpu(Runtime& runtime, const Team& team) {
+  runtime.captured_team_streams[team.slot].reset();
   const nb::object last = std::move(runtime.team_streams[team.slot]);
   if (!last) return;
   const cuda::Stream stream = Runtime::pointer_of(last);

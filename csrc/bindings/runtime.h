@@ -65,6 +65,7 @@ class Runtime {
   nb::object stream_getter;    // returns CuPy's current stream
   // By slot, the stream that took each team's last collective, which one on another must follow.
   std::array<nb::object, kMaxTeams> team_streams;
+  std::array<nb::object, kMaxTeams> captured_team_streams;  // the same, for those that graphs have captured
   // By slot and then device, the thread that is in a collective of each team; see TeamLock.
   struct Caller {
     unsigned long thread;

@@ -116,8 +116,9 @@ def test_exchanges_on_different_streams(device, xp):
     wholes = [normal(step, (8, 5000)) for step in range(4)]
     arrays = [ops.shard(whole, device=device) for whole in wholes]
     streams = [xp.cuda.Stream(non_blocking=True) for _ in arrays]
-    results = []
-    for x, stream in zip(arrays, streams, strict=True):
+    xp.cuda.get_current_stream().synchronize()
+    results, wholes, streams = [], wholes * 8, streams * 8
+    for x, stream in zip(arrays * 8, streams, strict=True):
         with stream:
             results.append(x.gather())
     for result, whole, stream in zip(results, wholes, streams, strict=True):

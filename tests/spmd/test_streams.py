@@ -123,3 +123,24 @@ def test_a_graph_keeps_its_temporaries(cupy, stream, me):
         graph.launch()
         assert_array_equal(a.get(), numpy.maximum(numpy.arange(1000) - 3, 0))
         assert not any(other.get().any() for other in others)
+
+
+@pytest.mark.gpu
+def test_a_graph_keeps_a_teams_collectives_on_two_streams_in_order(me, n):
+    import cupy
+
+    sources = [cupy.full(70_000, me + step, "int64") for step in range(6)]
+    targets, streams = [*map(cupy.zeros_like, sources)], [cupy.cuda.Stream(non_blocking=True) for _ in "ab"]
+    shmem.sum_reduce(targets[0], sources[0])
+    shmem.barrier_all()
+    streams[0].begin_capture()
+    streams[1].wait_event(streams[0].record())
+    for step, operands in enumerate(zip(targets, sources, strict=True)):
+        with streams[step % 2]:
+            shmem.sum_reduce(*operands)
+    streams[0].wait_event(streams[1].record())
+    graph = streams[0].end_capture()
+    for _ in range(5):
+        graph.launch(streams[0])
+    streams[0].synchronize()
+    assert [set(each.tolist()) for each in targets] == [{sum(range(s, s + n))} for s in range(6)]

@@ -20,9 +20,17 @@ OwnedEvent new_event() {
   return {event, cuda::cuEventDestroy_v2.unchecked};
 }
 
-// Keeps a team's collectives in order when they move to another stream.
+// The number of the capture that a stream is in, or zero.
+u64 capture_of(cuda::Stream stream) {
+  int status = 0;
+  u64 number = 0;
+  if (stream) cuda::cuStreamGetCaptureInfo_v2(stream, &status, &number, nullptr, nullptr, nullptr);
+  return status ? number + 1 : 0;
+}
+
+// Keeps a team's collectives in order when they move to another stream, within one graph or outside any.
 void order_after(cuda::Stream stream, cuda::Stream previous) {
-  if (previous == stream || StreamPath::capturing(previous)) return;
+  if (previous == stream || capture_of(previous) != capture_of(stream)) return;
   const OwnedEvent event = new_event();
   cuda::cuEventRecord(event.get(), previous);
   cuda::cuStreamWaitEvent(stream, event.get(), 0);
@@ -255,10 +263,8 @@ void StreamPath::collective(WaitContext& waiter, Stream stream, const TeamOnStre
                             CollectiveLaunch args, CollectiveOptions options) {
   const DriverScope scope(*this, waiter);
   const bool captured = capturing(stream);
-  if (!captured) {
-    order_after(stream, team.previous);
-    log_.respect_fence(stream);
-  }
+  order_after(stream, team.previous);
+  if (!captured) log_.respect_fence(stream);
   const TeamLayout& layout = prepare_team(stream, team, captured);
   if (options.host_counts) {
     const int size = team.members.size;
@@ -279,6 +285,11 @@ void StreamPath::collective(WaitContext& waiter, Stream stream, const TeamOnStre
   }
   launch(kernel, stream, {plan.blocks, plan.shared_bytes}, plan.threads, handle_, args);
   if (options.logs && !captured) log_.record(stream);
+}
+
+void StreamPath::follow(WaitContext& waiter, Stream stream, Stream previous) {
+  const DriverScope scope(*this, waiter);
+  order_after(stream, previous);
 }
 
 void StreamPath::forget_team(int slot) {

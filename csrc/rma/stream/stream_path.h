@@ -40,6 +40,8 @@ class StreamPath {
   bool access_by_index(WaitContext& waiter, Stream stream, const IndexedPlan& plan);
   void collective(WaitContext& waiter, Stream stream, const TeamOnStream& team, CollectiveLaunch args,
                   CollectiveOptions options);
+  // Orders the streams as a collective does, but launches nothing.
+  void follow(WaitContext& waiter, Stream stream, Stream previous);
   bool signal(WaitContext& waiter, Stream stream, const SignalLaunch& signal);
   // Overwrites a result if the job has failed by then.
   void poison_on_failure(WaitContext& waiter, Stream stream, char* result, u64 bytes, u8 filler);

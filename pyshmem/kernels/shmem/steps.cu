@@ -124,9 +124,10 @@ extern "C" __global__ void __launch_bounds__(512)
 #pragma unroll 1
   for (const Step& step : run.steps) {
     if (step.action == Action::End) return;
-    // Whoever sees this step's effect must see the last one's.
-    if (wrote) by_leader<Block>([&] { return fence(handle.fence_scope), true; });
-    wrote = step.action != Action::Wait && step.action != Action::AwaitEvent;
+    // Whoever sees this step's effect must see the last one's. A wait has none, so the stores land meanwhile.
+    const bool waits = step.action == Action::Wait;
+    if (wrote && !waits) by_leader<Block>([&] { return fence(handle.fence_scope), true; });
+    wrote = waits ? wrote : step.action != Action::AwaitEvent;
     if (step.action == Action::Fill) {
       fill(step.target, step.bytes, step.value, rank, threads);
     } else if (step.action == Action::Copy) {

@@ -69,10 +69,11 @@ def compare_on_stream(
         return _core.agree_on_stream(*arguments)
     caller = namespace("cuda").cuda.get_current_stream()
     side_stream, event = _get_side_stream(team)
+    _core.follow_team(team)  # The team's last operation may still be using the workspace, on another stream.
     side_stream.wait_event(caller.record(event))
     with side_stream:
         _core.agree_on_stream(*arguments)
-    cleanups.append(functools.partial(caller.wait_event, side_stream.record(event)))
+    cleanups.append(functools.partial(_core.follow_team, team))
 
 
 def _get_side_stream(team: Team) -> tuple[Any, Any]:
