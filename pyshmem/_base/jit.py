@@ -2,11 +2,11 @@
 
 import functools
 import hashlib
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from pyshmem._base import settings
+from pyshmem._base.file_cache import cached_file, digest
 
 _INCLUDE = Path(__file__).parents[1] / "include"
 _SOURCES = Path(__file__).parents[1] / "kernels"
@@ -32,50 +32,48 @@ def get_include() -> str:
 
 @functools.cache
 def headers_digest() -> str:
-    digest = hashlib.sha256()
+    hashed = hashlib.sha256()
     for header in sorted([*_INCLUDE.rglob("*.h"), *_INCLUDE.rglob("*.cuh"), *_SOURCES.rglob("*.cuh")]):
-        digest.update(header.read_bytes())
-    return digest.hexdigest()
+        hashed.update(header.read_bytes())
+    return hashed.hexdigest()
 
 
-def load(file: str, name: str, defines: tuple[str, ...] = ()) -> Any:
-    """Returns one of the library's kernels, loaded on the current GPU."""
+def load(file: str, name: str, defines: tuple[str, ...] = (), arch: str = "") -> Any:
+    """Returns one of the library's kernels, loaded on the current GPU. `arch` is a target such as sm_90a."""
     import cupy
 
-    return _function(file, name, defines, cupy.cuda.runtime.getDevice())
+    return _function(file, name, defines, arch, cupy.cuda.runtime.getDevice())
 
 
-def load_for(arch: str, file: str, name: str, defines: tuple[str, ...]) -> Any:
-    """Like `load`, but uncached and for a target such as sm_90a.
+@functools.cache
+def _function(file: str, name: str, defines: tuple[str, ...], arch: str, device: int) -> Any:
+    return _module(file, defines, arch).get_function(name)
 
-    CuPy always names the GPU's plain target, and CUDA 12's NVRTC refuses a second one.
-    """
+
+@functools.cache
+def _module(file: str, defines: tuple[str, ...], arch: str) -> Any:
     import cupy
+
+    source, options = (_SOURCES / file).read_text(), _options(defines)
+    if not arch:
+        return cupy.RawModule(code=source, options=options)
+    # CuPy always names the GPU's plain target, and CUDA 12's NVRTC refuses a second one.
+    job = file, source, (f"-arch={arch}", "-ftz=true", *options)
+    name = f"{digest((cupy.cuda.nvrtc.getVersion(), job))}.cubin"
+    return cupy.RawModule(path=str(cached_file(name, functools.partial(_compile, *job))))
+
+
+def _compile(file: str, source: str, options: tuple[str, ...]) -> bytes:
     from cupy.cuda import nvrtc
 
-    program = nvrtc.createProgram((_SOURCES / file).read_text(), file, [], [])
+    program = nvrtc.createProgram(source, file, [], [])
     try:
-        nvrtc.compileProgram(program, [f"-arch={arch}", "-ftz=true", *_options(defines)])
-        code = nvrtc.getCUBIN(program)
+        nvrtc.compileProgram(program, list(options))
+        return bytes(nvrtc.getCUBIN(program))
     except nvrtc.NVRTCError as error:
-        raise RuntimeError(f"{file} does not compile for {arch}:\n{nvrtc.getProgramLog(program)}") from error
+        raise RuntimeError(f"{file} does not compile:\n{nvrtc.getProgramLog(program)}") from error
     finally:
         nvrtc.destroyProgram(program)
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        Path(cubin.name).write_bytes(code)
-        return cupy.RawModule(path=cubin.name).get_function(name)
-
-
-@functools.cache
-def _function(file: str, name: str, defines: tuple[str, ...], device: int) -> Any:
-    return _module(file, defines).get_function(name)
-
-
-@functools.cache
-def _module(file: str, defines: tuple[str, ...]) -> Any:
-    import cupy
-
-    return cupy.RawModule(code=(_SOURCES / file).read_text(), options=_options(defines))
 
 
 def _options(defines: tuple[str, ...]) -> tuple[str, ...]:

@@ -4,11 +4,7 @@ Each is an instance of a template in kernels/link/. It is compiled when a kernel
 disk under a name that covers all that went into it. That needs NVRTC, but no GPU.
 """
 
-import contextlib
 import functools
-import hashlib
-import os
-import tempfile
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +12,7 @@ import numpy
 
 from pyshmem._base import jit
 from pyshmem._base.atomics import AtomicForm
+from pyshmem._base.file_cache import cached_file, digest
 from pyshmem._cuda.gpu import device_ctx
 
 Form = Literal["ptx", "ltoir"]
@@ -50,16 +47,27 @@ class Handle(NamedTuple):
     def route(self) -> Route:
         return "direct" if not self.rings else "mixed" if self.peer_offsets else "queued"
 
+    @property
+    def needs_flush(self) -> bool:
+        return self.fence_scope_and_needs_flush >> 32 != 0
+
 
 class Variant(NamedTuple):
     """All that a kernel's entry points depend on. It belongs in the key of a cached kernel."""
 
     route: Route
+    flushes: bool
     options: tuple[str, ...]  # NVRTC's, which carry a hash of the headers
 
     @staticmethod
-    def of(route: Route) -> "Variant":
-        return Variant(route, (*jit.kernel_options(), f"-I{Path(__file__).parents[1] / 'kernels'}"))
+    def of(handle: Handle) -> "Variant":
+        options = *jit.kernel_options(), f"-I{Path(__file__).parents[1] / 'kernels'}"
+        return Variant(handle.route, handle.needs_flush, options)
+
+    @property
+    def paths(self) -> str:
+        """The arguments of `context` in calls.cuh."""
+        return f"{int(self.route == 'direct')}, {int(self.flushes)}"
 
     @property
     def checking(self) -> bool:
@@ -81,12 +89,12 @@ class Entry(NamedTuple):
         return _code(self, form)
 
     def _identity(self) -> tuple[object, ...]:
-        return self.variant.route == "direct", self.variant.options, self.instance, self.arity
+        return self.variant.paths, self.variant.options, self.instance, self.arity
 
     def source(self, form: Form) -> str:
         """As PTX, the function's body is meant to be inlined, so its words are in the caller's registers."""
         words = [f"word{i}" for i in range(HANDLE_WORDS + self.arity)]
-        context = f"context<{int(self.variant.route == 'direct')}>({{{', '.join(words[:HANDLE_WORDS])}}})"
+        context = f"context<{self.variant.paths}>({{{', '.join(words[:HANDLE_WORDS])}}})"
         call = f"{self.instance}({', '.join([context, *words[HANDLE_WORDS:]])})"
         declared = [f"u64 {word}" for word in words]
         if form == "ltoir":
@@ -119,39 +127,6 @@ def word(dtype: numpy.dtype[Any] | None, shown: object, *, bitwise: bool = False
 
 def atomic_arguments(form: AtomicForm, dtype: numpy.dtype[Any] | None, shown: object) -> str:
     return f"Atomic::{form.op.name}, {int(form.fetching)}, {word(dtype, shown, bitwise=form.op.is_bitwise)}"
-
-
-def digest(parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
-
-
-def cached_file(name: str, make: "functools.partial[bytes]") -> Path:
-    """The cache's file of this name, which must determine its contents."""
-    path = _cache_folder() / name
-    if not path.exists():
-        contents = make()
-        # Other PEs may be making it too, and none may see half of it.
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
-            partial.write(contents)
-            partial.flush()
-            os.fsync(partial.fileno())
-        os.replace(partial.name, path)
-    return path
-
-
-@functools.cache
-def _cache_folder() -> Path:
-    with contextlib.suppress(OSError, RuntimeError):  # A compute node may have no home to write to.
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pyshmem")
-        folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            return folder
-    return Path(_temporary_folder().name)
-
-
-@functools.cache
-def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="pyshmem-")
 
 
 @functools.cache

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from numba import types
 
-from pyshmem._cuda.link import HANDLE_WORDS, Handle, Variant, digest
+from pyshmem._base.file_cache import digest
+from pyshmem._cuda.link import HANDLE_WORDS, Handle, Variant
 
 
 class CtxType(types.UniTuple):  # type: ignore[misc]
@@ -31,7 +32,7 @@ class KernelCtx:
     """It is no tuple, since Numba would then take it for any other of that length."""
 
     def __init__(self, handle: Handle) -> None:
-        self._handle, self._numba_type_ = handle, CtxType(Variant.of(handle.route))
+        self._handle, self._numba_type_ = handle, CtxType(Variant.of(handle))
 
     def __len__(self) -> int:
         return HANDLE_WORDS

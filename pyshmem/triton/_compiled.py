@@ -69,10 +69,11 @@ class CompiledProgram(Program):
 
     def signal(self, signal: Signal, pe: Tensor) -> None:
         if self._own_atomics:  # Triton can hoist the checks of its own code out of a loop.
-            self.semantic.debug_barrier()
-            op = AtomicOp.Swap if signal.op is _core.SignalOp.SET else AtomicOp.Add
+            instruction = (
+                "st.relaxed.sys.global" if signal.op is _core.SignalOp.SET else "red.relaxed.sys.global.add"
+            )
             self._run(
-                _elements.direct_atomic, self.elements(signal.pointer, pe, None, signal.value), op.name, False
+                _elements.direct_signal, self.elements(signal.pointer, pe, None, signal.value), instruction
             )
         else:
             self._entries.call(f"signal<{self._scope}>", signal.pointer, signal.value, signal.op.value, pe)

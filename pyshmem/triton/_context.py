@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from pyshmem._base import file_cache
 from pyshmem._cuda import link
 from pyshmem._cuda.gpu import BATCH_AREA_BYTES, current_gpu
 from pyshmem._runtime.job import Job, JobLocal, current_job
@@ -47,8 +48,8 @@ def ctx() -> KernelCtx | InterpreterCtx:
 
 
 def ctx_of(handle: link.Handle, batch_area: int) -> KernelCtx:
-    variant = link.Variant.of(handle.route)
-    key = f"{variant.route}_{link.digest((variant, _own_source()))}"
+    variant = link.Variant.of(handle)
+    key = f"{variant.route}_{file_cache.digest((variant, _own_source()))}"
     _variants[key] = variant
     # As an address, the size keeps its type when the heap grows, so Triton does not compile again.
     return KernelCtx(

@@ -112,6 +112,37 @@ def mixed_access(
     return value
 
 
+@tl.core.builtin
+def _by_first_thread(
+    instruction: Any, word: Tensor, value: Tensor, valid: Tensor, _semantic: Any = None
+) -> None:
+    """Once all threads have come this far. Triton's own atomics would branch, which delays a signal."""
+    if _semantic.builder.options.num_warps > 1:
+        _semantic.debug_barrier()
+    ptx = f"""{{
+        .reg .pred sends; .reg .b32 thread;
+        mov.u32 thread, %tid.x; setp.lt.u32 sends, thread, $3;
+        bar.warp.sync -1;
+        @sends {constant(instruction)}.u64 [$1], $2;
+    }}"""
+    operands = [_semantic.cast(word, tl.int64), value, _semantic.cast(valid, tl.int32)]
+    tl.inline_asm_elementwise(ptx, "=r,l,l,r,~{memory}", operands, tl.int32, False, 1, _semantic=_semantic)
+
+
+@JITFunction
+def direct_signal(
+    ctx: tl.tuple,
+    pointer: tl.tensor,
+    pe: tl.tensor,
+    mask: tl.tensor,
+    value: tl.tensor,
+    cond: tl.tensor,
+    instruction: tl.constexpr,
+) -> None:
+    there, valid = _translate(ctx, pointer, pe, mask, _direct_shift(ctx, pe))
+    _by_first_thread(instruction, there, value, valid)
+
+
 @JITFunction
 def direct_atomic(
     ctx: tl.tuple,

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
+from pyshmem._base import file_cache
 from pyshmem._cuda import link
 from pyshmem.triton._context import KernelCtx, variant_of
 from pyshmem.triton._program import Tensor, constant
@@ -70,7 +71,7 @@ def _add_library(options: Any, entry: link.Entry) -> None:
     shared = {name for symbol in libraries for name in _defined.get(symbol, ())}
     outside = "\n".join([*ptx.constants, *(text for name, text in ptx.functions if name not in shared)])
     module = _module(entry, ptx.body, outside)
-    path = link.cached_file(f"{link.digest(module)}.ll", functools.partial(str.encode, module))
+    path = file_cache.cached_file(f"{file_cache.digest(module)}.ll", functools.partial(str.encode, module))
     object.__setattr__(options, "extern_libs", (*libraries.items(), (entry.symbol, str(path))))
 
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import pyshmem as shmem
-from pyshmem._base import jit
+from pyshmem._base import file_cache, jit
 from pyshmem._cuda import link
 from tests.support import ROOT, whole
-from tests.support.ahead_of_time import compile_numba, compile_triton, numba_ctx
+from tests.support.ahead_of_time import compile_numba, compile_triton, handle, numba_ctx
 from tests.support.nvrtc import load_nvrtc
 
 F16, F32, I32, U64 = (np.zeros(16, dtype) for dtype in ("f2", "f4", "i4", "u8"))
@@ -21,12 +21,12 @@ F16, F32, I32, U64 = (np.zeros(16, dtype) for dtype in ("f2", "f4", "i4", "u8"))
 def test_an_entry_point_is_compiled_once_and_again_after_any_change(tmp_path, monkeypatch):
     load_nvrtc()
     compiled, compile_entry = [], link._compile
-    monkeypatch.setattr(link, "_cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(file_cache, "_cache_folder", lambda: tmp_path)
     monkeypatch.setattr(link, "_code", link._code.__wrapped__)
     monkeypatch.setattr(link, "_compile", lambda *args: compiled.append(args) or compile_entry(*args))
 
     def code(route="direct"):
-        return link.Entry(link.Variant.of(route), "fence<Block>", 0).code("ptx")
+        return link.Entry(link.Variant.of(handle(route)), "fence<Block>", 0).code("ptx")
 
     assert code() == code() and b"membar" in code() and b"complete_rings" not in code() and len(compiled) == 1
     assert b"complete_rings" in code("queued")

@@ -14,11 +14,13 @@ struct HandleWords {
   u64 words[sizeof(core::DeviceHandle) / sizeof(u64)];
 };
 
-// A call's context. If `Direct`, loads and stores reach every PE, so no code for rings is generated.
-template <bool Direct>
+// A call's context. No code is generated for rings if loads and stores reach every PE, nor for a flush that
+// the job never needs, since each new kernel would have to compile it.
+template <bool Direct, bool Flushes>
 PYSHMEM_FN Ctx context(HandleWords words) {
   auto handle = bit_cast<core::DeviceHandle>(words);
-  if (Direct) handle.rings = nullptr, handle.peer_offsets = nullptr, handle.needs_flush = false;
+  if (Direct) handle.rings = nullptr, handle.peer_offsets = nullptr;
+  handle.needs_flush = Flushes && !Direct;
   return Ctx(handle);
 }
 
