@@ -39,23 +39,22 @@ class Combine : TokenShare {
 
   PYSHMEM_FN bool run() const {
     const Log dispatch = log();
-    if (!__syncthreads_and(healthy())) return false;
-    if (dispatch.rows > args_.source_rows) return fail(Cause::ShortOutputs, args_.source_rows, dispatch.rows);
-    bool same = true;  // Another batch's rows make a wrong sum, but are within bounds.
-    PYSHMEM_NO_UNROLL
-    for (u32 round = 0; round < dispatch.rounds; ++round) {
+    bool fine = healthy();  // Another batch's rows make a wrong sum, but are within bounds.
+    u32 round = 0;
+    do {
       each(members().size,
            [&](int to) { row_counts[to] = to == members().rank ? 0 : *logged_rows(round, to); });
-      if (!__syncthreads_and(same)) return false;
+      if (!__syncthreads_and(fine)) return false;
+      if (dispatch.rows > args_.source_rows)
+        return fail(Cause::ShortOutputs, args_.source_rows, dispatch.rows);
       with_bytes(part_.unit, SendRows{*this, round});
       channel_.start_exchange([&](int to) { return row_counts[to] * pitch(); }, 0, dispatch.serial);
       find_terms(round);
-      if (round + 1 < dispatch.rounds) prefetch_outgoing(round + 1);
       if (!channel_.finish_exchange()) return false;
-      if (round == 0) same = same_batch(dispatch.serial);
+      if (round == 0) fine = same_batch(dispatch.serial);
       with_floats(args_.type, part_.unit, SumRows{*this, round});
-    }
-    return same;
+    } while (++round < dispatch.rounds);
+    return fine;
   }
 
   // The host may read the result before it learns of the failure, and then finds NaN.
@@ -66,16 +65,6 @@ class Combine : TokenShare {
 
  private:
   PYSHMEM_FN u32 pitch() const { return in_sectors(part_.bytes); }
-
-  PYSHMEM_FN void prefetch_outgoing(u32 round) const {
-    const u32 most = geometry_.round_tokens * top_k();
-    const auto start = [&](u32 i) {
-      const u32* const rows = logged_rows(round, nth_peer(members(), i / most));
-      const u32 row = rows[1 + i % most];
-      if (i % most < rows[0]) prefetch_row(part_.source + row * part_.source_pitch, part_.bytes, part_.unit);
-    };
-    each((members().size - 1) * most, start, kThreads / 2);
-  }
 
   struct SendRows {
     const Combine& self;
@@ -114,7 +103,6 @@ class Combine : TokenShare {
     const u64 weight = load_weight(args_.weights, args_.type, choice);
     if (owner == members().rank) {
       terms[i] = {part_.source + logged_rows(round, owner)[1 + place] * part_.source_pitch, weight};
-      prefetch_row(terms[i].row, part_.bytes, part_.unit);
     } else if (owner != Choice::kNone) {
       terms[i] = {next_inbox() + owner * channel_.slot_bytes + place * pitch(), weight};
     }

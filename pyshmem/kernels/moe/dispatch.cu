@@ -62,7 +62,6 @@ class Dispatch : TokenShare {
       : TokenShare(channel, geometry, args.routing, index), args_(args) {}
 
   PYSHMEM_FN bool run() const {
-    prefetch(0);
     const u32 serial = args_.repeats ? log().serial : load(channel_.persistent_word()) + 1;
     if (!count_choices()) return false;
     u32 round = 0;
@@ -74,7 +73,6 @@ class Dispatch : TokenShare {
         return geometry_.slot_head_bytes + heads[to].tokens * record_bytes();
       };
       channel_.start_exchange(bytes, tokens(), serial);
-      prefetch(round + 1);
       // Once the rows are laid out, this PE's own tokens move while the flags travel.
       PYSHMEM_NO_UNROLL
       for (Senders senders = round ? Senders::Own : Senders::All;; senders = Senders::Others) {
@@ -111,14 +109,6 @@ class Dispatch : TokenShare {
   PYSHMEM_FN i64 expert_of(u32 choice) const {
     return args_.wide_experts ? __ldg(static_cast<const i64*>(args_.experts) + choice)
                               : __ldg(static_cast<const int*>(args_.experts) + choice);
-  }
-
-  PYSHMEM_FN void prefetch(u32 round) const {
-    const RowPart& part = args_.parts[0];
-    const auto start = [&](u32 token) {
-      prefetch_row(part.source + (first_token(round) + token) * part.source_pitch, part.bytes, part.unit);
-    };
-    each(tokens_in(round), start, kThreads - 32);
   }
 
   PYSHMEM_FN bool count_choices() const {
@@ -296,7 +286,7 @@ class Dispatch : TokenShare {
     const char* const source =
         from == members().rank ? part.source + (first_token(round) + own_tokens[token]) * part.source_pitch
                                : record + part_start(index);
-    const Strip<T, U> strip(source, part.bytes, number, Reuse::Soon);
+    const Strip<T, U> strip(source, part.bytes, number, Reuse::Once);
     const Envelope envelope = bit_cast<Envelope>(bits);
     char* target = nullptr;
     if (envelope.expert != Choice::kNone) {

@@ -178,13 +178,6 @@ PYSHMEM_FN void deal_to_warps(const Members& members, Count count, WorkerFor wor
   }
 }
 
-// One thread starts to bring a row into L2, where the GPU has an instruction for that.
-PYSHMEM_FN void prefetch_row(const char* row, u32 bytes, u32 unit) {
-#if __CUDA_ARCH__ >= 900
-  if (unit == kPackBytes) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(row), "r"(bytes));
-#endif
-}
-
 // The block sets every byte of these rows.
 PYSHMEM_FN void fill_rows(char* first, u64 pitch, u32 rows, u32 bytes, u32 unit, u8 value) {
   const u32 word = value * 0x01010101u;
