@@ -6,6 +6,7 @@ import pytest
 
 import pyshmem as shmem
 from pyshmem import ops
+from pyshmem.ops._exchange import exchange
 from pyshmem.ops._local.arrays import to_device
 from tests.spmd.ops_helpers import random_split, whole
 from tests.spmd.test_ops_repeats import Meter
@@ -52,6 +53,14 @@ def test_axes_shorter_than_the_job(axes, shape, device):
     assert_close(whole(y), reference.linear(*arrays))
 
 
+@pytest.mark.parametrize("axes", EACH_WAY)
+def test_bulky_chunks(axes, device, monkeypatch):
+    monkeypatch.setattr(exchange, "MIN_BULKY_BYTES", 1)
+    arrays = operands(0, 30, 20, 50)
+    y = ops.linear(*split(np.random.default_rng(1), arrays, (*axes, 0), device))
+    assert_close(whole(y), reference.linear(*arrays))
+
+
 def test_it_is_onnx_gemm(device):
     x, weight, bias = operands(0, 9, 70, 33)
     y = ops.linear(ops.shard(x, 1, device=device), weight, bias)
@@ -89,7 +98,7 @@ def test_a_team_and_out(axes, me, device):
 
 @pytest.mark.parametrize("axes", EACH_WAY)
 def test_no_pe_holds_all_of_what_travels(axes, eager, n, device, xp):
-    shape = {(0, 0): (n, 4096, 256), (1, 0): (4096, n, 256), (1, 1): (4096, 256, n)}[axes]
+    shape = {(0, 0): (n, 4096, 256), (1, 0): (4096, n, 256), (1, 1): (4096, 256, 300)}[axes]
     x, weight = (
         ops.shard(a, axis, device=device) for a, axis in zip(operands(0, *shape), axes, strict=False)
     )

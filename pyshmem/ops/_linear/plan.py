@@ -44,10 +44,11 @@ def plan_linear(shape: Shape, x: Layout | None, weight: Layout | None, itemsize:
         return LinearPlan(Strategy.ROWS, Layout(shape, 0, x.bounds), chunks)
 
     layout = even_layout(shape, 1, n)
-    if n == 1 or (weight and weight.axis == 0):
+    wide = max(itemsize, 4)  # Partial sums travel unrounded, so the error does not grow with the PEs.
+    gathered = itemsize * split.shape[1] * (shape[0] + shape[1] // n)  # if both are split on their terms
+    if n == 1 or (weight and weight.axis == 0) or (x and weight and gathered < wide * shape[0] * shape[1]):
         chunks = plan_all_gather(x, itemsize, nonempty(layout.parts), me) if x and n > 1 else ()
         return LinearPlan(Strategy.FEATURES, layout, chunks)
 
-    # Partial sums travel unrounded, so the error does not grow with the number of PEs.
-    chunks = plan_all_to_all(shape[0], shape[1], max(itemsize, 4), nonempty(split.parts), layout.parts)
+    chunks = plan_all_to_all(shape[0], shape[1], wide, nonempty(split.parts), layout.parts)
     return LinearPlan(Strategy.SPLIT_K, layout, chunks, split.parts)
