@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pyshmem.torch as pt
+from pyshmem.ops._attention import launch
 
 from ..harness import timing
 from ..harness.cases import Case, Context, TableSpec
@@ -31,6 +33,7 @@ def tables(ctx: Context) -> Iterator[TableSpec]:
         return
     shapes = {f"width {w}, {mask}": (w, mask == "causal") for w in (64, 128) for mask in ("full", "causal")}
     cases = {name: partial(_dense_case, ctx, *shape) for name, shape in shapes.items()}
+    cases |= {f"{name}, as ranges": partial(_dense_case, ctx, *shape, True) for name, shape in shapes.items()}
     cases |= {name: partial(_sparse_case, ctx, name) for name in ("sink and window", "causal documents")}
     yield TableSpec("GPU bfloat16 attention, backward, 1 PE", "TFLOP/s", cases, communicates=False)
     for way in ("forward", "backward"):
@@ -107,21 +110,24 @@ def _pytorch(backend: SDPBackend, causal: bool, *operands: Tensor) -> Tensor:
         return _by_head(partial(functional.scaled_dot_product_attention, is_causal=causal), *operands)
 
 
-def _dense_case(ctx: Context, width: int, causal: bool) -> Case:
+def _dense_case(ctx: Context, width: int, causal: bool, as_ranges: bool = False) -> Case:
+    """One PE leaves a plain call to PyTorch. With ranges, it takes the kernels that split calls take."""
     problem = _Attention(ctx, width, _dense(causal))
+    ranges = torch.tensor([0, TOKENS["cuda"], 0, 0], device="cuda") if as_ranges else None
+    ours = problem.sampler(partial(pt.attention, causal=causal, key_ranges=ranges))
     peer = partial(problem.sampler, partial(_pytorch, SDPBackend.CUDNN_ATTENTION, causal))
-    return Case(problem.sampler(partial(pt.attention, causal=causal)), {"cuDNN": peer}, 0.95, samples=3)
+    return Case(ours, {"cuDNN": peer}, 0.95, samples=3)
 
 
 def _ampere_case(ctx: Context, width: int, causal: bool, backward: bool) -> Case:
-    """A range that holds every key makes the call take pyshmem's own kernel on any GPU."""
-    problem, every_key = (
-        _Attention(ctx, width, _dense(causal), backward),
-        torch.tensor([0, TOKENS["cuda"], 0, 0]),
-    )
-    ours = problem.sampler(partial(pt.attention, causal=causal, key_ranges=every_key.cuda()))
+    """A range that holds every key makes the call take pyshmem's own kernels."""
+    problem = _Attention(ctx, width, _dense(causal), backward)
+    every_key = torch.tensor([0, TOKENS["cuda"], 0, 0], device="cuda")
+    gpu = launch.describe_gpu(torch.cuda.current_device())
+    as_ampere = mock.patch.object(launch, "describe_gpu", lambda _: gpu and gpu._replace(is_hopper=False))
+    ours = as_ampere(problem.sampler)(partial(pt.attention, causal=causal, key_ranges=every_key))
     peer = partial(problem.sampler, partial(_pytorch, SDPBackend.FLASH_ATTENTION, causal))
-    return Case(ours, {"FlashAttention-2": peer}, 0.85, samples=3)
+    return Case(as_ampere(ours), {"FlashAttention-2": peer}, 0.85, samples=3)
 
 
 def _sparse_case(ctx: Context, name: str) -> Case:

@@ -20,6 +20,10 @@ from ..harness.world import ORIGIN, WORLD
 from .workloads import HEADS, IMAGES, TOKENS, check_near, conv_operands, finish, random
 
 _SLOWDOWNS = {"direct": 1.2, "loopback": 2}  # targets on a shared GPU
+_SMALL = {
+    "cpu": 1 / 8,
+    "cuda": 1 / 2,
+}  # of the timed size, for the smaller of the two steps whose memory counts
 
 
 class Workload(NamedTuple):
@@ -48,11 +52,16 @@ def tables(ctx: Context) -> Iterator[TableSpec]:
     device, where = ctx.device, "CPU" if ctx.device == "cpu" else "GPU"
     workloads = {f"conv, channels {order}": partial(_conv, device, order) for order in ("first", "last")}
     workloads |= {f"attention, {mask}": partial(_attention, device, mask) for mask in ("full", "causal")}
-    cases = {name: partial(_time_case, ctx, name, make) for name, make in workloads.items()}
+    cases = {
+        name + ", replayed" * replayed: partial(_time_case, ctx, name, make, replayed)
+        for name, make in workloads.items()
+        for replayed in (False, True)[: 1 + (device == "cuda")]
+    }
     yield TableSpec(f"{where} training step, split over {WORLD.size} PEs", "ms", cases)
     scaled = itertools.product(("conv, channels last", "attention, causal"), (1, 10))
     cases = {
-        f"{name}, {n} x": partial(_memory_case, ctx, partial(workloads[name], n / 8)) for name, n in scaled
+        f"{name}, {n} x": partial(_memory_case, ctx, partial(workloads[name], n * _SMALL[device]))
+        for name, n in scaled
     }
     yield TableSpec(f"{where} training step, peak memory of one of {WORLD.size} PEs", "MiB", cases)
 
@@ -75,7 +84,17 @@ def _checked(ctx: Context, name: str, whole: Workload) -> Workload:
     return part
 
 
-def _time_case(ctx: Context, name: str, make: Callable[[], Workload]) -> Case:
+class _Replay:
+    def __init__(self, step: timing.Work) -> None:
+        self._step, self._graph = step, torch.cuda.CUDAGraph()  # The step holds the operands.
+        with torch.cuda.graph(self._graph):
+            step()
+
+    def __call__(self) -> None:
+        self._graph.replay()
+
+
+def _time_case(ctx: Context, name: str, make: Callable[[], Workload], replayed: bool) -> Case:
     whole, iters = make(), ctx.iters(5 if ctx.device == "cuda" else 1)
 
     def sample(step: timing.Work, takes_part: bool = True) -> float:
@@ -85,8 +104,11 @@ def _time_case(ctx: Context, name: str, make: Callable[[], Workload]) -> Case:
             * 1e3
         )
 
-    ours = partial(sample, _checked(ctx, name, whole).step)
-    alone = partial(sample, partial(whole.step, team=ctx.own_team), ORIGIN)
+    def prepare(step: timing.Work) -> timing.Work:
+        return _Replay(step) if replayed else step
+
+    ours = partial(sample, prepare(_checked(ctx, name, whole).step))
+    alone = partial(sample, prepare(partial(whole.step, team=ctx.own_team)), ORIGIN)
     has_target = ctx.device == "cuda" and (
         ctx.transport == "direct" or (ctx.transport, WORLD.size) == ("loopback", 2)
     )

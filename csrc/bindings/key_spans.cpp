@@ -45,9 +45,9 @@ void bind_key_spans(nb::module_& module) {
   module.def("cumulative_work", [](SpansTable spans, int64_t overhead) {
     return as_array<int64_t>(cumulative_work(rows_of<KeySpans>(spans), overhead));
   });
-  module.def("schedule_tiles", [](SpansTable spans, uint32_t tile_queries, uint32_t tile_keys) {
-    auto [tiles, runs] = schedule_tiles(rows_of<KeySpans>(spans), tile_queries, tile_keys);
-    return nb::make_tuple(as_array<int32_t, 4>(std::move(tiles)), as_array<int32_t, 4>(std::move(runs)));
+  module.def("summarize_ranges", [](Table<int64_t, 4> ranges) {
+    const auto [least_count, farthest, digest] = summarize(rows_of<KeyRanges>(ranges));
+    return nb::make_tuple(least_count, farthest, digest);
   });
 }
 

@@ -75,6 +75,7 @@ NB_MODULE(_core, module) {
   bind_decode(module);
   bind_queue_pair(module);
   bind_key_spans(module);
+  bind_arithmetic(module);
   bind_ports(module);
   bind_c_interface(module);
 }

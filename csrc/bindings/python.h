@@ -39,6 +39,7 @@ void bind_replay(nb::module_& module);
 void bind_decode(nb::module_& module);
 void bind_queue_pair(nb::module_& module);
 void bind_key_spans(nb::module_& module);
+void bind_arithmetic(nb::module_& module);
 void bind_ports(nb::module_& module);
 
 }  // namespace pyshmem::core

@@ -23,19 +23,14 @@ struct KeyRanges {
   } a, b;
 };
 
-// Adjacent tiles of keys that a tile of queries sees, either all wholly or all in part.
-struct KeyRun {
-  int32_t first_key, stop_key, partial, unused;
+struct Summary {
+  int64_t least_count;  // or zero, if that is less
+  uint64_t farthest;    // has the bits of all the numbers' magnitudes
+  uint32_t digest;
 };
 
-struct QueryTile {
-  int32_t first_query, key_tiles, first_run, stop_run;
-};
-
-struct Schedule {
-  std::vector<QueryTile> tiles;
-  std::vector<KeyRun> runs;
-};
+// It takes any numbers.
+Summary summarize(std::span<const KeyRanges> ranges);
 
 // `ranges` has an entry for each query, or one for all. `documents` has their bounds, or is empty.
 std::vector<KeySpans> visible_spans(int64_t queries, int64_t keys, std::span<const KeyRanges> ranges,
@@ -49,8 +44,5 @@ std::vector<KeySpans> compacted(std::span<const KeySpans> spans, std::span<const
 
 // For each count of queries from none to all, the keys that they see, with `overhead` more for each query.
 std::vector<int64_t> cumulative_work(std::span<const KeySpans> spans, int64_t overhead);
-
-// Its tiles are in the order of their queries.
-Schedule schedule_tiles(std::span<const KeySpans> spans, uint32_t tile_queries, uint32_t tile_keys);
 
 }  // namespace pyshmem::core

@@ -1,8 +1,10 @@
 """Teams: subsets of the PEs that make collective calls together."""
 
 import functools
+import itertools
 import operator
 import threading
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Self, SupportsIndex, overload
 
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from pyshmem._api.contexts import Ctx
 
 _rendezvous_lock = JobLocal(lambda _: threading.Lock())  # A PE has one ballot for each other PE.
+_serial_numbers = itertools.count()
+teams_by_key: "weakref.WeakValueDictionary[str, Team]" = weakref.WeakValueDictionary()
 
 
 class Team:
@@ -32,6 +36,10 @@ class Team:
     def __init__(self, *, _name: str = "") -> None:
         self._name = _name  # of a predefined team
         self._membership: Membership | None = None
+        self._key = (
+            f"team {next(_serial_numbers)}"  # torch.compile takes a string for a constant, but no object.
+        )
+        teams_by_key[self._key] = self
 
     def __bool__(self) -> bool:
         return self._membership is not None and self._membership.handle.alive

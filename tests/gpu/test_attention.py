@@ -1,6 +1,7 @@
 """One PE's attention on the GPU, by every kernel, against float64."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +12,8 @@ from pyshmem._cuda.capture import graph_allocator
 from pyshmem.ops._attention import gpu as attention_gpu
 from pyshmem.ops._attention import hopper as attention_hopper
 from pyshmem.ops._attention import mma as attention_mma
-from pyshmem.ops._attention.arguments import Grouping, Mask, Scoring
+from pyshmem.ops._attention.arguments import Grouping, Mask, Scoring, batched
+from pyshmem.ops._attention.launch import Inputs, Strided, describe_gpu
 from pyshmem.ops._local.arrays import accumulator
 from tests.support import has_gpu
 from tests.support.reference import DTYPES, normal
@@ -24,18 +26,27 @@ BFLOAT16 = ml_dtypes.bfloat16
 FILLER = 7
 
 
-def hopper(*arguments):
+def on_tensor_cores(kind, *arguments, sms=None):
+    *arrays, mask, grouping, scoring = arguments
+    y, lse, q, k, v = (Strided.of(array) for array in batched(*arrays))
+    gpu = describe_gpu(0)
+    inputs = Inputs(gpu._replace(sms=sms or gpu.sms), str(arrays[2].dtype), q, k, v, grouping, scoring)
+    assert inputs.suit_tensor_cores()
+    forward = kind(inputs, y, lse)
+    scratch = cupy.cuda.alloc(forward.scratch_bytes)
+    forward.launch(*(array.data.ptr for array in arrays), scratch.ptr, attention_gpu.device_mask(mask))
+
+
+def hopper(*arguments, sms=None):
     if cupy.cuda.Device().compute_capability != "90":
         pytest.skip("needs a Hopper GPU")
-    assert attention_hopper.try_attend(*arguments)
+    on_tensor_cores(attention_hopper.Forward, *arguments, sms=sms)
 
 
 def mma(*arguments):
-    if not attention_mma.describe_gpu(0):
+    if not describe_gpu(0):
         pytest.skip("needs an Ampere GPU or a later one")
-    arguments = (*(array[None] for array in arguments[:5]), *arguments[5:])
-    assert attention_mma.takes(*arguments[2:5], arguments[-1])
-    attention_mma.attend(*arguments[:5], attention_gpu.device_mask(arguments[5]), *arguments[6:])
+    on_tensor_cores(attention_mma.Forward, *arguments)
 
 
 either, portable = attention_gpu.attend, attention_gpu.attend_portable
@@ -136,11 +147,26 @@ def test_edges_of_tiles(tokens, kernel):
 def test_blocks_take_many_tasks_and_leave_early(pattern, keys, width, monkeypatch):
     problem = Problem(1, widths=(width, width), pattern=pattern, tokens=(700, keys), heads=37)
     expected = problem.expected()
-    monkeypatch.setattr(attention_hopper, "_hopper_sm_count", lambda device: 3)
     monkeypatch.setattr(attention_hopper, "_SECTION_BYTES", 5 * keys * width * 4)
     for quota in (1, 7, 10**6):
         monkeypatch.setattr(attention_hopper, "_QUOTA", quota)
-        problem.run(hopper, expected=expected)
+        problem.run(partial(hopper, sms=3), expected=expected)
+
+
+@pytest.mark.parametrize("kernel", [mma, hopper], ids=["mma", "hopper"])
+def test_a_batch(kernel):
+    problems = [Problem(0, pattern="window", tokens=(300, 400), heads=3) for _ in range(3)]
+    for seed, problem in enumerate(problems):
+        problem.q, problem.k, problem.v = (
+            normal(seed, a.shape, a.dtype) for a in (problem.q, problem.k, problem.v)
+        )
+    q, k, v = (cupy.asarray(np.stack([getattr(each, name) for each in problems])) for name in "qkv")
+    y, lse = cupy.empty_like(q), cupy.empty(q.shape[:3], np.float32)
+    kernel(y, lse, q, k, v, problem.mask, problem.grouping, Scoring(problem.scale))
+    for actual, expected in zip(
+        (y, lse), zip(*(each.expected() for each in problems), strict=True), strict=True
+    ):
+        np.testing.assert_allclose(actual.get().astype(np.float64), expected, 0.02, 0.02)
 
 
 @pytest.mark.parametrize("kernel", [portable, mma], ids=["portable", "mma"])
@@ -158,8 +184,8 @@ def test_few_queries_divide_the_keys_among_blocks(queries, pattern):
 
 
 @pytest.mark.parametrize("keys", [100, 3000])
-def test_a_prepared_launch_takes_other_operands_and_masks(keys, monkeypatch):
-    monkeypatch.setattr(attention_gpu, "_prepared", {})
+def test_a_prepared_launch_takes_other_operands_and_masks(keys):
+    attention_gpu._prepare.cache_clear()
     problem, kept = Problem(8, pattern="full", tokens=(2, keys)), []
     for offset, seen in [(0, keys), (8, keys - 9), (1, 30), (0, 1)]:  # An offset of 1 is misaligned.
         problem.q, problem.v = -problem.q, np.roll(problem.v, 1, 0)
@@ -168,7 +194,7 @@ def test_a_prepared_launch_takes_other_operands_and_masks(keys, monkeypatch):
         kept.append(arguments := problem.arguments(offset))
         either(*arguments)
         problem.check(*arguments[:2])
-    assert len(attention_gpu._prepared) == bool(attention_mma.describe_gpu(0))
+    assert attention_gpu._prepare.cache_info().currsize == bool(describe_gpu(0))
 
 
 @all_kernels
@@ -212,9 +238,8 @@ def test_a_nan_stays_with_its_query(kernel):
     [((70, 0), (64, 64), 0), ((70, 90), (64, 64), 1), ((70, 90), (60, 64), 0), ((70, 90), (64, 264), 0)],
     ids=["no keys", "misaligned", "odd width", "too wide"],
 )
-def test_what_hoppers_kernel_does_not_take(tokens, widths, offset):
+def test_what_the_tensor_cores_do_not_take(tokens, widths, offset):
     problem = Problem(6, widths=widths, tokens=tokens)
-    assert not attention_hopper.try_attend(*problem.arguments(offset))
     problem.run(either, offset)
 
 

@@ -1,22 +1,27 @@
-"""The kernel for attention's backward pass, against float64."""
+"""The kernels for attention's backward pass, against float64."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-from pyshmem.ops._attention import mma
-from pyshmem.ops._attention.arguments import Scoring
+from pyshmem.ops._attention import backward
+from pyshmem.ops._attention.arguments import Grouping, Scoring
+from pyshmem.ops._attention.launch import DeviceMask, Inputs, Strided, describe_gpu
 from tests.support import has_gpu
 from tests.support.reference import normal
 from tests.support.reference_attention import PATTERNS, random_spans, visible
 
-pytestmark = pytest.mark.skipif(
-    not has_gpu() or not mma.describe_gpu(0), reason="needs an Ampere GPU or later"
-)
+pytestmark = pytest.mark.skipif(not has_gpu() or not describe_gpu(0), reason="needs an Ampere GPU or later")
 cupy = __import__("cupy") if has_gpu() else None
 
 BFLOAT16 = ml_dtypes.bfloat16
-EARLIER = 3  # what the gradients hold before
+
+
+@pytest.fixture(params=["ampere", "hopper"])
+def gpu(request):
+    if request.param == "hopper" and not describe_gpu(0).is_hopper:
+        pytest.skip("needs a Hopper GPU")
+    return describe_gpu(0)._replace(is_hopper=request.param == "hopper")
 
 
 def expected(q, k, v, dy, seen, scoring):
@@ -38,7 +43,9 @@ def expected(q, k, v, dy, seen, scoring):
     return [a.swapaxes(1, 2) for a in (y, lse[..., 0], dscores @ k, *shared)]
 
 
-def check(seed, dtype=BFLOAT16, widths=(128, 128), pattern="window", scoring=None, tokens=None, spoil=False):
+def check(
+    gpu, seed, dtype=BFLOAT16, widths=(128, 128), pattern="window", scoring=None, tokens=None, spoil=False
+):
     rng, scoring = np.random.default_rng(seed), scoring or Scoring(widths[0] ** -0.5)
     (queries, keys), (entries, key_heads, group) = (
         tokens or rng.integers(1, 400, 2).tolist(),
@@ -54,15 +61,22 @@ def check(seed, dtype=BFLOAT16, widths=(128, 128), pattern="window", scoring=Non
         k[:, ~seen.any(axis=0)] = v[:, ~seen.any(axis=0)] = np.nan
 
     # The mask counts from another origin, as when the keys are a later rank's.
-    mask = mma.DeviceMask(cupy.asarray(spans + 1000), 1000)
+    table = cupy.asarray(spans + 1000)
+    mask = DeviceMask(table=table.data.ptr, first_key=1000)
     if pattern == "causal":
-        mask = mma.DeviceMask((0, keys, 0, 0), 0, keys - queries + 1)
-    gradients = [cupy.asarray(np.full(a.shape, EARLIER, np.float32)) for a in (q, k, v)]
-    operands = (np.ascontiguousarray(a) for a in (dy, y.astype(dtype), lse.astype(np.float32), q, k, v))
-    mma.add_gradients(gradients, *map(cupy.asarray, operands), mask, scoring)
+        mask = DeviceMask((0, keys, 0, 0), causal_stop=keys - queries + 1)
+    gradients = [cupy.asarray(np.full(a.shape, np.nan, dtype)) for a in (q, k, v)]
+    operands = [
+        cupy.asarray(np.ascontiguousarray(a)) for a in (q, k, v, y.astype(dtype), lse.astype("f"), dy)
+    ]
+    layouts = [*map(Strided.of, operands)]
+    inputs = Inputs(gpu, np.dtype(dtype).name, *layouts[:3], Grouping(int(group), 0), scoring)
+    launcher = backward.Backward(inputs, *layouts[3:])
+    scratch = cupy.full(launcher.scratch_bytes, 0xFF, np.uint8)
+    launcher.launch(*([a.data.ptr for a in each] for each in (gradients, operands)), scratch.data.ptr, mask)
     for gradient, right in zip(gradients, wanted, strict=True):
         bound = 3 * float(ml_dtypes.finfo(dtype).eps) * max(abs(right).max(), 1)
-        np.testing.assert_allclose(gradient.get() - EARLIER, right, 0, bound)
+        np.testing.assert_allclose(gradient.get().astype(np.float64), right, 0, bound)
 
 
 @pytest.mark.parametrize(
@@ -73,28 +87,38 @@ def check(seed, dtype=BFLOAT16, widths=(128, 128), pattern="window", scoring=Non
         (BFLOAT16, (256, 256)),
         (np.float16, (64, 64)),
         (np.float16, (136, 96)),
+        (np.float16, (24, 104)),
+        (np.float16, (16, 40)),
     ],
     ids=str,
 )
-def test_masks(dtype, widths):
+def test_masks(gpu, dtype, widths):
     for seed, pattern in enumerate(PATTERNS):
-        check([seed, *widths], dtype, widths, pattern)
+        check(gpu, [seed, *widths], dtype, widths, pattern)
 
 
 @pytest.mark.parametrize("width", [64, 128, 192])
-def test_the_tiles_of_a_gpu_with_less_shared_memory(width, monkeypatch):
-    monkeypatch.setattr(mma, "describe_gpu", lambda device: mma.Gpu(80, 99 << 10))
-    check(width, widths=(width, width))
+def test_the_tiles_of_a_gpu_with_less_shared_memory(width):
+    check(describe_gpu(0)._replace(shared_bytes=99 << 10, is_hopper=False), width, widths=(width, width))
 
 
 @pytest.mark.parametrize("scoring", [Scoring(-0.1), Scoring(0.2, 1.5)], ids=["negative", "softcap"])
-def test_scoring(scoring):
-    check(1, scoring=scoring)
+def test_scoring(gpu, scoring):
+    check(gpu, 1, scoring=scoring)
 
 
-def test_more_tiles_of_queries_than_a_warp_looks_through_at_once():
-    check(2, pattern="gaps", tokens=(4300, 150))
+@pytest.mark.parametrize("queries", [4300, 70_000])
+def test_more_tiles_and_groups_of_queries_than_a_warp_looks_through_at_once(gpu, queries):
+    check(gpu, 2, widths=(72, 8), pattern="gaps", tokens=(queries, 150 if queries < 5000 else 9))
 
 
-def test_keys_that_no_query_sees_do_not_matter():
-    check(3, tokens=(20, 390), spoil=True)
+@pytest.mark.parametrize("heads", [1, 3])
+def test_sections_of_heads(gpu, heads, monkeypatch):
+    for seed in range(4):
+        monkeypatch.setattr(backward, "_SECTION_BYTES", heads * 300 * 1024)
+        monkeypatch.setattr(backward, "_LAST_SECTION_BYTES", seed * 300 * 1024)
+        check(gpu, seed, pattern="causal", tokens=(300, 390))
+
+
+def test_keys_that_no_query_sees_do_not_matter(gpu):
+    check(gpu, 3, tokens=(20, 390), spoil=True)

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import pyshmem as shmem
 from pyshmem import ops
 from pyshmem.ops._attention import plan as attention_plan
 from pyshmem.ops._exchange import exchange
@@ -64,6 +65,26 @@ def test_in_decoding_the_queries_go_to_the_keys(batch, dtype, device, n):
             *layouts, split[0].dtype.itemsize, attention_plan.Visibility(), False, 0
         )
         assert (plan.sent_queries is not None) == (n > 1)
+
+
+@pytest.mark.parametrize("batch", [(), (2,)], ids=["one", "batch"])
+def test_a_lone_pe_decodes_over_a_growing_cache(batch, device, me):
+    rng, alone = np.random.default_rng(0), shmem.Team.of([me])
+    arrays = normal(rng, (*batch, 1, 4, 64), np.float16), *normal(rng, (2, *batch, 900, 2, 64), np.float16)
+    split = [ops.shard(a, len(batch), team=alone, device=device) for a in arrays]
+    out = ops.attention(*split)
+    for ranges in (None, [0, 0, 0, 0], [0, 5, 0, 0], (-9, 20, 300, 2**40), [3, 700, 100, 10]):
+        expected, _ = reference.attention(*arrays, key_ranges=ranges and list(ranges), causal=True, scale=0.2)
+        for given, into in [(ranges, None), (ranges and ops.KeyRanges(ranges), out)]:
+            y = ops.attention(*split, given, causal=True, scale=0.2, out=into)
+            assert (y.shape, y.axis, y.team) == (arrays[0].shape, len(batch), alone) and into in (None, y)
+            np.testing.assert_allclose(to_device(y.local, "cpu").astype(np.float64), expected, 0.01, 0.01)
+    for keywords, text in [({"key_ranges": [0, -1, 0, 0]}, "negative count"), ({"softcap": 0}, "positive")]:
+        with pytest.raises(ValueError, match=text):
+            ops.attention(*split, **keywords)
+    with pytest.raises(ValueError, match="overlaps q"):
+        ops.attention(*split, out=split[0])
+    alone.destroy()
 
 
 def test_documents_that_change_at_every_call(device, xp):

@@ -13,7 +13,10 @@ OURS = ROOT / "pyshmem/kernels"
 # These need definitions, with which the tests of their operations compile them.
 TEMPLATES = {
     OURS / f"ops/{name}.cu"
-    for name in ("attention_hopper", "attention_mma", "attention_backward", "conv_mma", "linear", "norm")
+    for name in (
+        *("attention_hopper", "attention_mma", "attention_backward_hopper", "attention_backward_mma"),
+        *("attention_blend", "conv_mma", "linear", "norm"),
+    )
 }
 FILES = {*OURS.rglob("*.cu"), *ROOT.glob("tests/spmd/kernels/*.cu")}
 

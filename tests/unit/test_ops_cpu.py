@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from pyshmem import _core
 from pyshmem.ops._attention import cpu as attention_cpu
 from pyshmem.ops._attention.arguments import Grouping, Mask, Scoring
 from pyshmem.ops._conv import cpu as conv_cpu
@@ -41,7 +42,9 @@ def unwritten(shape, dtype, channels_last=False):
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize(("groups", "channels", "filters"), [(1, 6, 3), (2, 4, 1), (3, 1, 1), (2, 1, 3)])
+@pytest.mark.parametrize(
+    ("groups", "channels", "filters"), [(1, 6, 3), (2, 4, 1), (3, 1, 1), (43, 1, 1), (2, 1, 3)]
+)
 @pytest.mark.parametrize("seed", range(16))
 def test_convolve(seed, groups, channels, filters, channels_last, monkeypatch):
     for name, value in (
@@ -137,3 +140,18 @@ def test_keys_between_distant_spans_are_not_read():
     spans = np.tile(np.int32([[0, 4], [1990, 1995]]), (3, 1, 1))
     attention_cpu.attend_entry(y, lse, q, k, k, Mask(spans), Grouping(1, 0), Scoring(1))
     assert_close(y, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("keys", [1, 31, 32, 2001])
+def test_a_step_of_the_softmax_is_exact_but_for_rounding(dtype, keys):
+    scores = np.random.default_rng(keys).uniform(-40, 0, (1, 4, keys)).astype(dtype)
+    scores[0, 0, -1], scores[0, 1], scores[0, 2, 0], scores[0, 3, 0] = 0, -np.inf, -1e4, np.nan
+    weights, (peaks, totals, decays) = scores.copy(), np.zeros((3, 1, 4, 1), dtype)
+    peaks[0, 0], totals[0, 0] = -2, 3
+    _core.softmax_step(weights, peaks, totals, decays)
+    expected, eps = np.exp(scores.astype(np.longdouble)).astype(dtype), np.finfo(dtype).eps
+    np.testing.assert_allclose(weights, expected, 2 * eps)
+    np.testing.assert_allclose(decays.ravel(), [np.exp(-2), 1, 1, 1], 2 * eps)
+    np.testing.assert_allclose(totals.ravel(), expected.sum(2)[0] + [3 * np.exp(-2), 0, 0, 0], 10 * eps)
+    assert not peaks.any()

@@ -45,6 +45,12 @@ def test_a_large_weight_travels_in_chunks_that_load_every_owner_alike():
     assert sent == [[0] * 4] * 2 + [[1024 * 8192] * 4] * 6
 
 
+@pytest.mark.parametrize(("terms", "strategy"), [(1024, Strategy.FEATURES), (4096, Strategy.SPLIT_K)])
+def test_operands_that_are_split_on_their_terms_travel_if_that_moves_less_than_sums(terms, strategy):
+    split = even_layout((1024, terms), 1, 4)
+    assert plan_linear((1024, 1024), split, split, 2, 0).strategy is strategy
+
+
 def test_nothing_travels_where_the_other_operand_is_whole():
     split = even_layout((64, 64), 0, 4)
     assert not plan_linear((64, 64), split, None, 2, 0).chunks

@@ -45,16 +45,12 @@ struct alignas(16) Matrix {
   template <int kThreads>
   __device__ void zero_own_nonfinite() {
     for_own_chunks<kThreads>([&](int row, int column) {
-#pragma unroll 1
-      for (Element* element = &at[row][column]; element < &at[row][column + 8]; ++element) {
-        if (!isfinite(float(*element))) element->bits = 0;
-      }
+      uint4& chunk = *reinterpret_cast<uint4*>(&at[row][column]);
+      chunk = finite_or_zero(chunk);
     });
   }
 
  private:
-  static constexpr unsigned kExponents = kIsHalf<Element> ? 0x7c007c00 : 0x7f807f80;
-
   // Eight threads take 128 adjacent bytes.
   template <int kThreads, class Visit>
   __device__ static void for_own_chunks(Visit visit) {

@@ -8,6 +8,13 @@ constexpr bool kIsHalf = false;
 template <>
 constexpr bool kIsHalf<Half> = true;
 
+constexpr unsigned kExponents = kIsHalf<Element> ? 0x7c007c00 : 0x7f807f80;  // of a pair of elements
+
+__device__ inline uint4 finite_or_zero(uint4 elements) {
+  const auto clean = [](unsigned pair) { return pair & ~__vcmpeq2(pair & kExponents, kExponents); };
+  return {clean(elements.x), clean(elements.y), clean(elements.z), clean(elements.w)};
+}
+
 enum class Cache { L1, L2 };  // the nearest one that keeps what is copied
 
 // Starts a copy of 16 bytes to shared memory. Unless `valid`, it writes zeros and reads nothing.

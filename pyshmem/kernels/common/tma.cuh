@@ -15,6 +15,11 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  __device__ void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
@@ -37,7 +42,35 @@ class Barrier {
 // Orders this thread's writes to shared memory before the accelerator's accesses.
 __device__ inline void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// A CUtensorMap of a [tokens, heads, width] array. Loads past its edges give zeros, and stores do nothing.
+// Starts to fill `to`. The caller has yet to arrive at the barrier.
+template <class Array>
+__device__ inline void load_bytes(Array& to, const void* from, Barrier& loaded) {
+  loaded.expect(sizeof to);
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(shared_address(&to)), "l"(from), "n"(sizeof to), "r"(shared_address(&loaded))
+               : "memory");
+}
+
+// Starts to add an array of floats to global memory, atomically.
+template <class Array>
+__device__ inline void add_floats(float* to, const Array& from) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               :
+               : "l"(to), "r"(shared_address(&from)), "n"(sizeof from)
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group;");
+}
+
+// Waits until the accelerator has read all that this thread has given it to store or to add.
+__device__ inline void await_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Where a tile starts.
+struct Corner {
+  int entry, token, head;
+};
+
+// A CUtensorMap of [entries, tokens, heads, width]. Loads past its edges give zeros, and stores do nothing.
 struct alignas(64) TensorMap {
   char opaque[128];
 };
@@ -69,29 +102,31 @@ struct alignas(1024) Tile {
   }
 
   template <int kWidth = kColumns>
-  __device__ void load(const TensorMap& map, int token, int head, Barrier& loaded) {
+  __device__ void load(const TensorMap& map, Corner at, Barrier& loaded) {
     loaded.arrive_expecting(kWidth / kPanelColumns * kPanelBytes);
 #pragma unroll
     for (int panel = 0; panel < kWidth / kPanelColumns; ++panel) {
       asm volatile(
-          "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(panels[panel])),
-          "l"(&map), "r"(panel * kPanelColumns), "r"(head), "r"(token), "r"(shared_address(&loaded))
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(panels[panel])),
+          "l"(&map), "r"(panel * kPanelColumns), "r"(at.head), "r"(at.token), "r"(at.entry),
+          "r"(shared_address(&loaded))
           : "memory");
     }
   }
 
-  // Returns once the tile has been read.
-  template <int kWidth>
-  __device__ void store(const TensorMap& map, int token, int head) const {
+  // The tile is in use until `await_reads`.
+  template <int kWidth = kColumns>
+  __device__ void store(const TensorMap& map, Corner at) const {
 #pragma unroll
     for (int panel = 0; panel < kWidth / kPanelColumns; ++panel) {
       asm volatile(
-          "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
-          "r"(panel * kPanelColumns), "r"(head), "r"(token), "r"(shared_address(panels[panel]))
+          "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
+          "r"(panel * kPanelColumns), "r"(at.head), "r"(at.token), "r"(at.entry),
+          "r"(shared_address(panels[panel]))
           : "memory");
     }
-    asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+    asm volatile("cp.async.bulk.commit_group;");
   }
 };
 
@@ -100,8 +135,8 @@ template <int kSlots>
 struct Ring {
   Barrier filled[kSlots], freed[kSlots];
 
-  __device__ void init(int readers) {
-    for (int slot = 0; slot < kSlots; ++slot) filled[slot].init(1), freed[slot].init(readers);
+  __device__ void init(int readers, int writers = 1) {
+    for (int slot = 0; slot < kSlots; ++slot) filled[slot].init(writers), freed[slot].init(readers);
   }
 
   __device__ int await_free(unsigned count) {

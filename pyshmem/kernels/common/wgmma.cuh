@@ -1,16 +1,18 @@
-// Hopper's asynchronous matrix products. A warpgroup multiplies 64 x 16 elements of ELEMENT (f16 or bf16) by
-// 16 x N, into float accumulators of which each thread has N / 2.
+// Hopper's asynchronous matrix products. A warpgroup multiplies 64 x 16 elements of 16 bits by 16 x N, into
+// float accumulators of which each thread has N / 2.
 #pragma once
 
-#define QUOTE(text) #text
-#define EXPAND_AND_QUOTE(text) QUOTE(text)
-#define TYPE EXPAND_AND_QUOTE(ELEMENT)
+#include "common/mma.cuh"
 
-__device__ inline unsigned pack(float low, float high) {
-  unsigned pair;
-  asm("cvt.rn." TYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
+// PTX's name for the element type.
+#define TYPE_Half "f16"
+#define TYPE_BFloat16 "bf16"
+#define JOIN(a, b) a##b
+#define EXPAND_AND_JOIN(a, b) JOIN(a, b)
+#define TYPE EXPAND_AND_JOIN(TYPE_, ELEMENT)
+
+// Tells the compiler that a warp agrees on `value`, so that descriptors stay in uniform registers.
+__device__ inline int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
 // A matrix in shared memory, laid out as a Tile of tma.cuh.
 class Operand {
@@ -72,8 +74,16 @@ __device__ inline void await_product(float (&d)[kCount]) {
                  : "l"(a), "l"(b), "r"(add), "n"(kSign));                                                    \
   }
 DEFINE_MULTIPLY_TRANSPOSED(48, "%24", "%25", "%26", "%27")
+DEFINE_MULTIPLY_TRANSPOSED(64, "%32", "%33", "%34", "%35")
 DEFINE_MULTIPLY_TRANSPOSED(80, "%40", "%41", "%42", "%43")
 DEFINE_MULTIPLY_TRANSPOSED(128, "%64", "%65", "%66", "%67")
+
+// d = transpose(a) * b, plus d if `add`.
+__device__ inline void multiply_columns(float (&d)[32], unsigned long a, unsigned long b, int add) {
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %34, 0; " WGMMA(64) "%32, %33, add, 1, 1, 1, 1; }"
+               : VALUES_64
+               : "l"(a), "l"(b), "r"(add));
+}
 
 // d += a * b, where a is 8 accumulators of an earlier product, packed in pairs.
 #define DEFINE_MULTIPLY_ADD(N, OPERANDS)                                                            \

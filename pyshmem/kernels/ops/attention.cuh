@@ -25,6 +25,24 @@ struct alignas(16) Spans {
   }
 };
 
+// Says which keys each query sees, so that the host plans nothing for a plain or a causal mask.
+struct Mask {
+  Spans all;           // of every query, if there is no table
+  const Spans* table;  // of each query
+  int first_key;       // its position in those spans
+  int causal_stop;     // Query i sees no key from i + causal_stop on.
+
+  __device__ Spans spans_of(int query, int keys) const {
+    const Spans given = table ? table[query] : all;
+    const int stop = min(long{query} + causal_stop, long{keys});
+    const auto clipped = [&](Span span) {
+      span = {max(span.start - first_key, 0), min(span.stop - first_key, stop)};
+      return span.start < span.stop ? span : Span{};
+    };
+    return {clipped(given.a), clipped(given.b)};
+  }
+};
+
 // An array of [tokens, heads] or [tokens, heads, width], with strides in elements.
 template <class Value>
 struct Heads {

@@ -7,9 +7,6 @@
 #include "ops/attention_nonfinite.cuh"
 #include "ops/softmax.cuh"
 
-// Tells the compiler that a warp agrees on `value`, so that descriptors stay in uniform registers.
-__device__ inline int uniform(int value) { return __shfl_sync(~0u, value, 0); }
-
 // One warpgroup's share of every task.
 class ConsumerWarpgroup {
  public:
@@ -63,7 +60,7 @@ class ConsumerWarpgroup {
     key_tiles_ = uniform(task().key_tiles);
     if (key_tiles_ == 0) return false;
     softmax_ = {};
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(p_.spans + query(lane() % 2)));
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(p_.schedule.spans + query(lane() % 2)));
     return true;
   }
 
@@ -112,7 +109,7 @@ class ConsumerWarpgroup {
     await_product<kLaterProducts>(scores_);
     pass_turn();
     if (lane() == 0) s_.k_ring.release(steps_);
-    if (partial) mask_scores(scores_, p_.spans + query(0), partial_from);
+    if (partial) mask_scores(scores_, p_.schedule.spans + query(0), partial_from);
     softmax_.exponentiate(scores_, p_.scale);
     fence_registers(scores_);
   }
@@ -130,7 +127,7 @@ class ConsumerWarpgroup {
       const float total = softmax_.total(row);
       norms[row] = total == 0 ? 0 : __fdividef(1, total);
       if (lane() % 4 == 0 && query(row) < p_.queries) {
-        *p_.lse.at(query(row), task().head) = softmax_.log_sum_exp(row, total, p_.scale);
+        *p_.lse.at(task().entry, query(row), task().head) = softmax_.log_sum_exp(row, total, p_.scale);
       }
     }
     ++tasks_;
@@ -174,7 +171,8 @@ __device__ inline void store_results(Shared& s, const Problem& p, const TensorMa
     if (task.nonfinite.start < task.nonfinite.stop) restore_visible(s.q[buffer], p, task);
     __syncwarp();
     if (threadIdx.x % 32 == 0) {
-      s.q[buffer].store<kValueWidth>(y, task.first_query, task.head);
+      s.q[buffer].store<kValueWidth>(y, {task.entry, task.first_query, task.head});
+      await_reads();
       s.q_ring.release(tasks);
     }
     __syncwarp();
@@ -182,9 +180,7 @@ __device__ inline void store_results(Shared& s, const Problem& p, const TensorMa
 }
 
 extern "C" __global__ void __launch_bounds__((1 + kGroups) * kGroupThreads, 1)
-    attention(const __grid_constant__ TensorMap y, const __grid_constant__ TensorMap q,
-              const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
-              const __grid_constant__ Problem problem) {
+    attention(const __grid_constant__ Maps maps, const __grid_constant__ Problem problem) {
   extern __shared__ Shared shared[];
   Shared& s = *shared;
   if (threadIdx.x == 0) {
@@ -200,8 +196,8 @@ extern "C" __global__ void __launch_bounds__((1 + kGroups) * kGroupThreads, 1)
   const int group = uniform(threadIdx.x / kGroupThreads);
   if (group == 0) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kGroups == 2 ? 40 : 32));
-    if (threadIdx.x == 0) load_tiles(s, problem, q, k, v);
-    if (threadIdx.x / 32 == 1) store_results(s, problem, y);
+    if (threadIdx.x == 0) load_tiles(s, problem, maps);
+    if (threadIdx.x / 32 == 1) store_results(s, problem, maps.y);
     if (threadIdx.x >= kGroupThreads - kCleaners) clean_values(s, problem);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kGroups == 2 ? 232 : 160));

@@ -1,4 +1,4 @@
-// What the two passes of attention on Ampere's tensor cores share. ops/_attention/mma.py packs these structs.
+// What Ampere's kernel for attention shares with those for the backward pass.
 #pragma once
 
 #include "common/matrix.cuh"
@@ -12,14 +12,7 @@ constexpr float kLog2E = 1.44269504f;
 enum class Scoring { Plain, Negated, Capped };
 constexpr Scoring kScoring = Scoring::SCORING;
 
-// Says which keys each query sees, so that the host plans nothing for a plain or a causal mask.
-struct Mask {
-  Spans all;           // of every query, if there is no table
-  const Spans* table;  // of each query
-  int first_key;       // its position in those spans
-  int causal_stop;     // Query i sees no key from i + causal_stop on.
-};
-
+// As ops/_attention/launch.py packs them.
 struct Inputs {
   Mask mask;
   Batch<const Element> q, k, v;
@@ -27,15 +20,7 @@ struct Inputs {
   int entries, queries, keys, heads, key_heads;
   float scale, scale_to_cap;
 
-  __device__ Spans spans_of(int query) const {
-    const Spans given = mask.table ? mask.table[query] : mask.all;
-    const int stop = min(long{query} + mask.causal_stop, long{keys});
-    const auto clipped = [&](Span span) {
-      span = {max(span.start - mask.first_key, 0), min(span.stop - mask.first_key, stop)};
-      return span.start < span.stop ? span : Span{};
-    };
-    return {clipped(given.a), clipped(given.b)};
-  }
+  __device__ Spans spans_of(int query) const { return mask.spans_of(query, keys); }
 
   __device__ float unscaled_score(float product) const {
     if constexpr (kScoring == Scoring::Capped)

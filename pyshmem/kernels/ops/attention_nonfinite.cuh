@@ -10,7 +10,7 @@
 
 constexpr int kCleaners = 64, kCleanersBarrier = 1 + kGroups;
 constexpr int kValuePieces = sizeof(ValueBuffer) / sizeof(uint4);
-constexpr unsigned kSign = 0x8000, kInfinity = TYPE[0] == 'b' ? 0x7f80 : 0x7c00;
+constexpr unsigned kSign = 0x8000, kInfinity = kExponents >> 16;
 
 __device__ inline bool is_finite(unsigned short value) { return (value & kInfinity) != kInfinity; }
 
@@ -26,7 +26,7 @@ __device__ inline bool all_finite(const uint4* pieces) {
     accumulate(sums[0], piece.x), accumulate(sums[1], piece.y), accumulate(sums[0], piece.z),
         accumulate(sums[1], piece.w);
   }
-  return !((sums[0] | sums[1]) & kInfinity * 0x10001);
+  return !((sums[0] | sums[1]) & kExponents);
 }
 
 // Zeroes what is not finite in a warp's pieces, and returns the rows that had any.
@@ -34,10 +34,7 @@ __device__ inline Span zero_nonfinite(uint4* pieces) {
   Span rows{kNoKey, 0};
 #pragma unroll 1
   for (int i = threadIdx.x % kCleaners; i < kValuePieces; i += kCleaners) {
-    const auto clean = [](unsigned pair) {
-      return pair & ~__vcmpeq2(pair & kInfinity * 0x10001, kInfinity * 0x10001);
-    };
-    const uint4 was = pieces[i], now{clean(was.x), clean(was.y), clean(was.z), clean(was.w)};
+    const uint4 was = pieces[i], now = finite_or_zero(was);
     if (now.x == was.x && now.y == was.y && now.z == was.z && now.w == was.w) continue;
     pieces[i] = now;
     const int row = i * int(sizeof(uint4)) / ValueBuffer::kRowBytes % kTileKeys;
@@ -60,7 +57,7 @@ __device__ inline void clean_values(Shared& s, const Problem& p) {
       Task& task = s.tasks[partial.task];
 #pragma unroll 1
       for (int query = threadIdx.x % 32; query < kTileQueries; query += 32) {
-        if (p.spans[task.first_query + query].next(start) >= stop) continue;
+        if (p.schedule.spans[task.first_query + query].next(start) >= stop) continue;
         atomicMin(&task.nonfinite.start, start);
         atomicMax(&task.nonfinite.stop, stop);
         break;
@@ -81,7 +78,7 @@ __device__ inline unsigned keys_in(Span span, int first) {
 // One warp adds the zeroed values to the results of the queries that see them. A NaN counts as both
 // infinities.
 __device__ inline void restore_visible(QueryBuffer& result, const Problem& p, const Task& task) {
-  const unsigned short* v = p.v.at(0, p.grouping.key_head(task.head));
+  const unsigned short* v = p.v.at(task.entry, 0, p.grouping.key_head(task.head));
 #pragma unroll 1
   for (int first = task.nonfinite.start; first < task.nonfinite.stop; first += 32) {
 #pragma unroll 1
@@ -89,13 +86,13 @@ __device__ inline void restore_visible(QueryBuffer& result, const Problem& p, co
       unsigned above = 0, below = 0;
 #pragma unroll 1  // This warpgroup has given up most of its registers.
       for (int key = 0; key < min(task.nonfinite.stop - first, 32); ++key) {
-        const unsigned short value = v[(first + key) * p.v.token_stride + column];
+        const unsigned short value = v[(first + key) * p.v.first.token_stride + column];
         above |= unsigned(!is_finite(value) && value != (kSign | kInfinity)) << key;
         below |= unsigned(!is_finite(value) && value != kInfinity) << key;
       }
 #pragma unroll 1
       for (int query = 0; (above | below) && query < kTileQueries; ++query) {
-        const Spans spans = p.spans[task.first_query + query];
+        const Spans spans = p.schedule.spans[task.first_query + query];
         const unsigned seen = keys_in(spans.a, first) | keys_in(spans.b, first);
         if (!(seen & (above | below))) continue;
         const unsigned short added = !(seen & below)   ? kInfinity

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/tma.cuh"
-#include "ops/attention.cuh"
+#include "ops/attention_schedule.cuh"
 
 constexpr int kWidth = WIDTH, kValueWidth = VALUE_WIDTH;  // rounded up to whole panels
 constexpr int kTileQueries = TILE_QUERIES, kTileKeys = TILE_KEYS;
@@ -11,33 +11,28 @@ constexpr int kGroupThreads = 128, kGroupQueries = 64, kWarpQueries = 16;
 constexpr int kGroups = kTileQueries / kGroupQueries;  // that compute; one more moves data
 constexpr int kWarps = kTileQueries / kWarpQueries;
 
-// The schedule, as ops/_attention/schedule.py lays it out.
-struct alignas(16) QueryTile {
-  int first_query, key_tiles, first_run, stop_run;
-};
-
-struct alignas(16) Run {
-  int first_key, stop_key, partial;
-};
-
 // As ops/_attention/hopper.py packs it.
 struct Problem {
-  Heads<float> lse;
-  Heads<const unsigned short> v;
-  const Spans* spans;  // padded to whole tiles
-  const QueryTile* tiles;
-  const Run* runs;
-  unsigned* claimed;  // tasks, from zero
+  Schedule schedule;
+  Batch<float> lse;
+  Batch<const unsigned short> v;
   Grouping grouping;
-  int queries, heads, value_width, query_tiles;
+  int queries, heads, value_width;
+  int all_heads;      // of all entries, as the next one counts them too
   int section_heads;  // whose keys and values fit in L2 together
   int quota;          // of key tiles, after which a block makes room for other kernels
+  int leaving;        // the blocks that do so. The later ones stay to the end.
   float scale;        // positive, and for powers of two
+};
+static_assert(sizeof(Problem) == 144);
+
+struct Maps {
+  TensorMap y, q, k, v;
 };
 
 // A tile of queries of one head.
 struct Task {
-  int first_query, head;
+  int entry, first_query, head;
   int key_tiles;   // zero after the block's last task
   Span nonfinite;  // holds the keys whose values were cleaned although a query sees them
 };
@@ -69,49 +64,51 @@ static_assert(sizeof(Shared) == SHARED_BYTES);
 // Tasks go by sections of heads, then in the schedule's order of tiles. The short section, if any, is first:
 // the last one has to even out the blocks' work.
 __device__ inline bool claim(const Problem& p, QueryTile& tile, int& head) {
-  const unsigned task = atomicAdd(p.claimed, 1);
-  if (task >= p.query_tiles * p.heads) return false;
-  const unsigned later_sections = (p.heads - 1 - task / p.query_tiles) / p.section_heads;
-  const int stop_head = p.heads - later_sections * p.section_heads;
+  const unsigned task = atomicAdd(p.schedule.claimed, 1), tiles = p.schedule.query_tiles;
+  if (task >= tiles * p.all_heads) return false;
+  const unsigned later_sections = (p.all_heads - 1 - task / tiles) / p.section_heads;
+  const int stop_head = p.all_heads - later_sections * p.section_heads;
   const int first_head = max(stop_head - p.section_heads, 0);
-  const unsigned index = task - first_head * p.query_tiles, heads = stop_head - first_head;
-  tile = p.tiles[index / heads];
+  const unsigned index = task - first_head * tiles, heads = stop_head - first_head;
+  tile = p.schedule.tiles[index / heads];
   head = first_head + index % heads;
   return true;
 }
 
 // A task is claimed only when the last one's keys are all on their way, so that no block hoards work.
-__device__ inline void load_tiles(Shared& s, const Problem& p, const TensorMap& q, const TensorMap& k,
-                                  const TensorMap& v) {
+__device__ inline void load_tiles(Shared& s, const Problem& p, const Maps& maps) {
   unsigned tasks = 0, steps = 0, partials = 0;
-  int last_key, last_head, last_partial_task;
+  Corner last{};
+  int last_partial_task;
   // Values are used a step after their keys, so they are loaded a step later too.
   const auto load_last_values = [&] {
     if (steps == 0) return;
     const int slot = s.v_ring.await_free(steps - 1);
     Barrier* loaded = &s.v_ring.filled[slot];
     if (last_partial_task >= 0) {
-      s.partials[partials % kStages] = {slot, last_key, last_partial_task};
+      s.partials[partials % kStages] = {slot, last.token, last_partial_task};
       loaded = &s.landed[partials++ % kStages];
     }
-    s.v[slot].load(v, last_key, last_head, *loaded);
+    s.v[slot].load(maps.v, last, *loaded);
   };
 
   QueryTile tile;
-  for (int head; steps < p.quota && claim(p, tile, head); ++tasks) {
-    const int buffer = s.q_ring.await_free(tasks), key_head = p.grouping.key_head(head);
-    s.tasks[buffer] = {tile.first_query, head, tile.key_tiles, {kNoKey, 0}};
-    s.q[buffer].load<kWidth>(q, tile.first_query, head, s.q_ring.filled[buffer]);
+  for (int head; (steps < p.quota || blockIdx.x >= p.leaving) && claim(p, tile, head); ++tasks) {
+    const int buffer = s.q_ring.await_free(tasks), entry = unsigned(head) / p.heads;
+    head -= entry * p.heads;
+    const int key_head = p.grouping.key_head(head), first_query = tile.index * kTileQueries;
+    s.tasks[buffer] = {entry, first_query, head, tile.key_tiles, {kNoKey, 0}};
+    s.q[buffer].load<kWidth>(maps.q, {entry, first_query, head}, s.q_ring.filled[buffer]);
 #pragma unroll 1
-    for (int index = tile.first_run; index < tile.stop_run; ++index) {
-      const Run run = p.runs[index];
+    for (int index = 0; index < tile.runs; ++index) {
+      const Run run = p.schedule.runs_of(tile.index)[index];
 #pragma unroll 1
-      for (int key = run.first_key; key < run.stop_key; key += kTileKeys, ++steps) {
+      for (int key = run.first_key(); key < run.stop_key(); key += kTileKeys, ++steps) {
         const int slot = s.k_ring.await_free(steps);
-        s.partial_from[slot] = run.partial ? key : kNoKey;
-        s.k[slot].load(k, key, key_head, s.k_ring.filled[slot]);
+        s.partial_from[slot] = run.partial() ? key : kNoKey;
+        s.k[slot].load(maps.k, {entry, key, key_head}, s.k_ring.filled[slot]);
         load_last_values();
-        last_key = key, last_head = key_head, last_partial_task = run.partial ? buffer : -1;
+        last = {entry, key, key_head}, last_partial_task = run.partial() ? buffer : -1;
       }
     }
   }

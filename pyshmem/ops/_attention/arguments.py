@@ -14,6 +14,7 @@ from pyshmem.ops._local.scratch import Table
 MIN_SCALE = 2.0**-126  # stands for zero, which would turn a hidden key's minus infinity into NaN
 MAX_SCALE = 2.0**127  # A larger one would overflow float32 once it is divided by ln 2.
 _MIN_SOFTCAP = 1e-20  # Kernels divide by it in float32.
+_SAMPLED_QUERIES = 127
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,14 +28,17 @@ class Mask:
         return Table(self.spans)
 
     @functools.cached_property
+    def mean_keys(self) -> int:
+        """About how many a query sees."""
+        sample = self.spans[:: len(self.spans) // _SAMPLED_QUERIES + 1].astype(numpy.int64)
+        return int((sample[..., 1] - sample[..., 0]).sum()) // len(sample)
+
+    @functools.cached_property
     def same_for_all(self) -> tuple[int, ...] | None:
         """The four ends of the spans, if no query has others."""
-        first = self.spans[0]
-        return (
-            tuple(first.ravel().tolist())
-            if self.spans.tobytes() == first.tobytes() * len(self.spans)
-            else None
-        )
+        first = self.spans[0].tobytes()
+        is_same = self.spans[-1].tobytes() == first and self.spans.tobytes() == first * len(self.spans)
+        return tuple(self.spans[0].ravel().tolist()) if is_same else None
 
 
 class Grouping(NamedTuple):
@@ -74,15 +78,3 @@ def _finite(name: str, value: object) -> float:
 def batched(*arrays: Array) -> list[Array]:
     """Gives them all a batch axis, unless the first has one."""
     return [array[None] for array in arrays] if arrays[0].ndim == 3 else list(arrays)
-
-
-def batch_strides(array: Array) -> tuple[int, int, int]:
-    """Those of a Batch of attention.cuh, for a GPU array whose axes begin with batch, tokens and heads."""
-    entry, token, head = array.strides[:3]
-    size = array.itemsize
-    return token // size, head // size, entry // size
-
-
-def as_struct(packed: bytes) -> tuple[Array]:
-    """The arguments of a kernel that takes one struct."""
-    return (numpy.frombuffer(packed, f"V{len(packed)}"),)

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy
 
+from pyshmem import _core
 from pyshmem.ops._attention.arguments import Grouping, Mask, Scoring, batched
 from pyshmem.ops._attention.merge import is_partial
 from pyshmem.ops._local.arrays import Array
 from pyshmem.ops._window.blocks import blocks
 
 _TILE_QUERIES, _TILE_KEYS = 512, 512
-_LARGE_VALUE = 2.0**15
 
 
 class _Tile(NamedTuple):
@@ -38,8 +38,6 @@ def attend_entry(
     # Tall tiles suit BLAS, but compute more hidden pairs along the edges of a mask.
     height = _TILE_QUERIES if (mask.spans == mask.spans[:1]).all() else _TILE_QUERIES // 2
     memory = numpy.empty(height * _TILE_KEYS, lse.dtype)  # for every tile's scores, so it stays in cache
-    # With few queries, scanning v costs more than assuming that it has large values.
-    large = len(q) <= v.shape[2] or not max(v.max(initial=0), -v.min(initial=0)) <= _LARGE_VALUE
     for (rows,) in blocks((len(q),), height):
         tiles = list(_key_tiles(mask.spans[rows]))
         widest = max((tile.keys.stop - tile.keys.start for tile in tiles), default=1)
@@ -48,9 +46,7 @@ def attend_entry(
         for heads, key_heads in _head_batches(q.shape[1], grouping, max(max_heads, 1)):
             queries = numpy.multiply(q[rows, heads].swapaxes(0, 1), scale, dtype=lse.dtype, order="C")
             keys, values = k[:, key_heads], v[:, key_heads]
-            means, peaks, totals = _softmax_product(
-                queries, keys, values, tiles, memory, large, scoring.softcap
-            )
+            means, peaks, totals = _softmax_product(queries, keys, values, tiles, memory, scoring.softcap)
             y[rows, heads] = means.swapaxes(0, 1)
             with numpy.errstate(divide="ignore"):
                 apart = is_partial(y, lse)
@@ -60,17 +56,15 @@ def attend_entry(
 
 
 def _softmax_product(
-    queries: Array, k: Array, v: Array, tiles: list[_Tile], memory: Array, large: bool, softcap: float | None
+    queries: Array, k: Array, v: Array, tiles: list[_Tile], memory: Array, softcap: float | None
 ) -> tuple[Array, Array, Array]:
     """The result, peaks and totals of ``[heads, queries, width]``, whose heads share out those of ``k``."""
     (heads, rows, width), dtype = queries.shape, queries.dtype
     queries = queries.reshape(k.shape[1], -1, width)
-    limits = numpy.finfo(dtype)
-    floor = numpy.log(limits.tiny) / 2
-    floor_weight = numpy.exp(numpy.full(1, floor))
     # A finite start spares rows that have seen no key yet from computing inf - inf.
-    row_max = numpy.full((*queries.shape[:2], 1), limits.min)
-    row_sum, sums = numpy.zeros_like(row_max), numpy.zeros((*queries.shape[:2], v.shape[2]), dtype)
+    row_max = numpy.full((*queries.shape[:2], 1), numpy.finfo(dtype).min)
+    row_sum, decay = numpy.zeros_like(row_max), numpy.empty_like(row_max)
+    sums = numpy.zeros((*queries.shape[:2], v.shape[2]), dtype)
 
     for tile in tiles:
         keys, values = (a[tile.keys].astype(dtype, copy=False).swapaxes(0, 1) for a in (k, v))
@@ -80,17 +74,9 @@ def _softmax_product(
             numpy.multiply(numpy.tanh(scores, out=scores), softcap, out=scores)
         partial = scores.reshape(heads, rows, -1)[..., tile.partial]
         numpy.copyto(partial, -numpy.inf, where=tile.hidden)
-        new_max = numpy.maximum(row_max, scores.max(axis=2, keepdims=True))
-        scores -= new_max
-        # Subnormal weights would slow the product many times over. The floor is far below rounding,
-        # unless it meets a large value.
-        weights = numpy.exp(scores.clip(floor, 0, out=scores), out=scores)
-        if large:
-            weights -= floor_weight
-        numpy.copyto(partial, 0, where=tile.hidden)
-        rescale, row_max = numpy.exp(row_max - new_max), new_max
-        row_sum = row_sum * rescale + weights @ numpy.ones((weights.shape[2], 1), dtype)  # faster than sum
-        sums = sums * rescale + _weighted_sums(weights, values, tile)
+        _core.softmax_step(scores, row_max, row_sum, decay)
+        sums *= decay
+        sums += _weighted_sums(scores, values, tile)
 
     means = numpy.divide(sums, row_sum, out=numpy.zeros_like(sums), where=row_sum != 0)
     return means.reshape(heads, rows, -1), row_max.reshape(heads, rows), row_sum.reshape(heads, rows)

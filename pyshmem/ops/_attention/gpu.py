@@ -1,47 +1,68 @@
 """One PE's attention on the GPU: chooses among the three kernels, and launches that of ``attention.cu``."""
 
-from collections.abc import Hashable
+import functools
+from typing import Protocol
 
 import numpy
 
 from pyshmem._base import jit
-from pyshmem.ops._attention import hopper, mma
+from pyshmem.ops._attention import hopper, launch, mma
 from pyshmem.ops._attention.arguments import Grouping, Mask, Scoring, batched
+from pyshmem.ops._attention.launch import ALIGNMENT, DeviceMask, Gpu, Inputs, Strided
 from pyshmem.ops._attention.merge import is_partial
-from pyshmem.ops._local.arrays import KERNEL_TYPES, Array, dtype_name
+from pyshmem.ops._layout import Shape
+from pyshmem.ops._local.arrays import KERNEL_TYPES, Array, DType, dtype_name, namespace
 
 _THREADS, _TILE_QUERIES = 256, 64  # as in attention.cu
-_MAX_PREPARED = 256
 
-_prepared: dict[Hashable, mma.Forward] = {}  # by all that decides the kernel and its launch
+
+class Forward(Protocol):
+    scratch_bytes: int
+
+    def launch(self, y: int, lse: int, q: int, k: int, v: int, scratch: int, mask: DeviceMask) -> None: ...
 
 
 def attend(
     y: Array, lse: Array, q: Array, k: Array, v: Array, mask: Mask, grouping: Grouping, scoring: Scoring
 ) -> None:
     """Fill ``y`` and ``lse``, which may be those of `empty_partial`. They may all have a batch axis."""
+    if not y.size:
+        return
     arrays = y, lse, q, k, v
-    addresses = y.data.ptr, lse.data.ptr, q.data.ptr, k.data.ptr, v.data.ptr
-    places = q.data.device_id, *[address % mma.ALIGNMENT for address in addresses]
-    key = *[(array.shape, array.strides) for array in arrays], q.dtype, y.dtype, places, grouping, scoring
-    if (forward := _prepared.get(key)) is None:
-        if not y.size:
-            return
-        y, lse, q, k, v = batched(*arrays)
-        on_tensor_cores = mma.takes(q, k, v, scoring) and y.data.ptr % mma.ALIGNMENT == 0
-        if not on_tensor_cores or hopper.is_faster(y, q, v, scoring):
-            for entry in zip(y, lse, q, k, v, strict=True):
-                if not (on_tensor_cores and hopper.try_attend(*entry, mask, grouping, scoring)):
-                    attend_portable(*entry, mask, grouping, scoring)
-            return
-        if len(_prepared) >= _MAX_PREPARED:
-            _prepared.clear()
-        forward = _prepared[key] = mma.Forward(y, lse, q, k, v, grouping, scoring)
-    forward.launch(*addresses, device_mask(mask))
+    addresses = at_y, _, at_q, at_k, at_v = y.data.ptr, lse.data.ptr, q.data.ptr, k.data.ptr, v.data.ptr
+    gpu = launch.describe_gpu(q.data.device_id)
+    if gpu and q.itemsize == 2 and (at_y | at_q | at_k | at_v) % ALIGNMENT == 0:
+        geometry = [(array.shape, array.strides, array.itemsize) for array in arrays]
+        if forward := _prepare(gpu, q.dtype, grouping, scoring, *geometry):
+            scratch = namespace("cuda").cuda.alloc(forward.scratch_bytes)
+            return forward.launch(*addresses, scratch.ptr, device_mask(mask))
+    y, lse, q, k, v = batched(*arrays)
+    for entry in zip(y, lse, q, k, v, strict=True):
+        attend_portable(*entry, mask, grouping, scoring)
 
 
-def device_mask(mask: Mask) -> mma.DeviceMask:
-    return mma.DeviceMask(mask.same_for_all or mask.table.get())
+def prepare_forward(inputs: Inputs, y: Strided, lse: Strided) -> Forward:
+    """For a call that suits the tensor cores."""
+    return hopper.Forward(inputs, y, lse) if hopper.is_faster(inputs, y, lse) else mma.Forward(inputs, y, lse)
+
+
+def device_mask(mask: Mask) -> DeviceMask:
+    if spans := mask.same_for_all:
+        return DeviceMask(spans, mean_keys=spans[1] - spans[0] + spans[3] - spans[2])
+    return DeviceMask(table=mask.table.get().data.ptr, mean_keys=mask.mean_keys)
+
+
+@functools.lru_cache(maxsize=256)
+def _prepare(
+    gpu: Gpu, dtype: DType, grouping: Grouping, scoring: Scoring, *geometry: tuple[Shape, Shape, int]
+) -> Forward | None:
+    batch = (1,) * (4 - len(geometry[0][0]))
+    y, lse, q, k, v = (
+        Strided((*batch, *shape), tuple(stride // size for stride in (*batch, *strides)))
+        for shape, strides, size in geometry
+    )
+    inputs = Inputs(gpu, dtype_name(dtype), q, k, v, grouping, scoring)
+    return prepare_forward(inputs, y, lse) if inputs.suit_tensor_cores() else None
 
 
 def attend_portable(

@@ -1,22 +1,23 @@
-"""One PE's attention on a Hopper GPU, for 16-bit floats: launches the kernel of ``attention_hopper.cu``."""
+"""Attention on a Hopper GPU, for 16-bit floats: launches ``attention_hopper.cu``, after its scheduler."""
 
-import functools
 import math
 import struct
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
-import numpy
-
-from pyshmem._base import jit
-from pyshmem.ops._attention.arguments import MAX_SCALE, MIN_SCALE, Grouping, Mask, Scoring, as_struct
-from pyshmem.ops._attention.schedule import make_schedule
-from pyshmem.ops._local.arrays import Array, DType, empty
-from pyshmem.ops._local.scratch import Table
+from pyshmem.ops._attention.arguments import MIN_SCALE
+from pyshmem.ops._attention.launch import (
+    HOPPER_ARCH,
+    MASK_FORMAT,
+    DeviceMask,
+    Inputs,
+    Kernel,
+    Strided,
+    defines_of,
+    lay_out,
+)
+from pyshmem.ops._local.arrays import KERNEL_TYPES
 from pyshmem.ops._vendor.tensor_map import PANEL_COLUMNS, tensor_map
 
-ARCH = "sm_90a"
-_ELEMENTS = {"float16": "f16", "bfloat16": "bf16"}
 # Queries and keys in a tile, by the greater width. Narrow heads are bound by the softmax, so they get a third
 # warpgroup; wide ones get what shared memory holds.
 _TILES = {64: (192, 128), 128: (128, 128), 192: (128, 80), 256: (128, 48)}
@@ -24,9 +25,13 @@ _SECTION_BYTES = 32 << 20  # of keys and values that stay in L2
 # A block fills its SM, so it exits after about 0.2 ms of key tiles. Other streams' kernels can then start.
 _QUOTA = 128
 _MAX_DECODED_QUERIES = 64
-_MIN_KEYS_FOR_A_LAUNCH = 4096  # for each SM. With fewer, the host could not keep up.
-_PROBLEM = struct.Struct("PqqPqq4P8if4x")  # as in attention_stream.cuh
-_COUNTER = numpy.dtype(numpy.uint32)
+
+# These follow attention_schedule.cu and attention_stream.cuh.
+_SCHEDULE = "4P2i"
+_SCHEDULING = struct.Struct(MASK_FORMAT + _SCHEDULE + "4i8x")
+_PROBLEM = struct.Struct(_SCHEDULE + "P3qP3q9if")
+_SCHEDULING_WARPS, _BAND = 4, 256
+_SPANS_BYTES, _TILE_BYTES, _RUN_BYTES, _COUNTER_BYTES = 16, 16, 8, 4
 
 
 class Variant(NamedTuple):
@@ -40,113 +45,89 @@ class Variant(NamedTuple):
     scale_sign: int
     shared_bytes: int
 
-    @property
-    def defines(self) -> tuple[str, ...]:
-        return tuple(f"{name.upper()}={value}" for name, value in self._asdict().items())
+
+def can_map(*arrays: Strided) -> bool:
+    """Whether tensor maps can describe these aligned arrays."""
+    return all(min(*array.shape, *array.steps) > 0 for array in arrays)
 
 
-class _Tables(NamedTuple):
-    joined: Table  # a Schedule's arrays
-    offsets: tuple[int, ...]  # of each, in bytes
-    query_tiles: int
-    key_tiles: int  # that one head visits
-
-
-_tables: WeakKeyDictionary[Mask, dict[tuple[int, int], _Tables]] = WeakKeyDictionary()
-
-
-def is_faster(y: Array, q: Array, v: Array, scoring: Scoring) -> bool:
-    """Whether the kernel takes a batch, and beats Ampere's although it is launched for each entry.
+def is_faster(inputs: Inputs, y: Strided, lse: Strided) -> bool:
+    """Whether the kernel takes a call that suits the tensor cores, and beats Ampere's.
 
     It has twice the rate, but neither packs a group's heads into one tile nor divides the keys among blocks.
     """
-    sm_count, (entries, queries, heads, _) = _hopper_sm_count(q.device.id), q.shape
-    if not sm_count or scoring.softcap or y.itemsize != 2 or queries <= _MAX_DECODED_QUERIES or not v.size:
-        return False
-    tasks = -(-queries // 128) * heads
-    return bool(
-        2 * tasks >= sm_count and (entries == 1 or tasks * v.shape[1] >= sm_count * _MIN_KEYS_FOR_A_LAUNCH)
-    )
+    gpu, (entries, queries, heads, _) = inputs.gpu, inputs.q.shape
+    takes = gpu.is_hopper and not inputs.scoring.softcap and len(lse.shape) == 3
+    is_large = queries > _MAX_DECODED_QUERIES and 2 * entries * -(-queries // 128) * heads >= gpu.sms
+    return takes and is_large and can_map(y, inputs.q, inputs.k, inputs.v)
 
 
-def try_attend(
-    y: Array, lse: Array, q: Array, k: Array, v: Array, mask: Mask, grouping: Grouping, scoring: Scoring
-) -> bool:
-    """Launch the kernel for one entry, unless it cannot take this GPU, element type, width or alignment."""
-    (queries, heads, width), (keys, _, value_width), scale = q.shape, v.shape, scoring.scale
-    variant = choose_variant(q.dtype, width, value_width, scale < 0)
-    if variant is None or abs(scale) > MAX_SCALE or not (sm_count := _hopper_sm_count(q.device.id)):
-        return False
-    tile = tile_queries, tile_keys = variant.tile_queries, variant.tile_keys
-    maps = [tensor_map(y, tile_queries), tensor_map(q, tile_queries)]
-    maps += [tensor_map(k, tile_keys), tensor_map(v, tile_keys)]
-    if any(each is None for each in maps):
-        return False
+class Scheduler:
+    """Finds out on the GPU which tiles of keys each tile of queries visits."""
 
-    tables = _upload(mask, tile)
-    address = tables.joined.get().data.ptr
-    claimed = empty((1,), _COUNTER, "cuda")  # one for each call, since streams may overlap
-    claimed.data.memset_async(0, claimed.nbytes)
-    section_heads = grouping.size * max(_SECTION_BYTES // (keys * (width + value_width) * q.itemsize), 1)
-    problem = _PROBLEM.pack(
-        lse.data.ptr,
-        *(stride // lse.itemsize for stride in lse.strides),
-        v.data.ptr,
-        *(stride // v.itemsize for stride in v.strides[:2]),
-        *(address + offset for offset in tables.offsets),
-        claimed.data.ptr,
-        *grouping,
-        queries,
-        heads,
-        value_width,
-        tables.query_tiles,
-        min(section_heads, heads),
-        _QUOTA,
-        max(abs(scale) / math.log(2), MIN_SCALE),
-    )
-    # Enough blocks to replace all that can use up their quota. Those that find no task exit at once.
-    blocks = min(tables.query_tiles * heads, sm_count + tables.key_tiles * heads // _QUOTA)
-    threads = 128 * (tile_queries // 64 + 1)
-    arguments = (*maps, *as_struct(problem))
-    _kernel(variant, q.device.id)((blocks,), (threads,), arguments, shared_mem=variant.shared_bytes)
-    return True
+    def __init__(self, queries: int, keys: int, rows: int, columns: int) -> None:
+        self._find_runs = Kernel("ops/attention_schedule.cu", "find_runs", (32 * _SCHEDULING_WARPS,))
+        self._sort_tiles = Kernel("ops/attention_schedule.cu", "sort_tiles", (_BAND,))
+        # Each of a query's four ends can begin two runs.
+        self.tiles, self._runs = -(-queries // rows), min(-(-keys // columns), 8 * rows + 1)
+        tables = (self.tiles * size for size in (rows * _SPANS_BYTES, _TILE_BYTES, self._runs * _RUN_BYTES))
+        self._offsets, self.scratch_bytes = lay_out(*tables, _COUNTER_BYTES)
+        self._lengths = queries, keys, rows, columns
+
+    def launch(self, scratch: int, mask: DeviceMask) -> tuple[int, ...]:
+        """Returns the fields of the Schedule."""
+        schedule = *[scratch + offset for offset in self._offsets], self.tiles, self._runs
+        problem = _SCHEDULING.pack(*mask.fields(), *schedule, *self._lengths)
+        self._find_runs((-(-self.tiles // _SCHEDULING_WARPS),), problem)
+        if mask.table:  # Otherwise no query sees more keys than the next.
+            self._sort_tiles((-(-self.tiles // _BAND),), problem)
+        return schedule
 
 
-@functools.lru_cache(maxsize=256)
-def choose_variant(dtype: DType, width: int, value_width: int, negative_scale: bool) -> Variant | None:
+class Forward:
+    def __init__(self, inputs: Inputs, y: Strided, lse: Strided) -> None:
+        (entries, queries, heads, width), (_, keys, _, value_width) = inputs.q.shape, inputs.v.shape
+        scale, all_heads = inputs.scoring.scale, entries * heads
+        variant = choose_variant(inputs.dtype, width, value_width, scale < 0)
+        rows, columns = variant.tile_queries, variant.tile_keys
+        block, defines = (128 * (rows // 64 + 1),), defines_of(variant._asdict())
+        self._kernel = Kernel(
+            "ops/attention_hopper.cu", "attention", block, defines, variant.shared_bytes, HOPPER_ARCH
+        )
+        self._scheduler = Scheduler(queries, keys, rows, columns)
+        self.scratch_bytes = self._scheduler.scratch_bytes
+        self._mapped = (*y, rows), (*inputs.q, rows), (*inputs.k, columns), (*inputs.v, columns)
+
+        section = inputs.grouping.size * max(_SECTION_BYTES // (2 * keys * (width + value_width)), 1)
+        self._sizes = (
+            *inputs.grouping,
+            queries,
+            heads,
+            value_width,
+            all_heads,
+            min(section, all_heads),
+            _QUOTA,
+        )
+        self._lse_strides, self._v_strides = lse.batch, inputs.v.batch
+        self._scale = max(abs(scale) / math.log(2), MIN_SCALE)
+        self._tasks, self._quota_keys = self._scheduler.tiles * all_heads, columns * _QUOTA
+        self._resident = min(inputs.gpu.sms, self._tasks)
+
+    def launch(self, y: int, lse: int, q: int, k: int, v: int, scratch: int, mask: DeviceMask) -> None:
+        schedule = self._scheduler.launch(scratch, mask)
+        maps = [tensor_map(address, *rest) for address, rest in zip((y, q, k, v), self._mapped, strict=True)]
+        leaving = min(self._tasks * mask.mean_keys // self._quota_keys, self._tasks - self._resident)
+        arrays = lse, *self._lse_strides, v, *self._v_strides
+        problem = _PROBLEM.pack(*schedule, *arrays, *self._sizes, leaving, self._scale)
+        self._kernel((leaving + self._resident,), b"".join(maps), problem)
+
+
+def choose_variant(dtype: str, width: int, value_width: int, negative_scale: bool) -> Variant:
     width, value_width = (-(-each // PANEL_COLUMNS) * PANEL_COLUMNS for each in (width, value_width))
     widest = max(width, value_width)
-    if str(dtype) not in _ELEMENTS or widest not in _TILES:
-        return None
     queries, keys = _TILES[widest]
     # Two buffers of each tile, and a KiB for barriers. The kernel asserts this size.
-    shared = 2 * dtype.itemsize * (queries * widest + keys * (width + value_width)) + 1024
+    shared = 2 * 2 * (queries * widest + keys * (width + value_width)) + 1024
     return Variant(
-        _ELEMENTS[str(dtype)], width, value_width, queries, keys, -1 if negative_scale else 1, shared
+        KERNEL_TYPES[dtype], width, value_width, queries, keys, -1 if negative_scale else 1, shared
     )
-
-
-@functools.cache
-def _hopper_sm_count(device: int) -> int:
-    """How many SMs the GPU has, or 0 if it is of another generation."""
-    import cupy
-
-    gpu = cupy.cuda.Device(device)
-    return int(gpu.attributes["MultiProcessorCount"]) if gpu.compute_capability == "90" else 0
-
-
-@functools.cache
-def _kernel(variant: Variant, device: int) -> Any:
-    kernel = jit.load_for(ARCH, "ops/attention_hopper.cu", "attention", variant.defines)
-    kernel.max_dynamic_shared_size_bytes = variant.shared_bytes
-    return kernel
-
-
-def _upload(mask: Mask, tile: tuple[int, int]) -> _Tables:
-    by_tile = _tables.setdefault(mask, {})
-    if tile not in by_tile:
-        spans, tiles, _ = schedule = make_schedule(mask.spans, *tile)
-        joined = Table(numpy.concatenate(schedule, axis=None))
-        offsets = 0, spans.nbytes, spans.nbytes + tiles.nbytes
-        by_tile.setdefault(tile, _Tables(joined, offsets, len(tiles), int(tiles[:, 1].sum())))
-    return by_tile[tile]

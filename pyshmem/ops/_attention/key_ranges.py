@@ -1,10 +1,10 @@
 """Which keys each query attends to."""
 
-import zlib
 from typing import Any
 
 import numpy
 
+from pyshmem import _core
 from pyshmem._base.entry import entry
 from pyshmem._base.operands import as_array
 from pyshmem.ops._local.arrays import Array, to_device
@@ -28,13 +28,20 @@ class KeyRanges:
         if whole.ndim not in (1, 2) or whole.shape[-1] != 4:
             raise ValueError(f"key_ranges must have shape (queries, 4) or (4,), not {whole.shape}")
         whole = to_device(whole, "cpu")
-        fewest, farthest = _extremes(whole)
-        if fewest < 0:
-            raise ValueError(f"key_ranges holds (start, count) pairs, and has the negative count {fewest}")
-        is_near = farthest <= _MAX_POSITION
-        self._bytes = (whole if is_near else _clipped(whole)).astype(numpy.int64, copy=False).tobytes()
-        self._array = numpy.frombuffer(self._bytes, numpy.int64).reshape(whole.shape)
-        self._digest = zlib.crc32(self._bytes)
+        whole = whole.clip(max=_MAX_POSITION) if whole.dtype == numpy.uint64 else whole
+        least_count, farthest = self._hold(whole.astype(numpy.int64, copy=False))
+        if least_count < 0:
+            raise ValueError(
+                f"key_ranges holds (start, count) pairs, and has the negative count {least_count}"
+            )
+        if farthest >= _MAX_POSITION:
+            self._hold(_clipped(self._array))
+
+    def _hold(self, ranges: Array) -> tuple[int, int]:
+        self._bytes = ranges.tobytes()
+        self._array = numpy.ndarray(ranges.shape, numpy.int64, self._bytes)
+        least_count, farthest, self._digest = _core.summarize_ranges(self._array.reshape(-1, 4))
+        return least_count, farthest
 
     @property
     def array(self) -> Array:
@@ -54,18 +61,9 @@ class KeyRanges:
         return f"KeyRanges(shape={self._array.shape}, digest={self._digest:08x})"
 
 
-def _extremes(ranges: Array) -> tuple[int, int]:
-    """The least count, and the largest magnitude of any number."""
-    if ranges.size == 4:  # NumPy's reductions would take as long as a step of decoding.
-        numbers = ranges.ravel().tolist()
-        return min(numbers[1::2]), max(map(abs, numbers))
-    flat = ranges.reshape(-1)
-    return flat[1::2].min(initial=0), max(-int(flat.min(initial=0)), int(flat.max(initial=0)))
-
-
 def _clipped(given: Array) -> Array:
     """Ranges with the same keys, whose ends cannot overflow."""
-    ranges = (given.clip(max=_MAX_POSITION) if given.dtype.kind == "u" else given).astype(numpy.int64)
+    ranges = given.copy()
     starts, counts = ranges[..., ::2], ranges[..., 1::2]
     counts += numpy.minimum(starts, -_MAX_POSITION) + _MAX_POSITION  # A start that moves up keeps its end.
     starts.clip(-_MAX_POSITION, _MAX_POSITION, out=starts)

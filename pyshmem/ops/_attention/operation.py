@@ -6,7 +6,7 @@ from pyshmem._api.teams import TEAM_WORLD
 from pyshmem._base.observers import operation
 from pyshmem._cuda.capture import capturing
 from pyshmem._cuda.gpu import current_gpu
-from pyshmem.ops._attention import cpu, gpu, shared_kv
+from pyshmem.ops._attention import cpu, decoding, gpu, shared_kv
 from pyshmem.ops._attention.arguments import Scoring, batched, resolve_scoring
 from pyshmem.ops._attention.documents import document_bounds
 from pyshmem.ops._attention.key_ranges import KeyRanges
@@ -108,6 +108,9 @@ def attention(
     a score s becomes ``softcap * tanh(s / softcap)``. With ``return_lse``, the log-sum-exp of each query's
     and head's scores is returned too. With ``tf32``, a GPU may round float32 operands to 11 bits.
     """
+    may_be_a_step = cu_seqlens is None and return_lse is False
+    if may_be_a_step and (y := decoding.try_step(q, k, v, key_ranges, scale, softcap, out)) is not None:
+        return y
     if isinstance(key_ranges, ShardedArray) and not (key_ranges.device == "cuda" and capturing()):
         key_ranges = key_ranges.gather()  # Senders have to know what their peers need.
     with OperationCall("attention", q=q, k=k, v=v, out=out) as call:

@@ -9,7 +9,8 @@ from itertools import product
 
 import numpy
 
-from pyshmem.ops._local.arrays import Array, accumulator, empty, is_dense
+from pyshmem import _core
+from pyshmem.ops._local.arrays import Array, accumulator, empty, in_memory_order, is_dense
 from pyshmem.ops._window.blocks import blocks, footprint, reads
 from pyshmem.ops._window.geometry import Window
 
@@ -30,15 +31,18 @@ def convolve(y: Array, x: Array, weight: Array, bias: Array | None, windows: Win
     bias = bias.reshape(groups, -1, *[1] * (y.ndim - 1))
     filters, channels = weight.shape[1:3]
     channels_last = not (is_dense(x) and is_dense(y))
-    depthwise = channels_last and filters == channels == 1 and groups >= _MIN_RUN
-    x_by_pixel, y_by_pixel = (depthwise or (channels_last and n >= _MIN_RUN) for n in (channels, filters))
+    depthwise = filters == channels == 1
+    x_by_pixel, y_by_pixel = (
+        channels_last and (groups if depthwise else n) >= _MIN_RUN for n in (channels, filters)
+    )
 
     def compute(y: Array, x: Array, windows: Windows) -> None:
-        operands = _by_group(y, groups), _by_group(x, groups), weight, bias, windows
         if depthwise:
-            _depthwise_by_pixel(*operands)
+            _depthwise(y, x, weight[:, 0, 0], bias.ravel(), windows, x_by_pixel)
         else:
-            _multiply(*operands, x_by_pixel, y_by_pixel)
+            _multiply(
+                _by_group(y, groups), _by_group(x, groups), weight, bias, windows, x_by_pixel, y_by_pixel
+            )
 
     if x.dtype == dtype and is_dense(x, x_by_pixel) and is_dense(y, y_by_pixel):
         compute(y, x, windows)
@@ -95,18 +99,14 @@ def _multiply(
             numpy.add(sums[:, 0], bias[group], out=target[:, :, :, rows])
 
 
-def _depthwise_by_pixel(y: Array, x: Array, weight: Array, bias: Array, windows: Windows) -> None:
-    """BLAS cannot work across groups, which is the way that memory runs here."""
-    channels = len(x)
-    y, x = numpy.moveaxis(y[:, 0], 0, -1), x.swapaxes(0, 1)
-    factors = numpy.ascontiguousarray(weight.reshape(channels, -1).T)
-    pixels = min(max(_BLOCK_ELEMENTS // factors.size, 1), y.size // channels)
-    unfolded = numpy.empty(pixels * factors.size, y.dtype)
-    for images, *region in blocks(y.shape[:-1], pixels):
-        columns = _unfold(unfolded, x[:, :, images], windows, region, by_pixel=True)
-        sums = numpy.einsum("ptc,tc->pc", columns.mT.reshape(-1, *factors.shape), factors)
-        target = y[images, *region]
-        numpy.add(sums.reshape(target.shape), bias.ravel(), out=target)
+def _depthwise(y: Array, x: Array, weight: Array, bias: Array, windows: Windows, by_pixel: bool) -> None:
+    """Here x and y are [images, channels, ...], and weight is [channels, ...]."""
+    missing = 3 - len(windows)  # The core takes three spatial axes.
+    y, x, weight = (in_memory_order(a[:, :, *[None] * missing], by_pixel) for a in (y, x, weight[None]))
+    axes = [(1, 1, 0)] * missing + [(window.stride, window.dilation, window.before) for window in windows]
+    strides, dilations, before = zip(*axes, strict=True)
+    weight, bias = map(numpy.ascontiguousarray, (weight[0], bias))
+    _core.convolve_depthwise(y, x, weight, bias, by_pixel, strides, dilations, before)
 
 
 def _unfold(memory: Array, x: Array, windows: Windows, region: list[slice], by_pixel: bool) -> Array:

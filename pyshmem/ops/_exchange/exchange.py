@@ -1,9 +1,11 @@
 """Runs fetches, either at once or while the caller computes."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from pyshmem import _core
 from pyshmem._api.teams import Team
 from pyshmem._cuda.gpu import current_gpu
 from pyshmem.ops._exchange.fetch import Fetch
@@ -12,6 +14,8 @@ from pyshmem.ops._exchange.workspace import Finish, Workspace
 from pyshmem.ops._exchange.workspace_cpu import HostWorkspace
 from pyshmem.ops._layout import Shape
 from pyshmem.ops._local.arrays import Array, device_of, empty
+
+MIN_BULKY_BYTES = 4 << 20  # among all PEs
 
 
 class PendingExchange(NamedTuple):
@@ -39,10 +43,32 @@ class Exchange:
         self._programs = _Programs([self])
 
     def run(self, team: Team, *parts: Array, into: Sequence[Array] | None = None) -> list[Array]:
-        return self._programs.begin(0, team, parts, into, overlap=False).wait()
+        return self._begin(team, parts, into, overlap=False).wait()
 
     def start(self, team: Team, *parts: Array, into: Sequence[Array] | None = None) -> PendingExchange:
-        return self._programs.begin(0, team, parts, into, overlap=True)
+        return self._begin(team, parts, into, overlap=True)
+
+    def _begin(
+        self, team: Team, parts: Sequence[Array], into: Sequence[Array] | None, overlap: bool
+    ) -> PendingExchange:
+        """On a shared GPU, a wide kernel that waited for a peer would hold the SMs that the peer needs.
+
+        So there a bulky exchange overlaps nothing, and starts only when all members have come this far.
+        """
+        is_shared = not has_dedicated_processor(device_of(parts[0])) and current_gpu().direct
+        if takes_turns := is_shared and self._travelling_bytes >= MIN_BULKY_BYTES:
+            _core.agree_on_stream(team, "an exchange of a tensor operation")
+        return self._programs.begin(0, team, parts, into, overlap and not takes_turns)
+
+    @functools.cached_property
+    def _travelling_bytes(self) -> int:
+        return sum(
+            math.prod(piece.shape) * fetch.itemsize
+            for fetch in self.fetches
+            for receiver in range(fetch.layout.n_pes)
+            for owner, piece in fetch.pieces(receiver)
+            if owner != receiver
+        )
 
 
 class ExchangeSequence:

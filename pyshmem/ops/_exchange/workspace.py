@@ -9,7 +9,7 @@ is ever reset, and a replayed graph still counts.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy
 
@@ -27,6 +27,13 @@ Finish: TypeAlias = Callable[[Callable[[], None] | None], None]
 
 _WORLD_BYTES = 128 << 20
 _MIN_SLOT_BYTES = 32 << 10  # A smaller one would spend more time on signals than on bytes.
+
+
+class DeviceMemory(NamedTuple):
+    """In place of a dense GPU array, which takes far longer to make. A result must then be one too."""
+
+    address: int
+    owner: object
 
 
 class Workspace(ABC):

@@ -13,7 +13,7 @@ from pyshmem._base import jit
 from pyshmem._cuda.capture import keep
 from pyshmem._cuda.gpu import ctx_argument, current_gpu
 from pyshmem.ops._exchange.plan import MAX_FETCHES, Box, Geometry, Step
-from pyshmem.ops._exchange.workspace import Finish, Workspace
+from pyshmem.ops._exchange.workspace import DeviceMemory, Finish, Workspace
 from pyshmem.ops._local.arrays import Array
 from pyshmem.ops._local.scratch import upload_table
 
@@ -77,7 +77,7 @@ class DeviceWorkspace(Workspace):
 
     def _launch(self, program: _Program, arrays: Sequence[Array]) -> None:
         if program.lanes:
-            addresses = [array.data.ptr for array in (*keep(program).tables, *arrays)]
+            addresses = [_address(array) for array in (*keep(program).tables, *arrays)]
             words = (*self._constants, *addresses, *[0] * (2 * MAX_FETCHES - len(arrays)))
             self._kernel((program.lanes,), (_THREADS,), (ctx_argument(), _arguments(words)))
 
@@ -91,6 +91,10 @@ class DeviceWorkspace(Workspace):
     def close(self) -> None:
         with self._caller:  # The last exchange ran there, or was joined to it.
             super().close()
+
+
+def _address(array: Array | DeviceMemory) -> int:
+    return array.address if isinstance(array, DeviceMemory) else int(array.data.ptr)
 
 
 @functools.lru_cache(maxsize=256)  # A loop's calls mostly get the same memory from the pool.

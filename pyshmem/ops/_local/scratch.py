@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import Any
 
 from pyshmem._base.raw_arrays import copyable
 from pyshmem._cuda.capture import capturing, keep, outside_capture, refuse_capture
@@ -20,7 +22,7 @@ class Table:
     def __init__(self, array: Array) -> None:
         import cupy
 
-        with outside_capture():
+        with outside_capture(), cupy.cuda.using_allocator(_table_pool().malloc):
             self._array = cupy.asarray(array)
             self._copied = cupy.cuda.get_current_stream().record(cupy.cuda.Event(disable_timing=True))
 
@@ -36,6 +38,14 @@ class Table:
             else:
                 cupy.cuda.get_current_stream().wait_event(copied)
         return keep(self._array)
+
+
+@cache
+def _table_pool() -> Any:
+    """In the default pool, each table would split a result's free block, and so cost another of those."""
+    import cupy
+
+    return cupy.cuda.MemoryPool()
 
 
 def dense(array: Array, device: str, channels_last: bool = False, alignment: int = 1) -> Array:

@@ -1,12 +1,13 @@
 """Attention within one tile.
 
 Operands are [batch, heads, tokens, width], and a log-sum-exp is [batch, heads, tokens]. A backward pass takes
-the result and the log-sum-exp over all tiles, and adds this tile's share to the gradients of q, k and v.
+the result and the log-sum-exp over all tiles, and returns this tile's shares of the gradients of q, k and v.
 """
 
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from torch.nn.attention import SDPBackend
 
 from pyshmem.ops._attention.arguments import Scoring
 from pyshmem.ops._layout import Interval
-from pyshmem.torch._ops import attention_mma
+from pyshmem.torch._ops import attention_gpu
 from pyshmem.torch._ops.attention_tiles import Tile, Visibility, key_spans
 
 _aten = torch.ops.aten
@@ -29,8 +30,11 @@ class Kernel(Protocol):
 
     def forward(self, tile: Tile, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]: ...
 
-    def add_gradients(self, tile: Tile, totals: list[Tensor], *operands: Tensor) -> None:
+    def backward(self, tile: Tile, *operands: Tensor) -> Sequence[Tensor]:
         """The operands are q, k, v, the result, its log-sum-exp and its gradient."""
+
+    def blend(self, y: Tensor, lse: Tensor, more: Tensor, more_lse: Tensor) -> None:
+        """Brings a result and its log-sum-exp up to date with those over more keys."""
 
 
 def choose_kernel(
@@ -40,16 +44,24 @@ def choose_kernel(
     is_plain = scoring.softcap is None and scoring.scale > 0 and ranges is None and v.shape[-1] == width
     if q.is_cpu and is_plain:
         return CpuFlash(visibility, scoring.scale)
-    if q.is_cuda and attention_mma.has_tensor_cores_for(q, v):
-        # Each document would take a launch of its own, with a new shape.
+    if q.is_cuda and (gpu := attention_gpu.tensor_cores_for(q, v)):
         is_fused = is_plain and width <= _MAX_FLASH_WIDTH
-        takes_ours = attention_mma.takes(q, v, scoring)
-        if is_fused and (len(visibility.documents) <= 2 or not takes_ours):
+        # With PyTorch's kernels, each document would take a launch of its own, with a new shape.
+        is_better = len(visibility.documents) > 2 or attention_gpu.runs_on_hopper(gpu, width)
+        if attention_gpu.takes(gpu, q, v, scoring) and (is_better or not is_fused):
+            return attention_gpu.OwnKernels(gpu, q.dtype, visibility, ranges, scoring)
+        if is_fused:
             return CudaFlash(visibility, scoring.scale)
-        if takes_ours:
-            return attention_mma.Mma(q.device, visibility, ranges, scoring)
     spans = None if ranges is None else key_spans(ranges, visibility.keys)
     return Products(visibility, scoring, spans, _BLOCK_TOKENS[q.device.type])
+
+
+class _Blending:
+    def blend(self, y: Tensor, lse: Tensor, more: Tensor, more_lse: Tensor) -> None:
+        # Unlike quotients of a rounded total, these shares add up to one. Two tiles without keys give NaN.
+        share = (more_lse - lse).sigmoid().masked_fill(more_lse == -math.inf, 0)[..., None]
+        torch.addcmul(y * (1 - share), more, share, out=y)
+        torch.logaddexp(lse, more_lse, out=lse)
 
 
 def _for_each_query_head(shared: Tensor, q: Tensor) -> Tensor:
@@ -57,16 +69,13 @@ def _for_each_query_head(shared: Tensor, q: Tensor) -> Tensor:
     return shared if group == 1 else shared.repeat_interleave(group, 1)
 
 
-def _add(totals: list[Tensor], shares: Iterable[Tensor]) -> None:
-    """A share of the keys' gradient may have a head for each of the queries'."""
-    for total, share in zip(totals, shares, strict=True):
-        heads = total.shape[1]
-        total += (
-            share if share.shape[1] == heads else share.unflatten(1, (heads, -1)).sum(2, dtype=total.dtype)
-        )
+def _for_each_key_head(share: Tensor, k: Tensor) -> Tensor:
+    heads = k.shape[1]
+    return share if share.shape[1] == heads else share.unflatten(1, (heads, -1)).sum(2)
 
 
-class CpuFlash(NamedTuple):
+@dataclass(frozen=True)
+class CpuFlash(_Blending):
     visibility: Visibility
     scale: float
 
@@ -79,13 +88,14 @@ class CpuFlash(NamedTuple):
         )
         return y, lse
 
-    def add_gradients(self, tile: Tile, totals: list[Tensor], *operands: Tensor) -> None:
+    def backward(self, tile: Tile, *operands: Tensor) -> Sequence[Tensor]:
         *inputs, dy = operands
         backward = _aten._scaled_dot_product_flash_attention_for_cpu_backward
-        _add(totals, backward(dy, *inputs, 0.0, tile.causal, scale=self.scale))
+        return tuple(backward(dy, *inputs, 0.0, tile.causal, scale=self.scale))
 
 
-class CudaFlash(NamedTuple):
+@dataclass(frozen=True)
+class CudaFlash(_Blending):
     """cuDNN's kernels where PyTorch would choose them, and otherwise FlashAttention's."""
 
     visibility: Visibility
@@ -105,7 +115,7 @@ class CudaFlash(NamedTuple):
             )
         return y, lse.reshape(y.shape[:3])
 
-    def add_gradients(self, tile: Tile, totals: list[Tensor], *operands: Tensor) -> None:
+    def backward(self, tile: Tile, *operands: Tensor) -> Sequence[Tensor]:
         q, k, v, y, lse, dy = operands
         shape: tuple[Any, ...] = None, None, q.shape[2], k.shape[2], 0.0, tile.causal
         seed, lse = q.new_empty(2, dtype=torch.uint64), lse.contiguous()  # There is no dropout to seed.
@@ -113,10 +123,9 @@ class CudaFlash(NamedTuple):
             # Its cache of plans does not look at the strides of these two.
             y, dy = (t if t.stride() == q.stride() else torch.empty_like(q).copy_(t) for t in (y, dy))
             backward = _aten._scaled_dot_product_cudnn_attention_backward
-            _add(totals, backward(dy, q, k, v, y, lse[..., None], seed, seed, None, *shape, scale=self.scale))
-        else:
-            backward = _aten._scaled_dot_product_flash_attention_backward
-            _add(totals, backward(dy, q, k, v, y, lse, *shape, seed, seed, scale=self.scale))
+            return tuple(backward(dy, q, k, v, y, lse[..., None], seed, seed, None, *shape, scale=self.scale))
+        backward = _aten._scaled_dot_product_flash_attention_backward
+        return tuple(backward(dy, q, k, v, y, lse, *shape, seed, seed, scale=self.scale))
 
 
 def _prefers_cudnn(tile: Tile, q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -129,7 +138,8 @@ def _prefers_cudnn(tile: Tile, q: Tensor, k: Tensor, v: Tensor) -> bool:
     )
 
 
-class Products(NamedTuple):
+@dataclass(frozen=True)
+class Products(_Blending):
     """Plain matrix products of a block at a time, for what no fused kernel takes."""
 
     visibility: Visibility
@@ -157,8 +167,9 @@ class Products(NamedTuple):
         sums = weights @ v if hidden is None else _visible_product(weights, v, hidden)
         return sums / total.masked_fill(total == 0, 1), (peak + total.log())[..., 0]
 
-    def add_gradients(self, tile: Tile, totals: list[Tensor], *operands: Tensor) -> None:
-        q, k, v, y, lse, dy = (operand.to(totals[0].dtype) for operand in operands)
+    def backward(self, tile: Tile, *operands: Tensor) -> Sequence[Tensor]:
+        wide = torch.promote_types(operands[0].dtype, torch.float32)
+        q, k, v, y, lse, dy = (operand.to(wide) for operand in operands)
         scores, hidden = self._scores(q, k), self._hidden(tile, q.device)
         k, v, weights = (
             _for_each_query_head(k, q),
@@ -174,7 +185,7 @@ class Products(NamedTuple):
                 dscores.masked_fill_(hidden, 0),
                 k.nan_to_num(0, 0, 0),
             )
-        _add(totals, (dscores @ k, dscores.mT @ q, weights.mT @ dy))
+        return dscores @ k, *(_for_each_key_head(x, operands[1]) for x in (dscores.mT @ q, weights.mT @ dy))
 
     def _scores(self, q: Tensor, k: Tensor) -> Tensor:
         wide, (scale, softcap) = torch.promote_types(q.dtype, torch.float32), self.scoring

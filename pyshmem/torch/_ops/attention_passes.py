@@ -8,7 +8,6 @@ heads at a time, since those copies and their sums would otherwise outweigh the 
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +15,10 @@ from torch import Tensor
 from pyshmem.ops._attention.arguments import Scoring
 from pyshmem.ops._attention.plan import queries_should_travel
 from pyshmem.ops._exchange import exchange
-from pyshmem.ops._layout import replaced
+from pyshmem.ops._layout import Interval, replaced
 from pyshmem.torch._ops.attention_kernels import choose_kernel
-from pyshmem.torch._ops.attention_steps import TOKENS, Side, Step, along_tokens, schedule
+from pyshmem.torch._ops.attention_steps import TOKENS, Side, Step, schedule, some_tokens
+from pyshmem.torch._ops.attention_sums import Gradient, Result
 from pyshmem.torch._ops.attention_tiles import Tile, Visibility
 from pyshmem.torch._ops.rows import parts_of
 from pyshmem.torch._ops.split import bounds_of, even_sizes, team_numbered
@@ -26,7 +26,7 @@ from pyshmem.torch._ops.transfers import Transfer, move, moving, plan_rows
 
 _ALIGNMENT = 16  # in bytes, as the fused kernels need
 _MAX_CHUNKS = 4
-MIN_CHUNK_ROWS = {"cpu": 1 << 8, "cuda": 1 << 15}  # Queries of one head. Fewer would leave a GPU half idle.
+MIN_CHUNK_ROWS = {"cpu": 1 << 8, "cuda": 1 << 16}  # Queries of one head. With fewer, the host falls behind.
 MIN_BALANCED_TOKENS = 256  # of a rank
 
 
@@ -85,25 +85,28 @@ class Passes:
             return [*map(_by_token, work(*operands), dtypes)]
         key_heads, results = self._k.shape[1], []
         for first, stop in itertools.pairwise(bounds_of(even_sizes(key_heads, self._chunks))):
-            parts = work(*(x.unflatten(1, (key_heads, -1))[:, first:stop].flatten(1, 2) for x in operands))
+            groups = ((x, x.shape[1] // key_heads) for x in operands)
+            parts = work(*(x.narrow(1, first * group, (stop - first) * group) for x, group in groups))
             for index, part in enumerate(x.transpose(1, 2) for x in parts):
                 group = part.shape[2] // (stop - first)
                 if not first:
                     results.append(
                         part.new_empty(replaced(part.shape, 2, key_heads * group), dtype=dtypes[index])
                     )
-                results[index][:, :, first * group : stop * group] = part
+                results[index].narrow(2, first * group, part.shape[2]).copy_(part)
             del parts, part  # The next chunk needs their memory.
         return results
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-        result = _Result(q, v)
+        result = Result(self._kernel, q, v)
 
         def compute(step: Step, queries: list[Tensor], keys: list[Tensor]) -> list[Transfer]:
-            partial = result if step.queries.is_own else _Result(queries[0], v)
+            partial = result if step.queries.is_own else Result(self._kernel, queries[0], v)
             self._attend(step, partial, queries[0], keys[0], keys[1])
-            sums = partial.tensors() if step.queries.plan else []
-            return step.queries.send_back(sums, self._wide)
+            if not step.queries.plan:
+                return []
+            y, lse = partial.tensors()
+            return step.queries.send_back([y], q.dtype) + step.queries.send_back([lse], self._wide)
 
         def take_back(step: Step, transfers: list[Transfer]) -> None:
             result.add_returned(step.queries, transfers)
@@ -112,25 +115,29 @@ class Passes:
         return result.tensors()
 
     def _backward(self, q: Tensor, k: Tensor, v: Tensor, y: Tensor, lse: Tensor, dy: Tensor) -> list[Tensor]:
-        own = [*map(self._zeros_like, (q, k, v))]
+        own = [*map(Gradient, (q, k, v))]
 
         def compute(step: Step, queries: list[Tensor], keys: list[Tensor]) -> list[Transfer]:
-            dq = own[0] if step.queries.is_own else self._zeros_like(queries[0])
-            dkeys = own[1:] if step.keys.is_own else [*map(self._zeros_like, keys)]
+            dq = own[0] if step.queries.is_own else Gradient(queries[0])
+            dk, dv = own[1:] if step.keys.is_own else map(Gradient, keys)
             for tile, rows, seen in self._tiles(step):
-                first, *others = (x[rows] for x in queries)
-                totals = [dq[rows], *(x[seen] for x in dkeys)]
-                self._kernel.add_gradients(tile, totals, first, *(x[seen] for x in keys), *others)
-            return step.queries.send_back([dq], q.dtype) + step.keys.send_back(dkeys, q.dtype)
+                first, *others = (some_tokens(x, rows) for x in queries)
+                shares = self._kernel.backward(tile, first, *(some_tokens(x, seen) for x in keys), *others)
+                for gradient, tokens, share in zip((dq, dk, dv), (rows, seen, seen), shares, strict=True):
+                    gradient.add(tokens, share)
+            of_queries = [q if step.queries.is_own else dq.tensor()]
+            of_keys = [k, v] if step.keys.is_own else [dk.tensor(), dv.tensor()]
+            return step.queries.send_back(of_queries, q.dtype) + step.keys.send_back(of_keys, q.dtype)
 
         def take_back(step: Step, transfers: list[Transfer]) -> None:
             plans = step.queries.plan, step.keys.plan, step.keys.plan
-            targets = [(plan, total) for plan, total in zip(plans, own, strict=True) if plan]
-            for (plan, total), transfer in zip(targets, transfers, strict=True):
-                plan.add_returned(total, TOKENS, transfer)
+            targets = [(plan, gradient) for plan, gradient in zip(plans, own, strict=True) if plan]
+            for (plan, gradient), transfer in zip(targets, transfers, strict=True):
+                for tokens, share in plan.returned(transfer, TOKENS):
+                    gradient.add(tokens, share)
 
         self._run(compute, take_back, [q, y, lse, dy], [k, v])
-        return own
+        return [gradient.tensor() for gradient in own]
 
     def _run(
         self,
@@ -162,61 +169,28 @@ class Passes:
         transfers, (others,) = side.fetch([q])
         move(self._team, *transfers)
         queries = torch.cat([others[:, :, :start], q, others[:, :, start:]], TOKENS)
-        partial, result = _Result(queries, v), _Result(q, v)
+        partial, result = Result(self._kernel, queries, v), Result(self._kernel, q, v)
         self._attend(
             Step(side, Side(keys, keys[0], True, None)), partial, _by_head(queries.transpose(1, 2)), k, v
         )
 
         sums = [torch.cat([x[:, :, :start], x[:, :, stop:]], TOKENS) for x in partial.tensors()]
         move(self._team, *(transfers := side.send_back(sums, self._wide)))
-        result.add(along_tokens((start, stop), start), *(x[:, :, start:stop] for x in partial.tensors()))
+        result.add((0, stop - start), *(x[:, :, start:stop] for x in partial.tensors()))
         result.add_returned(side, transfers)
         return result.tensors()
 
-    def _attend(self, step: Step, result: "_Result", q: Tensor, k: Tensor, v: Tensor) -> None:
+    def _attend(self, step: Step, result: Result, q: Tensor, k: Tensor, v: Tensor) -> None:
         for tile, rows, seen in self._tiles(step):
-            result.add(rows, *self._kernel.forward(tile, q[rows], k[seen], v[seen]))
+            operands = some_tokens(q, rows), some_tokens(k, seen), some_tokens(v, seen)
+            result.add(rows, *self._kernel.forward(tile, *operands))
 
-    def _tiles(self, step: Step) -> Iterator[tuple[Tile, Any, Any]]:
-        """Yields each tile, with its indices into the step's queries and keys."""
+    def _tiles(self, step: Step) -> Iterator[tuple[Tile, Interval, Interval]]:
+        """Yields each tile, with its places among the step's queries and keys."""
         queries, keys = step.queries.tokens, step.keys.tokens
         if len(self._q) and queries[0] < queries[1] and keys[0] < keys[1]:
             for tile in self._kernel.tiles(queries, keys):
                 yield tile, step.queries.place_of(tile.queries), step.keys.place_of(tile.keys)
-
-    def _zeros_like(self, x: Tensor) -> Tensor:
-        return _zeros_by_head(x, x.shape[3], self._wide)
-
-
-class _Result:
-    """The result over the tiles so far. That of a lone tile with all the queries is not copied."""
-
-    def __init__(self, q: Tensor, v: Tensor) -> None:
-        self._q, self._width, self._wide = q, v.shape[3], torch.promote_types(q.dtype, torch.float32)
-        self._tensors: list[Tensor] | None = None
-
-    def tensors(self) -> list[Tensor]:
-        if self._tensors is None:
-            y = _zeros_by_head(self._q, self._width, self._wide)
-            self._tensors = [y, y.new_full(y.shape[:3], -math.inf)]
-        return self._tensors
-
-    def add(self, queries: Any, more: Tensor, more_lse: Tensor) -> None:
-        if self._tensors is None and more.shape[2] == self._q.shape[2]:
-            self._tensors = [more, more_lse]
-            return
-        all_y, all_lse = self.tensors()
-        self._tensors = [all_y.to(self._wide), all_lse]
-        y, lse = (whole[queries] for whole in self._tensors)
-        # Unlike quotients of a rounded total, these shares add up to one. Two tiles without keys give NaN.
-        share = (more_lse - lse).sigmoid().masked_fill(more_lse == -math.inf, 0)[..., None]
-        y.mul_(1 - share).addcmul_(more, share)
-        lse.copy_(torch.logaddexp(lse, more_lse))
-
-    def add_returned(self, queries: Side, transfers: list[Transfer]) -> None:
-        if plan := queries.plan:
-            for (rows, y), (_, lse) in zip(*(plan.returned(each, TOKENS) for each in transfers), strict=True):
-                self.add(along_tokens(rows), y, lse)
 
 
 def _by_head(x: Tensor) -> Tensor:
@@ -232,7 +206,3 @@ def _by_head(x: Tensor) -> Tensor:
 
 def _by_token(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format).contiguous()
-
-
-def _zeros_by_head(like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    return like.new_zeros(len(like), like.shape[2], like.shape[1], width, dtype=dtype).transpose(1, 2)

@@ -32,14 +32,14 @@ class Side(NamedTuple):
         return [transfer for transfer, _ in pairs], own if self.is_own else [x for _, x in pairs]
 
     def send_back(self, sums: list[Tensor], dtype: torch.dtype) -> list[Transfer]:
-        """Returns to their owners the sums for the fetched tokens."""
+        """Returns to their owners the sums for the fetched tokens. Of this rank's own, only shapes matter."""
         if not self.plan:
             return []
         foreign = (x.narrow(TOKENS, 0, 0) if self.is_own else x for x in sums)
         return [self.plan.send_back(x.to(dtype), TOKENS) for x in foreign]
 
-    def place_of(self, tokens: Interval) -> tuple[slice, ...]:
-        return along_tokens(tokens, self.first)
+    def place_of(self, tokens: Interval) -> Interval:
+        return tokens[0] - self.first, tokens[1] - self.first
 
 
 class Step(NamedTuple):
@@ -52,8 +52,9 @@ class Schedule(NamedTuple):
     most_fetched_keys: int  # by any rank, in all steps
 
 
-def along_tokens(tokens: Interval, origin: int = 0) -> tuple[slice, ...]:
-    return slice(None), slice(None), slice(tokens[0] - origin, tokens[1] - origin)
+def some_tokens(x: Tensor, tokens: Interval) -> Tensor:
+    start, stop = tokens
+    return x if stop - start == x.shape[TOKENS] else x.narrow(TOKENS, start, stop - start)
 
 
 @functools.lru_cache(maxsize=64)

@@ -20,6 +20,7 @@ from torch._library.effects import EffectType
 
 import pyshmem as shmem
 from pyshmem import _core
+from pyshmem._api.teams import teams_by_key
 from pyshmem._base.observers import observed
 from pyshmem._base.tensors import view_of
 from pyshmem._base.types import Integers
@@ -95,8 +96,10 @@ def split_of(x: Tensor, dim: SupportsIndex, team: AnyTeam, sizes: Sizes) -> Spli
         torch._dynamo.graph_break("A compiled checkpoint cannot hold an operator whose order is fixed.")
     if isinstance(team, dist.ProcessGroup):
         number, rank, ranks = _find_group(team.group_name, x.device)
+    elif team is None or isinstance(team, shmem.Team):
+        number, rank, ranks = _find_team(None if team is None else team._key, x.device)
     else:
-        number, rank, ranks = _find_team(team, x.device, 0 if team is None else id(team))
+        raise _not_a_team(team)
     if sizes is None:
         lengths = [x.shape[dim]] if ranks == 1 else _gather_lengths(number, x.shape[dim])
         return Split(number, rank, dim, lengths)
@@ -167,7 +170,7 @@ def agreed(
     members = team_numbered(team)
     shape = ", ".join("*" if axis == dim else str(length) for axis, length in enumerate(x.shape))
     arrays = {role: view_of(weight) for role, weight in replicated.items() if weight is not None}
-    with CollectiveCall(name, members, x.device.type) as call, torch.autocast(x.device.type, enabled=False):
+    with CollectiveCall(name, members, x.device.type) as call, torch._C._DisableAutocast():
         call.agree(f"{x.dtype} [{shape}], {details}", **arrays)
         yield members
         for result in results if x.is_cuda else ():
@@ -205,9 +208,7 @@ def _resolve(team: object, device: torch.device) -> shmem.Team:
     if isinstance(team, ProcessGroup):
         return team.team_for(device)
     if not isinstance(team, shmem.Team):
-        raise TypeError(
-            f"team must be a pyshmem.Team or a group of the backend 'pyshmem', not {type(team).__name__}"
-        )
+        raise _not_a_team(team)
     if device.type == "cuda":
         if team is not shmem.TEAM_WORLD and not gpu_if_started(current_job()):
             raise RuntimeError(
@@ -222,13 +223,22 @@ def _resolve(team: object, device: torch.device) -> shmem.Team:
 @constant
 def _find_group(name: str, device: torch.device) -> tuple[int, int, int]:
     """torch.compile knows a process group only by its name."""
-    return _find_team(dist.distributed_c10d._resolve_process_group(name), device, 0)
+    return _describe(_resolve(dist.distributed_c10d._resolve_process_group(name), device))
 
 
 @constant
-def _find_team(team: AnyTeam, device: torch.device, identity: int) -> tuple[int, int, int]:
-    """Returns its number, this rank, and its size. Its `identity` makes torch.compile notice another team."""
-    members = _resolve(team, device)
+def _find_team(key: str | None, device: torch.device) -> tuple[int, int, int]:
+    return _describe(_resolve(key and teams_by_key[key], device))
+
+
+def _not_a_team(team: object) -> TypeError:
+    return TypeError(
+        f"team must be a pyshmem.Team or a group of the backend 'pyshmem', not {type(team).__name__}"
+    )
+
+
+def _describe(members: shmem.Team) -> tuple[int, int, int]:
+    """Returns the team's number, this rank, and its size."""
     member = members._member()
     if members not in _numbers:
         _numbers[members] = number = next(_unused_numbers)

@@ -7,6 +7,7 @@ ranks need not agree on strides, and an owner adds what returns in a fixed order
 import contextlib
 import enum
 import functools
+import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -18,8 +19,10 @@ import pyshmem as shmem
 from pyshmem._base.tensors import view_of
 from pyshmem.ops._exchange.exchange import Exchange
 from pyshmem.ops._exchange.fetch import fetch_rows
+from pyshmem.ops._exchange.workspace import DeviceMemory
 from pyshmem.ops._halo.operation import wrapped
 from pyshmem.ops._layout import Interval, Layout
+from pyshmem.ops._local.arrays import Array
 from pyshmem.torch._ops.split import bounds_of
 
 Intervals = tuple[Interval, ...]
@@ -96,8 +99,8 @@ class RowPlan:
 
     def returned(self, transfer: Transfer, dim: int) -> Iterator[tuple[Interval, Tensor]]:
         """Yields each piece that has come back, with its place among this rank's rows."""
-        pieces = transfer.inbox.movedim(0, dim).split([stop - start for start, stop in self._lent], dim)
-        return zip(self._lent, pieces, strict=True)
+        inbox, lengths = transfer.inbox.movedim(0, dim), [stop - start for start, stop in self._lent]
+        return zip(self._lent, [inbox] if len(lengths) == 1 else inbox.split(lengths, dim), strict=True)
 
     def add_returned(self, own_gradient: Tensor, dim: int, transfer: Transfer) -> None:
         for (start, stop), piece in self.returned(transfer, dim):
@@ -122,12 +125,12 @@ plan_rows = functools.lru_cache(maxsize=1024)(RowPlan)
 @contextlib.contextmanager
 def moving(team: shmem.Team, *transfers: Transfer) -> Iterator[None]:
     """The transfers run during the block, which must not communicate. Collective."""
-    active = [t for t in transfers if t.route.bounds[-1] and t.outbox.shape[1:].numel()]
+    active = [t for t in transfers if t.route.bounds[-1] and _row_bytes(t.outbox)]
     if not active:
         yield
         return
-    outboxes, inboxes = ([view_of(_as_bytes(transfer[i])) for transfer in active] for i in (1, 2))
-    exchange = _exchange(tuple((t.route, box.shape[1]) for t, box in zip(active, outboxes, strict=True)))
+    outboxes, inboxes = ([_as_part(transfer[i]) for transfer in active] for i in (1, 2))
+    exchange = _exchange(tuple((t.route, _row_bytes(t.outbox)) for t in active))
     pending = exchange.start(team, *outboxes, into=inboxes)
     yield
     pending.wait()
@@ -145,8 +148,16 @@ def _exchange(routes: tuple[tuple[Route, int], ...]) -> Exchange:
     )
 
 
+def _row_bytes(rows: Tensor) -> int:
+    return int(math.prod(rows.shape[1:]) * rows.itemsize)
+
+
+def _as_part(rows: Tensor) -> Array | DeviceMemory:
+    return DeviceMemory(rows.data_ptr(), rows) if rows.is_cuda else view_of(_as_bytes(rows))
+
+
 def _as_bytes(rows: Tensor) -> Tensor:
-    width = rows.shape[1:].numel() * rows.itemsize
+    width = _row_bytes(rows)
     if not len(rows):  # An empty tensor may have strides that no view accepts.
         return rows.new_empty(0, width, dtype=torch.uint8)
     return rows.as_strided((rows.numel(),), (1,)).view(torch.uint8).view(len(rows), width)

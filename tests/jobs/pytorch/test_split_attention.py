@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import pyshmem.torch as pt
+from pyshmem.ops._attention import launch
 from pyshmem.ops._exchange import exchange
 from pyshmem.torch._ops import attention_kernels, attention_passes, attention_steps, attention_tiles
 from tests.jobs.pytorch.helpers import WORLD, strided
@@ -97,9 +98,36 @@ def test_decoding(device, dtype):
         check(device, dtype, 2 * seed, 1 + seed % 2, 900, (4, 2), **options)
 
 
+@pytest.fixture
+def as_ampere(monkeypatch):
+    gpu = launch.describe_gpu(torch.cuda.current_device())
+    monkeypatch.setattr(launch, "describe_gpu", lambda _: gpu and gpu._replace(is_hopper=False))
+
+
+@pytest.mark.only("cuda")
+def test_seeded_shapes_and_masks_without_hoppers_kernels(device, monkeypatch, as_ampere):
+    test_seeded_shapes_and_masks(device, torch.bfloat16, True, monkeypatch)
+
+
+@pytest.mark.only("cuda")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"causal": True},
+        {"causal": True, "cu_seqlens": [0, 99, 500, 600]},
+        {"key_ranges": [7, 80, 250, 300]},
+    ],
+    ids=["full", "causal", "documents", "ranges"],
+)
+def test_steps_that_fill_a_gpu(device, options, monkeypatch):
+    monkeypatch.setattr(exchange, "MIN_BULKY_BYTES", 1 << 20)
+    check(device, torch.bfloat16, 2, 600, 600, (24, 8), (64, 64), **options)
+
+
 @pytest.mark.only("cuda")
 @pytest.mark.parametrize("causal", [False, True])
-def test_tiles_that_are_long_enough_for_cudnn(device, n, causal):
+def test_tiles_that_are_long_enough_for_cudnn(device, n, causal, as_ampere):
     operands = [normal(seed, 1, 1024 * n, heads, 64) for seed, heads in enumerate((2, 1, 1))]
     ours, theirs = (functools.partial(function, causal=causal) for function in (pt.attention, reference))
     compare(ours, theirs, operands, [], 1, device, torch.bfloat16, [[1024] * n] * 3)

@@ -34,7 +34,7 @@ class Network(nn.Module):
             nn.AvgPool2d(2, 1),
         )
         self.gate = nn.Sequential(
-            nn.AdaptiveAvgPool2d(1), nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.Sigmoid()
+            nn.AdaptiveAvgPool2d(1), nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8), nn.Sigmoid()
         )
         self.mix = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 4), nn.GELU(), nn.Dropout(0.0))
         self.head = nn.Sequential(nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(4, 4))
