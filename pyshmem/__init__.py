@@ -8,6 +8,7 @@ import importlib as _importlib
 import sys as _sys
 import types as _types
 import typing as _typing
+from importlib.util import find_spec as _find_spec
 
 from pyshmem._base import launcher as _launcher
 
@@ -19,6 +20,11 @@ class _Unloaded(_types.ModuleType):
     """This module's class until a name is first used, so that `pyshmem doctor` runs without the core."""
 
     def __getattr__(self, name: str) -> object:
+        if name == "_core" and not _find_spec("._core", __name__):
+            raise ImportError(
+                f"{__file__.removesuffix('/__init__.py')} has no compiled core for this Python. If it is a checkout, it hides any "
+                "installed pyshmem: work in another folder, or run `pip install -e .` in the checkout."
+            )
         if name in ("compat", "external", "moe", "numba", "ops", "qp", "torch", "triton") or (
             name.startswith("_") and name != "__all__"
         ):

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -28,6 +29,7 @@ BROKEN = {**PORT, "passed": [], "error": "the write failed: Retry exceeded"}
 
 BLOCK_BINDINGS = """
 import sys
+import sysconfig
 class Blocker:
     def find_spec(self, name, *_):
         if name.partition(".")[0] == "cuda":
@@ -67,6 +69,14 @@ def installation(tmp_path):
     """A copy of the package that has no core."""
     shutil.copytree(ROOT / "pyshmem", tmp_path / "pyshmem", ignore=shutil.ignore_patterns("*.so"))
     return tmp_path
+
+
+@pytest.mark.parametrize("program", ["import pyshmem; pyshmem.init", "from pyshmem import ops"])
+def test_a_checkout_that_is_not_built_says_so(installation, program):
+    """Without `site`, an editable install cannot lend it a core."""
+    path = f"{installation}:{sysconfig.get_path('platlib')}"
+    result = run([sys.executable, "-SP", "-c", program], PYTHONPATH=path)
+    assert f"{installation}/pyshmem has no compiled core" in result.stderr.splitlines()[-1]
 
 
 def test_this_machine():
