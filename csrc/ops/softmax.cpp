@@ -9,9 +9,9 @@ namespace {
 
 constexpr int64_t kLanes = 32;
 
-// These take no positive number. Far below rounding they give zero, since subnormal numbers would slow the
-// product with the values many times over.
-[[gnu::always_inline]] inline double weight_of(double x) { return x < -354 ? 0 : __builtin_exp(x); }
+// These take no positive number. Shortly before they would underflow they give zero, since subnormal numbers
+// would slow the product with the values many times over.
+[[gnu::always_inline]] inline double weight_of(double x) { return x < -700 ? 0 : __builtin_exp(x); }
 
 // The compiler can vectorise this, unlike the C library's. It is within two units in the last place.
 [[gnu::always_inline]] inline float weight_of(float x) {
@@ -21,7 +21,7 @@ constexpr int64_t kLanes = 32;
   const float high = ((r * (1.f / 5040) + 1.f / 720) * r + 1.f / 120) * r + 1.f / 24;
   const float series = (((high * r + 1.f / 6) * r + 0.5f) * r + 1) * r + 1;
   const float weight = series * __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, rounded) << 23);
-  return x < -43 ? 0 : weight;
+  return x < -80 ? 0 : weight;
 }
 
 // A NaN passes by the peak, but reaches the total.

@@ -89,3 +89,8 @@ def test_bad_key_ranges(array, error, message):
 def test_bad_layouts(shapes, axes, message):
     with pytest.raises(ValueError, match=message):
         checked_layouts(*map(even_layout, shapes, axes, (2, 2, 2)))
+
+
+def test_unsigned_ranges_do_not_wrap_round_in_either_byte_order():
+    little, big = (KeyRanges(np.array([2**64 - 1, 3, 0, 2**64 - 1], order + "u8")) for order in "<>")
+    assert little == big and (big.array[[0, 3]] > 2**31).all()

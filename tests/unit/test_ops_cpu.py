@@ -142,10 +142,28 @@ def test_keys_between_distant_spans_are_not_read():
     assert_close(y, expected)
 
 
+@pytest.mark.parametrize(("score", "value"), [(-44, 1e25), (-44, np.inf), (-44, np.nan), (-1e4, np.nan)])
+def test_a_key_far_below_the_peak_counts_for_those_who_see_it(score, value):
+    q, k, v = (np.float32(pair).reshape(2, 1, 1) for pair in ([1, 1], [0, score], [1, value]))
+    y, lse = np.zeros((2, 2, 1), q.dtype), unwritten((2, 2), q.dtype)
+    spans = np.int32([[[0, 1], [0, 0]], [[0, 2], [0, 0]]])
+    with np.errstate(invalid="ignore"):  # as in the public calls
+        attention_cpu.attend_entry(y, lse, q.repeat(2, 1), k, v, Mask(spans), Grouping(2, 0), Scoring(1))
+    np.testing.assert_allclose(y[..., 0].T, [[1, 1 + np.exp(score) * value]] * 2, 1e-6)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_depthwise_padding_meets_the_weights_as_zeros(channels_last):
+    x, weight = to_device(np.ones((1, 16, 3)), "cpu", channels_last), np.tile([np.nan, 1, 1], (16, 1, 1))
+    y = to_device(np.zeros(x.shape), "cpu", channels_last)
+    conv_cpu.convolve(y, x, weight, None, (Window(3, 1, 1, before=1, after=1),))
+    assert np.isnan(y).all()
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("keys", [1, 31, 32, 2001])
 def test_a_step_of_the_softmax_is_exact_but_for_rounding(dtype, keys):
-    scores = np.random.default_rng(keys).uniform(-40, 0, (1, 4, keys)).astype(dtype)
+    scores = np.random.default_rng(keys).uniform(-79, 0, (1, 4, keys)).astype(dtype)
     scores[0, 0, -1], scores[0, 1], scores[0, 2, 0], scores[0, 3, 0] = 0, -np.inf, -1e4, np.nan
     weights, (peaks, totals, decays) = scores.copy(), np.zeros((3, 1, 4, 1), dtype)
     peaks[0, 0], totals[0, 0] = -2, 3

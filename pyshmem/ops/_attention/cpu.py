@@ -88,9 +88,11 @@ def _weighted_sums(weights: Array, values: Array, tile: _Tile) -> Array:
     if not tile.hidden.size or numpy.isfinite(sums).all():
         return sums
     sums = weights @ numpy.where(numpy.isfinite(values), values, 0)
+    seen = numpy.ones_like(weights[0])  # A weight of zero may only have underflowed.
+    seen.reshape(-1, len(tile.hidden), seen.shape[1])[..., tile.partial] = ~tile.hidden
     for infinity in (numpy.inf, -numpy.inf):  # A NaN counts as both.
         found = (numpy.isnan(values) | (values == infinity)).astype(weights.dtype)
-        sums[weights @ found > 0] += infinity
+        sums[seen @ found > 0] += infinity
     return sums
 
 

@@ -28,7 +28,7 @@ class KeyRanges:
         if whole.ndim not in (1, 2) or whole.shape[-1] != 4:
             raise ValueError(f"key_ranges must have shape (queries, 4) or (4,), not {whole.shape}")
         whole = to_device(whole, "cpu")
-        whole = whole.clip(max=_MAX_POSITION) if whole.dtype == numpy.uint64 else whole
+        whole = whole if numpy.can_cast(whole.dtype, numpy.int64) else whole.clip(max=_MAX_POSITION)
         least_count, farthest = self._hold(whole.astype(numpy.int64, copy=False))
         if least_count < 0:
             raise ValueError(

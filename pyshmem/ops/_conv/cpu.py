@@ -31,7 +31,8 @@ def convolve(y: Array, x: Array, weight: Array, bias: Array | None, windows: Win
     bias = bias.reshape(groups, -1, *[1] * (y.ndim - 1))
     filters, channels = weight.shape[1:3]
     channels_last = not (is_dense(x) and is_dense(y))
-    depthwise = filters == channels == 1
+    # The depthwise loops may skip the padding, whose product with an infinite weight is not zero.
+    depthwise = filters == channels == 1 and numpy.isfinite(weight).all()
     x_by_pixel, y_by_pixel = (
         channels_last and (groups if depthwise else n) >= _MIN_RUN for n in (channels, filters)
     )
