@@ -6,6 +6,7 @@ import pytest
 
 from tests.native.build import build, find_sources
 from tests.network.fake_device.build import nic
+from tests.support import whole
 from tests.support.suites import run_suite, suite_files
 
 
@@ -31,3 +32,8 @@ def test_start_up_and_operands(mock_driver):
 
 def test_a_gpu_that_cannot_flush(mock_driver):
     run_suite(3, "auto", "cpu", files=suite_files("gpus", ["flush"]), **mock_driver | nic())
+
+
+@whole
+def test_which_gpus_are_flushed(mock_driver):
+    run_suite(3, "auto", "cpu", files=suite_files("gpus", ["flush_rule"]), **mock_driver | nic())

@@ -1,4 +1,5 @@
-// Prints a fabric link's description, and whether it registers GPU memory. It runs on fabric_shim.cpp.
+// Prints a fabric link's description, whether it registers GPU memory, and whether it counts on the order of
+// writes. It runs on fabric_shim.cpp.
 #include <cstdio>
 
 #include "csrc/transport/links.h"
@@ -15,4 +16,5 @@ int main() {
   const std::unique_ptr<Link> link = open_fabric({0, 1, 1}, {"", ""});
   std::puts(link->describe().c_str());
   std::puts(link->register_memory(memory, sizeof memory, true, &gpu) ? "registered" : "staged");
+  std::puts(link->traits().orders_after_writes ? "ordered" : "unordered");
 }

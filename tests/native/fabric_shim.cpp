@@ -151,7 +151,9 @@ int fi_getinfo(uint32_t version, const char* node, const char* service, uint64_t
   version = std::min(version, REAL(fi_version)());
   if (!plays(hints->fabric_attr->prov_name))
     return REAL(fi_getinfo)(version, node, service, flags, hints, list);
-  if (hints->tx_attr->msg_order & FI_ORDER_RAW) return -FI_ENODATA;
+  // The verbs provider claims the order of InfiniBand's specification, whatever the routing.
+  const uint64_t order = hints->tx_attr->msg_order;
+  if (order & FI_ORDER_RAW && !plays("verbs;ofi_rxm")) return -FI_ENODATA;
 
   fi_info *wanted = fi_dupinfo(hints), *tcp;
   set_name(wanted->fabric_attr->prov_name, "tcp;ofi_rxm");
@@ -165,7 +167,8 @@ int fi_getinfo(uint32_t version, const char* node, const char* service, uint64_t
     set_name(offer.domain_attr->name, nic.substr(0, nic.find('=')));
     offer.nic = make_nic(std::stoi(nic.substr(nic.find('=') + 1), nullptr, 16));
     offer.caps |= hints->caps & FI_HMEM;
-    offer.tx_attr->msg_order = offer.rx_attr->msg_order = FI_ORDER_SAS;
+    offer.tx_attr->msg_order = offer.rx_attr->msg_order = order;
+    offer.ep_attr->max_order_raw_size = offer.ep_attr->max_order_waw_size = offer.ep_attr->max_msg_size;
     if (!plays("cxi")) offer.domain_attr->mr_mode |= FI_MR_LOCAL;
   }
   fi_freeinfo(wanted), fi_freeinfo(tcp);

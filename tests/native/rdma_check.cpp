@@ -254,6 +254,19 @@ void gpu_addresses() {
   }
 }
 
+// A kernel may never poll its CQ, so the link must find the failure.
+void failed_kernel_wqe() {
+  Job job(DoorbellMode::Gpu);
+  const auto ring = job.caller->open_ring(1, 8, gpu());
+  job.until([&] { return ring->connected(); });
+  const RingMemory& host = ring->on_host;
+  ++job.target.key;
+  const u64 doorbell = Ring::write(host, 0, Wqe::write_inline(job.target, &job.word, sizeof job.word), 0);
+  store(host.record, doorbell_record(doorbell)), store(host.doorbell, doorbell);
+  const std::string error = error_of([&] { job.until([] { return false; }); });
+  EXPECT(contains(error, "to PE 1 failed: remote access") && contains(error, "vendor syndrome 0x"));
+}
+
 // The fake device has no GPU here, so a dma-buf is checked on its way in, and registered as host memory.
 void gpu_memory() {
   std::vector<char> memory(3 * getpagesize());
@@ -321,9 +334,12 @@ void count_queue_pairs() {
 
 #define CHECK(name) {#name, name}
 const std::map<std::string, void (*)()> kChecks = {
-    CHECK(host_rings),    CHECK(many_rings),         CHECK(hanging_up),    CHECK(another_job_is_not_answered),
-    CHECK(gpu_rings),     CHECK(relayed_rings),      CHECK(gpu_addresses), CHECK(gpu_memory),
-    CHECK(little_inline), CHECK(distinct_registers),
+    CHECK(host_rings),        CHECK(many_rings),
+    CHECK(hanging_up),        CHECK(another_job_is_not_answered),
+    CHECK(gpu_rings),         CHECK(relayed_rings),
+    CHECK(gpu_addresses),     CHECK(gpu_memory),
+    CHECK(little_inline),     CHECK(distinct_registers),
+    CHECK(failed_kernel_wqe),
 };
 
 }  // namespace

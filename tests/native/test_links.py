@@ -78,7 +78,13 @@ def test_gpu_memory_is_registered_unless_that_allows_cuda_calls(programs, shim, 
     command = [programs / "fabric_gpu_memory"]
     result = run(command, LD_LIBRARY_PATH=shim.parent, SHIM_PROVIDER=provider, **settings)
     assert result.returncode == 0, result.stderr
-    description, outcome = result.stdout.splitlines()
+    description, outcome, _ = result.stdout.splitlines()
     assert outcome == ("staged" if obstacle else "registered")
     gpu_memory = f"GPU memory staged because {obstacle}" if obstacle else "GPUDirect RDMA on offer"
     assert f"({shim}), provider {provider} on nic0, {gpu_memory}" in description
+
+
+def test_the_verbs_providers_claim_of_order_is_not_believed(programs, shim):
+    """Adaptive routing does not keep that order."""
+    result = run([programs / "fabric_gpu_memory"], LD_LIBRARY_PATH=shim.parent, SHIM_PROVIDER="verbs;ofi_rxm")
+    assert result.stdout.splitlines()[-1:] == ["unordered"], result.stdout + result.stderr

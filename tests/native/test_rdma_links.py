@@ -35,7 +35,7 @@ def test_contract(on_device):
 def test_rings_and_gpus(on_device):
     result = on_device("", "rdma_check")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert {"hanging_up", "relayed_rings", "gpu_memory"} < set(result.stdout.split())
+    assert {"hanging_up", "relayed_rings", "failed_kernel_wqe", "gpu_memory"} < set(result.stdout.split())
 
 
 def test_rings_share_no_register_even_without_write_combining(on_device):

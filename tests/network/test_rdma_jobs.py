@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.network.fake_device.build import library, nic
-from tests.support import run, snippets, whole
+from tests.support import run, selected, snippets, whole
 from tests.support.suites import DC, FAULT_INJECTION, TWO_HOSTS, run_suite, spmd_files
 
 gpu, job = snippets.gpu, snippets.job
@@ -202,7 +202,9 @@ def test_every_packet_has_the_service_level_traffic_class_and_partition(job, rou
 @pytest.mark.parametrize("route", ["verbs", "dc"])
 def test_a_route_that_times_out_is_tried_again(job, route):
     transport, env, _ = ROUTES[route]
-    assert all_to_all(job, 2, transport, "roce", "route-timeouts=3", **env)["route timeouts"] == 2 * 3
+    counted = all_to_all(job, 2, transport, "roce", "route-timeouts=3", **env)
+    assert counted["route timeouts of address handles"] == 2 * 3
+    assert counted["route timeouts of queue pairs"] == (0 if route == "dc" else 2 * 3)
 
 
 @pytest.mark.parametrize(
@@ -273,7 +275,7 @@ REFUSALS = {
 
 
 @pytest.fixture(scope="module")
-def attempts():
+def attempts(request):
     """All at once, because the self-test waits seconds for what will never come."""
     library()
 
@@ -286,8 +288,9 @@ def attempts():
             [sys.executable, "-c", f"import pyshmem; pyshmem.init(transport={transport!r})"], **device, **env
         )
 
+    cases = [case for (case,) in selected(request, "case")]
     with ThreadPoolExecutor(len(REFUSALS) // 2) as pool:
-        return dict(zip(REFUSALS, pool.map(attempt, REFUSALS), strict=True))
+        return dict(zip(cases, pool.map(attempt, cases), strict=True))
 
 
 @pytest.mark.parametrize("case", REFUSALS, ids=lambda case: case[1])

@@ -33,13 +33,34 @@ def test_steps_on_direct_leave_out_the_queue_pairs(arch):
     assert "entry function 'steps'" in log and "queue_" not in log and "complete_rings" not in log, log
 
 
+def first_fence_or_effect(ptx, kernel):
+    """A kernel's first fence of system scope, or else whatever another GPU could see before one."""
+    body = ptx.partition(f".entry {kernel}(")[2].partition("\n}")[0]
+    return re.search(r"membar\.sys|fence\.\w+\.sys|\b(st|atom|red)\.(?!local|param)|\bcall", body)[0]
+
+
 def test_a_hosts_signal_or_atomic_first_releases_earlier_kernels_stores():
     """One GPU cannot show that this fence is missing."""
     ptx = compile_to_ptx((OURS / "shmem/words.cu").read_text())
     for name in ("word_atomic", "word_signal"):
-        body = ptx.partition(f".entry {name}(")[2].partition("\n}")[0]
-        first = re.search(r"membar\.sys|fence\.\w+\.sys|\b(st|atom|red)\.(?!local|param)|\bcall", body)
-        assert first[0].endswith(".sys"), (name, first[0])
+        assert first_fence_or_effect(ptx, name).endswith(".sys"), name
+
+
+def test_a_first_step_releases_earlier_kernels_stores_to_other_gpus():
+    """The kernel is inlined with one known step, so that only what it would execute is left in the PTX."""
+    source = (OURS / "shmem/steps.cu").read_text()
+    source, found = re.subn(r'extern "C" __global__ void \S+', "__device__ __forceinline__ void", source)
+    assert found == 1
+    source = source.replace("__grid_constant__", "").replace("Step steps[16];", "Step steps[1];")
+    for scope in ("Gpu", "System"):
+        source += f"""
+            extern "C" __global__ void fill_{scope}(DeviceHandle handle, char* target) {{
+              handle.fence_scope = FenceScope::{scope};
+              steps(handle, {{{{{{Action::Fill, 0, target, nullptr, 4}}}}}});
+            }}"""
+    ptx = compile_to_ptx(f"#define DIRECT\n{source}")
+    assert first_fence_or_effect(ptx, "fill_System").endswith(".sys")
+    assert first_fence_or_effect(ptx, "fill_Gpu") == "st."
 
 
 @pytest.mark.parametrize(

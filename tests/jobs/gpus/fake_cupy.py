@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy
 
 driver = ctypes.CDLL("libcuda.so.1")
-FIRST_PRIMARY = 100
+FIRST_PRIMARY, SELF_TEST_KERNEL = 100, 2
 
 queued = collections.defaultdict(list)  # by device
 launches = []  # the names of the kernels
@@ -73,7 +73,7 @@ class Kernel:
     """Only `peer_test` can be called."""
 
     def __init__(self, name):
-        self.name, self.kernel = name, SimpleNamespace(ptr=1)
+        self.name, self.kernel = name, SimpleNamespace(ptr=SELF_TEST_KERNEL if name == "self_test" else 1)
 
     def __call__(self, grid, block, arguments):
         assert (self.name, grid) == ("peer_test", (1,))

@@ -1,14 +1,19 @@
 // As much of the CUDA driver as a job needs to start its GPUs. Their memory is the host's, and no kernel
-// runs.
+// runs, but the NIC's self-test gets an outcome.
 //
 // CUDA_VISIBLE_DEVICES lists the GPUs by single digits, and MOCK_GPU holds any of these words. Both are read
 // at each call, so that one process can play many machines.
 //   mig        All GPUs are instances of one card.
 //   exclusive  They are in exclusive-process mode.
 //   unordered  Kernels see a NIC's writes only after a flush, and the driver has no call for it.
+//   ampere     The same, but the driver has that call.
+//   grace      They share the host's page tables, and the driver says that they need no flush.
+//   overtaken  The driver says that they need no flush, but the self-test fails without one.
+#include <pyshmem/detail/rma/device_state.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -19,8 +24,10 @@ namespace {
 
 constexpr int kInvalidValue = 1, kDeviceUnavailable = 46, kInvalidDevice = 101, kNotSupported = 801;
 constexpr long kFirstPrimary = 100, kEngineContext = 200;
+constexpr long kSelfTestKernel = 2;  // as in fake_cupy.py
 
 thread_local std::vector<long> contexts;
+std::atomic<int> flushes;
 
 bool is(const char* word) { return std::getenv("MOCK_GPU") && std::strstr(std::getenv("MOCK_GPU"), word); }
 int count() { return (std::strlen(std::getenv("CUDA_VISIBLE_DEVICES")) + 1) / 2; }
@@ -58,12 +65,26 @@ int cuDeviceGetByPCIBusId(int* ordinal, const char* address) {
 }
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {
-  constexpr int kComputeMode = 20, kRdmaWritesOrdering = 118;
+  constexpr int kComputeMode = 20, kUsesHostPageTables = 100, kRdmaFlushOptions = 117,
+                kRdmaWritesOrdering = 118;
   if (attribute == kComputeMode) return succeed(value, is("exclusive") ? 3 : 0);
-  return succeed(value, attribute == kRdmaWritesOrdering && !is("unordered") ? 100 : 0);
+  if (attribute == kUsesHostPageTables) return succeed(value, is("grace"));
+  if (attribute == kRdmaFlushOptions) return succeed(value, is("ampere"));
+  return succeed(value, attribute == kRdmaWritesOrdering && !is("unordered") && !is("ampere") ? 100 : 0);
 }
 
-int cuFlushGPUDirectRDMAWrites(int, int) { return is("unordered") ? kNotSupported : 0; }
+int cuFlushGPUDirectRDMAWrites(int, int) { return is("unordered") ? kNotSupported : (++flushes, 0); }
+int mock_take_flushes() { return flushes.exchange(0); }
+
+int cuLaunchKernel(long kernel, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*,
+                   void** arguments, void**) {
+  using namespace pyshmem::core;
+  if (kernel != kSelfTestKernel) return 0;
+  const DeviceHandle& handle = *static_cast<DeviceHandle*>(arguments[0]);
+  SelfTestMemory& outcome = reinterpret_cast<DeviceControl*>(handle.heap)->self_test;
+  return succeed(&outcome.step,
+                 is("overtaken") && !handle.needs_flush ? SelfTestStep::Visibility : SelfTestStep::Passed);
+}
 
 int cuDevicePrimaryCtxRetain(long* context, int ordinal) { return succeed(context, kFirstPrimary + ordinal); }
 int cuCtxGetCurrent(long* context) { return succeed(context, contexts.empty() ? 0 : contexts.back()); }
@@ -97,7 +118,7 @@ int cuMemMap(void* address, size_t bytes, size_t, uint64_t handle, uint64_t) {
   return mmap(address, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, handle, 0) != address;
 }
 
-int cuMemAlloc_v2(void** memory, size_t bytes) { return succeed(memory, std::malloc(bytes)); }
+int cuMemAlloc_v2(void** memory, size_t bytes) { return succeed(memory, std::calloc(1, bytes)); }
 int cuMemHostAlloc(void** memory, size_t bytes, unsigned) { return cuMemAlloc_v2(memory, bytes); }
 int cuMemHostGetDevicePointer_v2(void** mapped, void* host, unsigned) { return succeed(mapped, host); }
 int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, void*) { return copy(to, from, bytes); }

@@ -6,6 +6,7 @@ import pytest
 from mpi4py import MPI
 
 import pyshmem as shmem
+from pyshmem import _lifecycle
 from pyshmem._cuda.gpu import current_gpu
 from pyshmem._runtime import network
 from tests.jobs.gpus import fake_cupy as cupy
@@ -77,6 +78,13 @@ def test_a_context_that_the_network_leaves_is_no_choice(device, expected, init, 
     monkeypatch.setattr(network, "start", lambda *arguments: cupy.set_device(0) or start(*arguments))
     init("012", device=device and device[me])
     assert gpus_of_all() == expected
+
+
+def test_a_context_that_mpi_leaves_is_no_choice(init, monkeypatch):
+    join = _lifecycle.join
+    monkeypatch.setattr(_lifecycle, "join", lambda *arguments: cupy.set_device(0) or join(*arguments))
+    init("012")
+    assert gpus_of_all() == "012"
 
 
 def test_one_gpu_needs_no_test_and_no_system_fence(init):

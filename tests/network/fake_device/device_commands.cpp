@@ -88,8 +88,8 @@ int query_gid(const Context& context, u64 port, u64 index, ib_uverbs_gid_entry& 
   return 0;
 }
 
-int resolve(const ib_uverbs_qp_dest& destination, Path& path) {
-  static u64 timeouts = 0;
+int resolve(const ib_uverbs_qp_dest& destination, Path& path, const std::string& object) {
+  static std::map<std::string, u64> timeouts;
   const bool roce = switches().roce;
   require(destination.port_num == 1, "a path starts from port ", +destination.port_num);
   require(destination.is_global || !roce, "a path is without a GRH, which RoCE needs");
@@ -105,9 +105,9 @@ int resolve(const ib_uverbs_qp_dest& destination, Path& path) {
   require(destination.hop_limit || !roce, "a path has hop limit 0");
   require(std::ranges::equal(destination.dgid, gid_of(path.lid, destination.sgid_index)),
           "a path leads to a GID that GID ", +destination.sgid_index, " cannot reach");
-  if (!roce || timeouts == switches().route_timeouts) return 0;
-  count("route timeouts");
-  return ++timeouts, ETIMEDOUT;
+  if (!roce || timeouts[object] == switches().route_timeouts) return 0;
+  count("route timeouts of ", object);
+  return ++timeouts[object], ETIMEDOUT;
 }
 
 // The library asks the kernel only on Ethernet, for the next hop's MAC address.
@@ -122,7 +122,7 @@ int create_address_handle(const Command& command) {
   destination.is_global = in.attr.is_global;
   destination.port_num = in.attr.port_num;
   Path path{};
-  if (const int error = resolve(destination, path)) return error;
+  if (const int error = resolve(destination, path, "address handles")) return error;
   mlx5_ib_create_ah_resp driver{sizeof driver, {2, 0, 0, 0, u8(path.lid >> 8), u8(path.lid)}, {}};
   const Domain& domain = command.get<Domain>(in.pd_handle);
   return command.reply(nic().objects.make<AddressHandle>(command.context, {&domain}).handle, driver);

@@ -54,8 +54,9 @@ int query_device(const Command& command);
 int query_port(const Command& command);
 int query_gid(const Context& context, u64 port, u64 index, struct ib_uverbs_gid_entry& entry);
 int create_address_handle(const Command& command);
-// Checks a path, and finds the LID at its end. On Ethernet, that may time out.
-int resolve(const ib_uverbs_qp_dest& destination, Path& path);
+// Checks a path, and finds the LID at its end. On Ethernet, that may time out. Each kind of object meets
+// timeouts of its own, or the first address handle would use up those meant for queue pairs.
+int resolve(const ib_uverbs_qp_dest& destination, Path& path, const std::string& object);
 void* map_uar(const Context& context, u64 offset, u64 bytes);
 
 // memory_commands.cpp

@@ -105,7 +105,8 @@ int modify_qp(const Command& command) {
   if (given.attr_mask & kAddressVector) {
     // DC has no one peer, but the kernel still wants a GRH on Ethernet.
     require(given.dest.is_global || !switches().roce, "a path is without a GRH, which RoCE needs");
-    if (const int error = qp.type == QpType::Rc ? resolve(given.dest, qp.path) : 0) return error;
+    if (const int error = qp.type == QpType::Rc ? resolve(given.dest, qp.path, "queue pairs") : 0)
+      return error;
   }
   set_attributes(qp, given);
   qp.state = to;

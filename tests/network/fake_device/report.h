@@ -26,7 +26,7 @@ struct Switches {
   u64 adaptive;               // Later writes and reads pass earlier writes.
   u64 delay_us;               // Each WQE starts this late.
   u64 lossy;                  // Datagrams vanish, or arrive twice.
-  u64 route_timeouts;         // This many address resolutions in each process time out.
+  u64 route_timeouts;         // This many address resolutions of each kind time out in each process.
   u64 fail_after;             // The port goes down after this many WQEs.
   u64 early_completions;      // A write completes before its data is visible, until the NIC next reads.
   u64 early_gpu_completions;  // The same, for writes to GPU memory alone.
