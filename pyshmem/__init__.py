@@ -22,8 +22,8 @@ class _Unloaded(_types.ModuleType):
     def __getattr__(self, name: str) -> object:
         if name == "_core" and not _find_spec("._core", __name__):
             raise ImportError(
-                f"{__file__.removesuffix('/__init__.py')} has no compiled core for this Python. If it is a checkout, it hides any "
-                "installed pyshmem: work in another folder, or run `pip install -e .` in the checkout."
+                f"{__file__.removesuffix('/__init__.py')} has no compiled core for this Python. A checkout "
+                "hides any installed pyshmem: work in another folder, or run `pip install -e .` there."
             )
         if name in ("compat", "external", "moe", "numba", "ops", "qp", "torch", "triton") or (
             name.startswith("_") and name != "__all__"

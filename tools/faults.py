@@ -190,6 +190,7 @@ RDMA = {
     "flush-grace": Fault(
         "csrc/rma/transport_manager.cpp", "gpu.get(cuda::kUsesHostPageTables)", "false", DUMPS
     ),
+    "flush-in-vain": Fault("csrc/cuda/device.cpp", "!get(kUsesHostPageTables)", "true", FLUSHES),
     "flush-engine": Fault("csrc/transport/network.cpp", "if (needs_flush_) own_.flush_gpu();", "", FLUSHES),
     "flush-kernels": Fault(
         "csrc/rma/stream/device_context.cpp",

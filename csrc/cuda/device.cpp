@@ -34,8 +34,10 @@ std::array<char, 16> Device::uuid() const {
   return uuid;
 }
 
+// The driver's flush does nothing where the driver sees no need for one, which may be so on Grace.
 bool Device::can_flush_rdma_writes() const {
-  return get(kRdmaWritesOrdering) >= kOrderedForOwner || get(kRdmaFlushOptions) & kFlushFromHost;
+  if (get(kRdmaWritesOrdering) >= kOrderedForOwner) return !get(kUsesHostPageTables);
+  return get(kRdmaFlushOptions) & kFlushFromHost;
 }
 
 std::shared_ptr<char> Device::allocate(u64 bytes) {
