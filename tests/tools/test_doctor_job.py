@@ -181,7 +181,7 @@ def test_a_pe_that_dies_in_init_leaves_a_report(doctor, pe):
 
 def test_a_core_that_does_not_load(doctor):
     outcome = doctor(None, prelude="sys.modules['pyshmem._core'] = None")
-    assert re.search("pyshmem._core.*\nRun `pyshmem doctor`", outcome.failures["start"])
+    assert re.search("no compiled core.*\nRun `pyshmem doctor`", outcome.failures["start"])
 
 
 def test_one_pe_and_a_file_that_cannot_be_written(tmp_path):

@@ -52,7 +52,8 @@ def test_it_compiles_with_its_sums_in_registers(file, variant, arch):
 )
 def test_hoppers_products_are_not_serialized(file, variant):
     log = compiled(file, variant, HOPPER_ARCH)
-    assert "Performance Loss" not in log and stack_bytes(log) <= 32, log
+    most_spilt = 64 if "Capped" in variant else 32  # A softcap's derivative takes more registers.
+    assert "Performance Loss" not in log and stack_bytes(log) <= most_spilt, log
 
 
 def test_blending_compiles():

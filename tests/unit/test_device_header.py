@@ -36,7 +36,7 @@ CALLS = {
 }
 
 PRODUCT = """
-#define ELEMENT bf16
+#define ELEMENT BFloat16
 #include <pyshmem/device.cuh>
 #include <common/wgmma.cuh>
 extern "C" __global__ void product(pyshmem::Ctx c, float* out, unsigned long long* done, int depth, int n) {
