@@ -68,7 +68,8 @@ def test_before_and_after_a_process_group(script):
 def test_its_ranks_count_under_srun_and_a_child_is_alone(script):
     child = """
     import subprocess
-    subprocess.run([sys.executable, "-c", "import pyshmem as s; s.init(); print('child of', s.n_pes())"])
+    program = r"import os, pyshmem as s; s.init(); os.write(1, b'child of %d\\n' % s.n_pes())"
+    subprocess.run([sys.executable, "-c", program])
 """
     slurm = {"SLURM_STEP_NUM_TASKS": 4, "SLURM_PROCID": 3, "SLURM_LOCALID": 0, "PMIX_RANK": 3}
     result = run([*torchrun(2), script(SUM + child)], PYTHONPATH=PYTHONPATH, **slurm)
