@@ -1,5 +1,6 @@
 #include "private_sources.h"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -16,16 +17,30 @@ u32 pid_namespace() {
   return number;
 }
 
+// Whether another address may show the same memory, as it can for a file's. True if that is not known.
+bool may_have_alias(const char* address) {
+  constexpr u64 kPresent = u64{1} << 63, kFileOrShared = u64{1} << 61;
+  (void)*static_cast<const volatile char*>(address);  // Linux describes only a page that is present.
+  const int pages = ::open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+  if (pages < 0) return true;
+  u64 entry = 0;
+  const bool known =
+      pread(pages, &entry, sizeof entry, uintptr_t(address) / getpagesize() * sizeof entry) > 0;
+  close(pages);
+  return !known || (entry & (kPresent | kFileOrShared)) != kPresent;
+}
+
 }  // namespace
 
 PrivateSources::PrivateSources(Group& group, WaitContext& waiter, const Signature& signature,
-                               const char* source, u64 bytes)
+                               const char* source, const char* target, u64 bytes)
     : group_(group), waiter_(waiter), signature_(signature) {
   if (!group.direct() || group.refuses_private_reads || bytes < kMinBytes ||
       sizeof(Source) * group.size() > kPayloadBytes)
     return;
   own_ = {source, getpid(), pid_namespace()};
-  open_ = group.agree(waiter, signature, source != nullptr, &own_, sizeof own_);
+  const bool lasts = source && (source == target || !may_have_alias(source) || !may_have_alias(target));
+  open_ = group.agree(waiter, signature, lasts, &own_, sizeof own_);
 }
 
 void PrivateSources::read(char* to, int member, u64 offset, u64 bytes) {

@@ -9,11 +9,11 @@ namespace pyshmem::core {
 class PrivateSources {
  public:
   // Below this much from each member, the system calls cost more than the second copy.
-  static constexpr u64 kMinBytes = 16 << 10;
+  static constexpr u64 kMinBytes = 64 << 10;
 
   // A member passes null for a source that the collective would overwrite.
   PrivateSources(Group& group, WaitContext& waiter, const Signature& signature, const char* source,
-                 u64 bytes);
+                 const char* target, u64 bytes);
 
   bool open() const { return open_; }
   void read(char* to, int member, u64 offset, u64 bytes);

@@ -43,3 +43,19 @@ def test_they_arrive_when_one_pe_is_refused_and_nobody_asks_again(job):
     if not (call := {"x86_64": 310, "aarch64": 270}.get(platform.machine())):
         pytest.skip("the number of process_vm_readv is not known")
     assert snippets.lines(job(3, PROGRAM.format(call=call))) == ["done"] * 3
+
+
+def test_two_mappings_of_one_file_may_be_source_and_target(job, tmp_path):
+    program = f"""
+        shmem.init()
+        me, n = shmem.my_pe(), shmem.n_pes()
+        rows, file = numpy.arange(n * n * 40000).reshape(n, n, -1), f"{tmp_path}/{{me}}"
+        rows[me].tofile(file)
+        source, target = (numpy.memmap(file, int, mode, shape=rows[me].shape) for mode in ("r", "r+"))
+        for _ in range(20):
+            target[:] = rows[me]
+            shmem.alltoall(target, source)
+            assert (target == rows[:, me]).all()
+        say("done")
+    """
+    assert snippets.lines(job(2, program)) == ["done"] * 2
