@@ -20,10 +20,8 @@ from ..harness.world import ORIGIN, WORLD
 from .workloads import HEADS, IMAGES, TOKENS, check_near, conv_operands, finish, random
 
 _SLOWDOWNS = {"direct": 1.2, "loopback": 2}  # targets on a shared GPU
-_SMALL = {
-    "cpu": 1 / 8,
-    "cuda": 1 / 2,
-}  # of the timed size, for the smaller of the two steps whose memory counts
+# The smaller of the two steps whose memory counts, as a share of the timed size.
+_SMALL = {"cpu": 1 / 8, "cuda": 1 / 2}
 
 
 class Workload(NamedTuple):

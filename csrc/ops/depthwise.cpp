@@ -15,6 +15,12 @@ struct Term {
   const T *pixel, *factors;
 };
 
+// The input that a tap of an output reads, or -1.
+[[gnu::always_inline]] inline int64_t source_of(const WindowAxis& axis, int64_t output, int64_t tap) {
+  const int64_t at = output * axis.stride - axis.before + tap * axis.dilation;
+  return 0 <= at && at < axis.inputs ? at : -1;
+}
+
 // With a constant count, the sums stay in registers.
 template <int64_t Count, class T>
 [[gnu::always_inline]] inline void sum_channels(T* y, const std::vector<Term<T>>& terms, const T* bias,
@@ -37,9 +43,8 @@ PYSHMEM_CLONED void convolve_line(T* y, const std::vector<Term<T>>& lines, const
     auto term = terms.begin();
     for (const auto [line, factors] : lines) {
       for (int64_t tap = 0; tap < axis.taps; ++tap) {
-        const int64_t at = output * axis.stride - axis.before + tap * axis.dilation;
-        *term++ = {line && 0 <= at && at < axis.inputs ? line + at * channels : zeros,
-                   factors + tap * channels};
+        const int64_t at = source_of(axis, output, tap);
+        *term++ = {line && at >= 0 ? line + at * channels : zeros, factors + tap * channels};
       }
     }
     int64_t first = 0;
@@ -71,12 +76,6 @@ PYSHMEM_CLONED void convolve_row(T* __restrict y, const std::vector<Term<T>>& li
       }
     }
   }
-}
-
-// The input that a tap of an output reads, or -1.
-int64_t source_of(const WindowAxis& axis, int64_t output, int64_t tap) {
-  const int64_t at = output * axis.stride - axis.before + tap * axis.dilation;
-  return 0 <= at && at < axis.inputs ? at : -1;
 }
 
 // Calls `convolve` with each line of one image's outputs, and the lines that it reads. A pixel has `depth`

@@ -36,9 +36,8 @@ class Team:
     def __init__(self, *, _name: str = "") -> None:
         self._name = _name  # of a predefined team
         self._membership: Membership | None = None
-        self._key = (
-            f"team {next(_serial_numbers)}"  # torch.compile takes a string for a constant, but no object.
-        )
+        # torch.compile takes a string for a constant, but no object.
+        self._key = f"team {next(_serial_numbers)}"
         teams_by_key[self._key] = self
 
     def __bool__(self) -> bool:
