@@ -580,6 +580,20 @@ def span_union(spans: _Array, /) -> _Array: ...
 def compact_spans(spans: _Array, kept: _Array, /) -> _Array: ...
 def cumulative_work(spans: _Array, overhead: int, /) -> _Array: ...
 def summarize_ranges(ranges: _Array, /) -> tuple[int, int, int]: ...
+def vector_bytes() -> int: ...
+def convolve(
+    y: _Array,
+    x: _Array,
+    panels: _Array,
+    bias: _Array,
+    places: _Array,
+    origins: _Array,
+    offsets: _Array,
+    filter_step: int,
+    group_step: int,
+    max_threads: int,
+    /,
+) -> None: ...
 def convolve_depthwise(
     y: _Array,
     x: _Array,

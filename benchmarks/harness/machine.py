@@ -15,7 +15,8 @@ from mpi4py import MPI
 import pyshmem as shmem
 from pyshmem._base.types import Device
 from pyshmem._runtime.job import current_job
-from pyshmem._tools.cli import mps, run
+from pyshmem._system.cores import usable_cores
+from pyshmem._tools.cli import mps
 from pyshmem._version import __version__
 
 from .world import PEER, WORLD
@@ -54,7 +55,7 @@ def hosts() -> dict[str, Any]:
         "hosts": _distinct(socket.gethostname()),
         "transport": transport("cpu"),
         "cpu": _distinct(model),
-        "cores": run.usable_cores(),
+        "cores": usable_cores(),
         "system": platform.platform(),
         "settings": [f"{name}={os.environ[name]}" for name in settings],
     }

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pyshmem._tools.cli import mps, run
+from pyshmem._system.cores import usable_cores
+from pyshmem._tools.cli import mps
 
 from ..suites import BENCHMARKS, MPI_ON_TCP, MPI_YIELDS, STANDARD, Benchmark
 
@@ -62,7 +63,7 @@ def jobs(plan: Plan, n_pes: int | None, n_gpus: int) -> Iterator[Job]:
             env = {
                 # Open MPI is fastest with this RMA component, and if it yields only where cores are short.
                 "OMPI_MCA_osc": "sm",
-                MPI_YIELDS: str(int(count > run.usable_cores())),
+                MPI_YIELDS: str(int(count > usable_cores())),
                 "OMP_NUM_THREADS": "1",
                 **(MPI_ON_TCP if chosen == "fabric" else {}),
                 **{name: value for name, value in os.environ.items() if name != mps.SHARE_VARIABLE},

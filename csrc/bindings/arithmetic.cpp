@@ -2,8 +2,10 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
 
+#include "csrc/ops/convolution.h"
 #include "csrc/ops/depthwise.h"
 #include "csrc/ops/softmax.h"
+#include "csrc/ops/vectors.h"
 #include "python.h"
 
 namespace pyshmem::core {
@@ -12,6 +14,20 @@ namespace {
 template <class T, size_t Axes>
 using Dense = nb::ndarray<T, nb::ndim<Axes>, nb::c_contig, nb::device::cpu>;
 using Steps = std::array<int64_t, 3>;
+
+using Table = Dense<const int64_t, 1>;
+
+template <class T>
+void convolve(nb::ndarray<T, nb::device::cpu> y, nb::ndarray<const T, nb::device::cpu> x,
+              Dense<const T, 4> panels, Dense<const T, 1> bias, Table places, Table origins, Table offsets,
+              int64_t filter_step, int64_t group_step, int max_threads) {
+  const auto all = [](const Table& table) { return std::span(table.data(), table.size()); };
+  const int64_t groups = panels.shape(0), filters = bias.size() / groups, width = panels.shape(3);
+  const Convolution<T> problem{y.data(),     x.data(), panels.data(), bias.data(), all(places), all(origins),
+                               all(offsets), groups,   filters,       filter_step, group_step,  width};
+  const nb::gil_scoped_release released;
+  problem.run(max_threads);
+}
 
 // The arrays' axes are in their order in memory.
 template <class T>
@@ -40,6 +56,8 @@ void softmax_step(Dense<T, 3> scores, Dense<T, 3> peaks, Dense<T, 3> totals, Den
 template <class T>
 void bind_for(nb::module_& module) {
   const auto same = nb::arg().noconvert();
+  module.def("convolve", convolve<T>, same, same, same, same, same, same, same, nb::arg(), nb::arg(),
+             nb::arg());
   module.def("convolve_depthwise", depthwise<T>, same, same, same, same, nb::arg(), nb::arg(), nb::arg(),
              nb::arg());
   module.def("softmax_step", softmax_step<T>, same, same, same, same);
@@ -48,6 +66,7 @@ void bind_for(nb::module_& module) {
 }  // namespace
 
 void bind_arithmetic(nb::module_& module) {
+  module.def("vector_bytes", vector_bytes);
   bind_for<float>(module);
   bind_for<double>(module);
 }

@@ -1,8 +1,8 @@
-#pragma GCC optimize("O3", "no-trapping-math")
+#pragma GCC optimize("O3", "no-trapping-math", "fp-contract=fast")
 
 #include "csrc/ops/softmax.h"
 
-#include "csrc/common/clones.h"
+#include "csrc/ops/vectors.h"
 
 namespace pyshmem::core {
 namespace {
@@ -24,40 +24,47 @@ constexpr int64_t kLanes = 32;
   return x < -80 ? 0 : weight;
 }
 
+// Combines the lanes by halves, so that few steps wait for one another.
+template <int64_t Count = kLanes, class T, class Combine>
+T reduced(T* lanes, Combine combine) {
+  for (int64_t i = 0; i < Count / 2; ++i) lanes[i] = combine(lanes[i], lanes[Count / 2 + i]);
+  if constexpr (Count > 2) return reduced<Count / 2>(lanes, combine);
+  return lanes[0];
+}
+
 // A NaN passes by the peak, but reaches the total.
 template <class T>
-PYSHMEM_CLONED T update(T* __restrict scores, int64_t count, T& peak, T& total) {
+T update(T* __restrict scores, int64_t count, T& peak, T& total) {
   const int64_t most = count / kLanes * kLanes;
-  T top = peak, tops[kLanes], totals[kLanes] = {};
-  for (T& each : tops) each = top;
+  const auto higher = [](T top, T score) { return score > top ? score : top; };
+  T tops[kLanes], totals[kLanes];
+  for (int64_t i = 0; i < kLanes; ++i) tops[i] = peak, totals[i] = 0;
   for (int64_t at = 0; at < most; at += kLanes) {
 #pragma GCC unroll 4
-    for (int64_t i = 0; i < kLanes; ++i) tops[i] = scores[at + i] > tops[i] ? scores[at + i] : tops[i];
+    for (int64_t i = 0; i < kLanes; ++i) tops[i] = higher(tops[i], scores[at + i]);
   }
-  for (const T each : tops) top = each > top ? each : top;
-  for (int64_t at = most; at < count; ++at) top = scores[at] > top ? scores[at] : top;
+  T top = reduced(tops, higher);
+  for (int64_t at = most; at < count; ++at) top = higher(top, scores[at]);
 
   const T decay = weight_of(peak - top);
+#pragma GCC unroll 4
   for (int64_t at = 0; at < count; ++at) scores[at] = weight_of(scores[at] - top);
   for (int64_t at = 0; at < most; at += kLanes) {
     for (int64_t i = 0; i < kLanes; ++i) totals[i] += scores[at + i];
   }
   for (int64_t at = most; at < count; ++at) totals[at - most] += scores[at];
-  for (int64_t half = kLanes / 2; half; half /= 2) {
-    for (int64_t i = 0; i < half; ++i) totals[i] += totals[half + i];
-  }
-  peak = top, total = total * decay + totals[0];
+  peak = top, total = total * decay + reduced(totals, [](T a, T b) { return a + b; });
   return decay;
 }
 
 }  // namespace
 
 float exponentiate(float* scores, int64_t count, float& peak, float& total) {
-  return update(scores, count, peak, total);
+  return with_vectors(vector_bytes(), [&](auto) { return update(scores, count, peak, total); });
 }
 
 double exponentiate(double* scores, int64_t count, double& peak, double& total) {
-  return update(scores, count, peak, total);
+  return with_vectors(vector_bytes(), [&](auto) { return update(scores, count, peak, total); });
 }
 
 }  // namespace pyshmem::core

@@ -124,15 +124,6 @@ def test_an_override_that_names_nothing(monkeypatch):
         mpirun.command(2)
 
 
-@pytest.mark.parametrize(("quota", "cores"), [(None, 16), ("max 100000", 16), ("250000 100000", 3)])
-def test_usable_cores(quota, cores, tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
-    monkeypatch.setattr(run, "CPU_QUOTA", tmp_path / "cpu.max")
-    if quota:
-        run.CPU_QUOTA.write_text(quota)
-    assert run.usable_cores() == cores
-
-
 def test_mps_is_missing(program):
     with (
         pytest.raises(mps.UnavailableError, match="nvidia-cuda-mps-control is not on PATH"),

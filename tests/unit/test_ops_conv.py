@@ -36,8 +36,7 @@ def test_agrees_with_onnx_runtime(seed):
 @pytest.mark.parametrize("dtype", reference.DTYPES)
 @pytest.mark.parametrize("seed", range(8))
 def test_agrees_with_float64_in_small_blocks(seed, dtype, monkeypatch):
-    monkeypatch.setattr(conv_cpu, "_BLOCK_ELEMENTS", 1)
-    monkeypatch.setattr(conv_cpu, "_MIN_BLOCK_PIXELS", 5 + 9 * seed)
+    monkeypatch.setattr(conv_cpu, "_SLAB_ELEMENTS", 40 + 70 * seed)
     rng = np.random.default_rng(seed)
     *arrays, attributes = reference.random_conv(rng)
     x, weight, bias = (None if a is None else a.astype(dtype) for a in arrays)
@@ -60,7 +59,8 @@ def test_auto_pad(width, taps, attributes, pads, outputs):
     assert ((window.before, window.after), window.outputs(width)) == (pads, outputs)
 
 
-def test_the_input_is_never_unfolded_whole():
+def test_the_input_is_never_unfolded_whole(monkeypatch):
+    monkeypatch.setattr(conv_cpu, "compute_threads", lambda: 2)
     x, weight = normal(0, (1, 8, 384, 384)), normal(1, (1, 8, 5, 5))
     y = np.empty((1, 1, 380, 380), np.float32)
     tracemalloc.start()

@@ -10,6 +10,7 @@ from pyshmem import _core
 from pyshmem.ops._attention import cpu as attention_cpu
 from pyshmem.ops._attention.arguments import Grouping, Mask, Scoring
 from pyshmem.ops._conv import cpu as conv_cpu
+from pyshmem.ops._conv import cpu_depthwise
 from pyshmem.ops._local.arrays import accumulator, to_device
 from pyshmem.ops._pool import cpu as pool_cpu
 from pyshmem.ops._window.geometry import Window
@@ -47,13 +48,9 @@ def unwritten(shape, dtype, channels_last=False):
 )
 @pytest.mark.parametrize("seed", range(16))
 def test_convolve(seed, groups, channels, filters, channels_last, monkeypatch):
-    for name, value in (
-        ("SLAB_ELEMENTS", 900),
-        ("BLOCK_ELEMENTS", 900),
-        ("MIN_BLOCK_PIXELS", 24),
-        ("MIN_RUN", 2),
-    ):
-        monkeypatch.setattr(conv_cpu, f"_{name}", value)
+    monkeypatch.setattr(conv_cpu, "_SLAB_ELEMENTS", 400)
+    monkeypatch.setattr(cpu_depthwise, "_SLAB_ELEMENTS", 900)
+    monkeypatch.setattr(cpu_depthwise, "_MIN_CHANNELS", 2)
     rng, dtype = np.random.default_rng([seed, channels, filters]), DTYPES[seed % 4]
     batch, (inputs, outputs, windows) = rng.integers(1, 3), random_geometry(rng)
     x = to_device(normal(rng, (batch, groups * channels, *inputs), dtype), "cpu", channels_last)
@@ -68,10 +65,51 @@ def test_convolve(seed, groups, channels, filters, channels_last, monkeypatch):
     assert_close(y, expected.reshape(y.shape))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+def test_every_width_of_vector_gives_one_result_in_any_order_and_threads(vector_bytes, dtype, monkeypatch):
+    if vector_bytes > _core.vector_bytes():
+        pytest.skip("this processor has no such vectors")
+    monkeypatch.setattr(_core, "vector_bytes", lambda: vector_bytes)
+    x, weight, bias = (
+        normal(0, (3, 74, 23, 19), dtype),
+        normal(1, (102, 37, 3, 3), dtype),
+        normal(2, 102, dtype),
+    )
+    results = []
+    for channels_last, threads in ((False, 1), (True, 1), (True, 3), (False, 5)):
+        monkeypatch.setattr(conv_cpu, "compute_threads", lambda threads=threads: threads)
+        results.append(unwritten((3, 102, 23, 19), dtype, channels_last))
+        conv_cpu.convolve(
+            results[-1], to_device(x, "cpu", channels_last), weight, bias, (Window(3, 1, 1, 1, 1),) * 2
+        )
+        np.testing.assert_array_equal(results[-1], results[0])
+    assert_close(results[0], reference.conv(x, weight, bias, group=2, pads=[1] * 4))
+
+
+@pytest.mark.parametrize("orders", [(False, False), (True, True), (False, True)])
+@pytest.mark.parametrize("shape", [(2, 5, 4, 3), (1, 5, 7), (3, 1, 4, 2), (3, 5, 1, 1)])
+@pytest.mark.parametrize("filters", [1, 6])
+def test_pointwise_convolution(shape, filters, orders):
+    x, weight = normal(0, shape), normal(1, (filters, shape[1], *[1] * len(shape[2:])))
+    y, bias = unwritten((shape[0], filters, *shape[2:]), x.dtype, orders[0]), normal(2, filters)
+    conv_cpu.convolve(
+        y, to_device(x, "cpu", orders[1]), weight, bias, (Window(1, 1, 1, 0, 0),) * len(shape[2:])
+    )
+    assert_close(y, reference.conv(x, weight, bias))
+
+
+def test_padding_that_no_tap_reads_takes_no_memory():
+    x, weight, y = normal(0, (1, 2, 5, 4)), normal(1, (3, 2, 3, 3)), unwritten((1, 3, 5, 4), np.float32)
+    conv_cpu.convolve(y, x, weight, None, (Window(3, 1, 10**9, 10**9, 10**9),) * 2)
+    assert_close(y, reference.conv(x, weight[:, :, 1:2, 1:2], None))
+
+
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("groups", [1, 32])
-def test_convolve_in_bounded_memory(groups, dtype, channels_last):
+def test_convolve_in_bounded_memory(groups, dtype, channels_last, monkeypatch):
+    monkeypatch.setattr(conv_cpu, "compute_threads", lambda: 2)
     x = to_device(np.ones((1, 32, 2048, 256), dtype), "cpu", channels_last)
     y, weight = np.empty_like(x), np.ones((32, 32 // groups, 3, 1), dtype)
     tracemalloc.start()

@@ -7,14 +7,13 @@ import math
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from pyshmem._base import launcher
 from pyshmem._system import gpus, limits
+from pyshmem._system.cores import usable_cores
 from pyshmem._tools.cli import mpirun, mps, pe
 from pyshmem._tools.cli.supervisor import Supervisor
 
-CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 # About what mpirun needs.
 MPIRUN_DESCRIPTORS, DESCRIPTORS_PER_PE, MPIRUN_FILE_BYTES = 32, 4, 16 << 20
 
@@ -104,16 +103,6 @@ def launch(
             if advice:
                 _warn(advice)
     return status
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, or its container's quota if that is less."""
-    cores = len(os.sched_getaffinity(0))
-    try:
-        quota, period = CPU_QUOTA.read_text().split()
-    except OSError:
-        return cores
-    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
 
 
 def _warn(message: str) -> None:

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pyshmem._base.settings import TRANSPORTS
-from pyshmem._tools.cli.run import usable_cores
+from pyshmem._system.cores import usable_cores
 from pyshmem._tools.doctor import gpu, job, rdma, report, software, transports
 from pyshmem._tools.doctor.probing import Prober
 from pyshmem._tools.doctor.report import Finding
