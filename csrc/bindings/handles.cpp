@@ -117,9 +117,10 @@ void bind_handles(nb::module_& module) {
              Job& job = runtime->job;
              // Slot 0 is the world's, which the job itself owns.
              auto& team = job.teams.at(slot);
-             team = slot ? std::make_shared<Team>(job.health, job.context.path, pes, slot, job.settings.hosts,
-                                                  job.settings.fault_injection.first_index)
-                         : std::shared_ptr<Team>(&job.world, [](Team*) {});
+             team = slot
+                        ? std::make_shared<Team>(job.health, job.context.path, job.pages, pes, slot,
+                                                 job.settings.hosts, job.settings.fault_injection.first_index)
+                        : std::shared_ptr<Team>(&job.world, [](Team*) {});
              new (self) Handle<Team>{team};
            })
       .def_prop_ro("alive", [](const Handle<Team>& self) { return !self.target.expired(); })

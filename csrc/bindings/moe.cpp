@@ -39,8 +39,9 @@ void run(const char* name, u64 bytes, F f) {
 void construct(ExpertExchange* self, std::vector<int> pes, u64 memory, u64 slot_bytes,
                std::array<u64, 4> shape) {
   Job& job = CurrentRuntime::healthy()->job;
-  new (self) ExpertExchange(job.health, job.context.path, std::move(pes), reinterpret_cast<char*>(memory),
-                            slot_bytes, {shape[0], shape[1], shape[2], shape[3]});
+  new (self)
+      ExpertExchange(job.health, job.context.path, job.pages, std::move(pes), reinterpret_cast<char*>(memory),
+                     slot_bytes, {shape[0], shape[1], shape[2], shape[3]});
 }
 
 Routing route(ExpertExchange& self, u64 experts, u64 tokens) {

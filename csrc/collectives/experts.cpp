@@ -89,9 +89,9 @@ struct ExpertExchange::Summary {
   u64 rows, most_sent;
 };
 
-ExpertExchange::ExpertExchange(Health& health, HostPath& path, std::vector<int> pes, char* memory,
-                               u64 slot_bytes, ExpertShape shape)
-    : group_({health, path, memory, pes.size() * slot_bytes, 0}, pes),
+ExpertExchange::ExpertExchange(Health& health, HostPath& path, const PageMap& pages, std::vector<int> pes,
+                               char* memory, u64 slot_bytes, ExpertShape shape)
+    : group_({health, path, pages, memory, pes.size() * slot_bytes, 0}, pes),
       outbox_(memory + group_bytes(group_.bank_bytes())),
       slot_bytes_(slot_bytes),
       shape_(shape) {

@@ -53,8 +53,8 @@ class ExpertExchange {
   }
 
   // `memory` is symmetric, aligned for a GroupMemory, and starts as zeros.
-  ExpertExchange(Health& health, HostPath& path, std::vector<int> pes, char* memory, u64 slot_bytes,
-                 ExpertShape shape);
+  ExpertExchange(Health& health, HostPath& path, const PageMap& pages, std::vector<int> pes, char* memory,
+                 u64 slot_bytes, ExpertShape shape);
 
   // Throws, on every member, if any has too many tokens or a bad expert number, or exceeds its capacity.
   Routing route(WaitContext& waiter, const i64* experts, u64 tokens);

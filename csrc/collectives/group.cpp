@@ -11,7 +11,8 @@ constexpr int kStepBits = 12;
 static_assert(2 * kMaxPes <= 1 << kStepBits);
 
 Group::Group(const GroupResources& resources, std::vector<int> pes)
-    : health_(resources.health),
+    : pages(resources.pages),
+      health_(resources.health),
       path_(resources.path),
       pes_(std::move(pes)),
       size_(pes_.size()),

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "csrc/common/page_map.h"
 #include "csrc/rma/host/host_path.h"
 
 namespace pyshmem::core {
@@ -43,13 +44,14 @@ constexpr u64 group_bytes(u64 bank_bytes) { return sizeof(GroupMemory) + 2 * ban
 struct GroupResources {
   Health& health;
   HostPath& path;
+  const PageMap& pages;
   char* memory;
   u64 bank_bytes;
   u64 first_epoch;
 
   // The same, with the memory that follows.
   GroupResources next() const {
-    return {health, path, memory + group_bytes(bank_bytes), bank_bytes, first_epoch};
+    return {health, path, pages, memory + group_bytes(bank_bytes), bank_bytes, first_epoch};
   }
 };
 
@@ -113,7 +115,9 @@ class Group : CollectiveMembers {
     store(&launches, captured || launches == kUncounted ? kUncounted : launches + 1);
   }
 
-  bool refuses_private_reads = false;  // see PrivateSources
+  // See PrivateSources.
+  const PageMap& pages;
+  bool refuses_private_reads = false;
 
   // Leaves the memory as another group expects to find it. No member may be using it.
   void clear();

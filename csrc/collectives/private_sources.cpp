@@ -1,6 +1,5 @@
 #include "private_sources.h"
 
-#include <fcntl.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -17,19 +16,6 @@ u32 pid_namespace() {
   return number;
 }
 
-// Whether another address may show the same memory, as it can for a file's. True if that is not known.
-bool may_have_alias(const char* address) {
-  constexpr u64 kPresent = u64{1} << 63, kFileOrShared = u64{1} << 61;
-  (void)*static_cast<const volatile char*>(address);  // Linux describes only a page that is present.
-  const int pages = ::open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
-  if (pages < 0) return true;
-  u64 entry = 0;
-  const bool known =
-      pread(pages, &entry, sizeof entry, uintptr_t(address) / getpagesize() * sizeof entry) > 0;
-  close(pages);
-  return !known || (entry & (kPresent | kFileOrShared)) != kPresent;
-}
-
 }  // namespace
 
 PrivateSources::PrivateSources(Group& group, WaitContext& waiter, const Signature& signature,
@@ -39,7 +25,9 @@ PrivateSources::PrivateSources(Group& group, WaitContext& waiter, const Signatur
       sizeof(Source) * group.size() > kPayloadBytes)
     return;
   own_ = {source, getpid(), pid_namespace()};
-  const bool lasts = source && (source == target || !may_have_alias(source) || !may_have_alias(target));
+  const PageMap& pages = group.pages;
+  const bool lasts =
+      source && (source == target || !pages.may_have_alias(source) || !pages.may_have_alias(target));
   open_ = group.agree(waiter, signature, lasts, &own_, sizeof own_);
 }
 

@@ -7,9 +7,9 @@
 
 namespace pyshmem::core {
 
-Team::Team(Health& health, HostPath& path, const std::vector<int>& pes, int slot,
+Team::Team(Health& health, HostPath& path, const PageMap& pages, const std::vector<int>& pes, int slot,
            const std::vector<int>& hosts, u64 first_epoch)
-    : Team({health, path, path.heap().base() + offset(slot),
+    : Team({health, path, pages, path.heap().base() + offset(slot),
             slot < kFirstSmallSlot ? kBankBytes : kSmallBankBytes, first_epoch},
            pes, slot, hosts) {}
 

@@ -31,8 +31,8 @@ class Team {
   }
 
   // All members pass the same `slot`, which is free on each. `hosts` numbers each PE's host.
-  Team(Health& health, HostPath& path, const std::vector<int>& pes, int slot, const std::vector<int>& hosts,
-       u64 first_epoch);
+  Team(Health& health, HostPath& path, const PageMap& pages, const std::vector<int>& pes, int slot,
+       const std::vector<int>& hosts, u64 first_epoch);
 
   const MemberList member_list;
   const Members members = member_list.members();

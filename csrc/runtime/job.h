@@ -42,7 +42,8 @@ struct Job {
         watchdog(health, settings.sockets, settings.flexible_deadlines),
         transport(health, heap, settings.fault_injection),
         context(*heap, transport, settings.direct, {all_pes(health), settings.me}),
-        world(health, context.path, all_pes(health), 0, settings.hosts, settings.fault_injection.first_index),
+        world(health, context.path, pages, all_pes(health), 0, settings.hosts,
+              settings.fault_injection.first_index),
         rendezvous(health, context.path) {}
 
   // Leaves the job, once this PE's calls are complete. After this, no PE addresses another. Unless it leaves
@@ -57,6 +58,7 @@ struct Job {
   Watchdog watchdog;
   TransportManager transport;
   Context context;  // the default one
+  const PageMap pages;
   Team world;
   Rendezvous rendezvous;
   // The user's contexts and teams. Python's objects refer to them weakly, so that they end with the job.
