@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import time
 import weakref
 from collections.abc import Callable
@@ -48,8 +49,13 @@ class _Entry:
     block: "weakref.ref[Block]"
 
 
-def _call_if_alive(method: Callable[[], Callable[[int], None] | None], number: int, _: object) -> None:
-    if call := method():
+def _call_if_alive(
+    method: Callable[[], Callable[[int], None] | None],
+    number: int,
+    _: object,
+    is_finalizing: Callable[[], bool] = sys.is_finalizing,  # By then, this module's names may be gone.
+) -> None:
+    if not is_finalizing() and (call := method()):
         call(number)
 
 
