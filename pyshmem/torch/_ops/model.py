@@ -1,10 +1,13 @@
 """Runs an existing network on an input that is split over ranks."""
 
+import dataclasses
 import functools
 import inspect
 import operator
 import sys
-from types import TracebackType
+import traceback
+from collections.abc import Iterable
+from types import ModuleType
 from typing import Any, Self, SupportsIndex, TypeVar
 
 import torch
@@ -12,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from pyshmem.torch._ops import part_rules  # noqa: F401
+from pyshmem.torch._ops.part_audit import Audit
 from pyshmem.torch._ops.parts import Part, UnsplittableError, as_part, plain
 from pyshmem.torch._ops.split import AnyTeam, split_of
 
@@ -49,18 +53,19 @@ def split_model(model: _Model, dim: SupportsIndex = 2, team: AnyTeam = None) -> 
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     for name, layer in model.named_modules():
-        if _plain_output in layer._forward_hooks.values():
+        if any(isinstance(hook, _Splitter) for hook in layer._forward_pre_hooks.values()):
             raise ValueError(f"{_describe(name, layer)} is split already")
         if reason := _why_unsplittable(layer):
             raise ValueError(f"{_describe(name, layer)} would be wrong on a part of its input: {reason}")
-    model.register_forward_pre_hook(_InputSplitter(dim := operator.index(dim), team), with_kwargs=True)
+    splitter = _Splitter(dim := operator.index(dim), team)
+    model.register_forward_pre_hook(splitter, with_kwargs=True)
     convolutions = [len(m.kernel_size) for m in model.modules() if isinstance(m, nn.modules.conv._ConvNd)]
     for name, layer in model.named_modules():
         if isinstance(layer, _SPANNING_ROWS) and convolutions and layer is not model:
             layer.register_forward_pre_hook(
                 functools.partial(_require_part, name, 2 + max(convolutions), dim)
             )
-    model.register_forward_hook(_plain_output, always_call=True)
+    model.register_forward_hook(splitter.finish, always_call=True)
     return model
 
 
@@ -79,9 +84,13 @@ def _describe(name: str, layer: nn.Module) -> str:
     return f"layer {name!r} ({type(layer).__name__})" if name else f"the model ({type(layer).__name__})"
 
 
-class _InputSplitter:
+class _Splitter:
+    """A model's hooks before and after each call."""
+
     def __init__(self, dim: int, team: AnyTeam) -> None:
         self._dim, self._team = dim, team
+        self._audit: Audit | None = None
+        self._audited: set[tuple[bool, bool]] = set()
 
     def __deepcopy__(self, memo: object) -> Self:
         """A copy of the model, as for a moving average, is split over the same team."""
@@ -90,14 +99,42 @@ class _InputSplitter:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, model: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if args:
-            return (self._as_part(args[0]), *args[1:]), keywords
-        if (first := next(iter(inspect.signature(model.forward).parameters), None)) not in keywords:
+            args = self._as_part(args[0]), *args[1:]
+        elif (first := next(iter(inspect.signature(model.forward).parameters), None)) in keywords:
+            keywords = keywords | {first: self._as_part(keywords[first])}
+        else:
             raise TypeError("a split model takes a tensor as its first argument")
-        return args, keywords | {first: self._as_part(keywords[first])}
+        if _kind_of_call(model) not in self._audited and not self._audit:
+            self._audit = Audit().__enter__()
+        return args, keywords
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def finish(self, model: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        """It also runs as an error passes, and names the layer in a refusal."""
+        error = sys.exception() if output is None else None
+        audit, self._audit = self._audit, None
+        if audit:
+            audit.__exit__(None, None, None)
+        if isinstance(error, UnsplittableError):
+            callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+            error.args = (f"{_innermost_layer(callers, model)}: {error.args[0]}",)
+        if audit and not error:
+            if audit.untracked_calls:
+                raise UnsplittableError(
+                    f"{_innermost_layer(audit.untracked_calls[0], model)}: TorchScript, vmap or a compiled "
+                    "extension has taken a part for the whole"
+                )
+            self._audited.add(_kind_of_call(model))
+        return _plain_within(output, set())
 
     def _as_part(self, x: Tensor) -> Tensor:
         split = split_of(x, self._dim, self._team, None)
         return as_part(plain(x), split)
+
+
+def _kind_of_call(model: nn.Module) -> tuple[bool, bool]:
+    """Models commonly take other paths, such as checkpoints, depending on these."""
+    return model.training, torch.is_grad_enabled()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -112,25 +149,25 @@ def _require_part(name: str, ndim: int, dim: int, layer: nn.Module, args: tuple[
     ):
         raise ValueError(
             f"{_describe(name, layer)} got a tensor that is not known to be split. Only the first argument "
-            "of a call of the model is, and what PyTorch's functions make of it. TorchScript, vmap, nested "
-            "checkpoints and hooks that copy saved tensors lose track of that."
+            "of a call of the model is, and what PyTorch's functions make of it."
         )
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _plain_output(model: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-    """It also runs as an error passes, and names the layer in a refusal."""
-    if output is None and isinstance(error := sys.exception(), UnsplittableError):
-        layer = _innermost_layer(error.__traceback__, model)
-        error.args = (f"{layer}: {error.args[0]}",)
-    has_parts = any(isinstance(leaf, Part) for leaf in pytree.tree_leaves(output))
+def _plain_within(output: Any, seen: set[int]) -> Any:
+    """Replaces the parts in containers, and in the attributes of objects such as dataclasses."""
+    leaves = pytree.tree_leaves(output)
+    for leaf in leaves:
+        if isinstance(leaf, Tensor | ModuleType) or callable(leaf) or id(leaf) in seen:
+            continue
+        seen.add(id(leaf))
+        fields = dataclasses.fields(leaf) if dataclasses.is_dataclass(leaf) else ()
+        for name in {*getattr(leaf, "__dict__", ()), *(field.name for field in fields)}:
+            if (replaced := _plain_within(value := getattr(leaf, name, None), seen)) is not value:
+                object.__setattr__(leaf, name, replaced)  # The object may be frozen.
+    has_parts = any(isinstance(leaf, Part) for leaf in leaves)
     return pytree.tree_map_only(Part, plain, output) if has_parts else output
 
 
-def _innermost_layer(trace: TracebackType | None, model: nn.Module) -> str:
-    names, found = {id(layer): name for name, layer in model.named_modules()}, _describe("", model)
-    while trace:
-        if id(layer := trace.tb_frame.f_locals.get("self")) in names:
-            found = _describe(names[id(layer)], layer)
-        trace = trace.tb_next
-    return found
+def _innermost_layer(callers: Iterable[object], model: nn.Module) -> str:
+    names = {id(layer): _describe(name, layer) for name, layer in model.named_modules()}
+    return [names[id(caller)] for caller in (model, *callers) if id(caller) in names][-1]

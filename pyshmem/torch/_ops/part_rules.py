@@ -25,6 +25,7 @@ from pyshmem.torch._ops.parts import (
 )
 from pyshmem.torch._ops.pool import avg_pool_of_split, max_pool_of_split
 from pyshmem.torch._ops.rows import empty_result, sum_over_ranks, take_whole, with_rows
+from pyshmem.torch._ops.split import Split
 
 _MARKED_ROWS = (1 << 33) + 1  # No real axis has as many.
 
@@ -34,21 +35,24 @@ def _window(of_split: Callable[..., tuple[Tensor, list[int]]]) -> Callable[..., 
         if x.ndim != int(function.__name__[-2]) + 2:
             raise UnsplittableError(f"a split {function.__name__} needs a batch axis")
         y, sizes = of_split(plain(x), *args, **keywords, split=x.split_)
-        return as_part(y, x.split_._replace(sizes=sizes))
+        split = x.split_._replace(sizes=sizes)
+        is_global = "pool" in function.__name__ and split.dim > 1 and set(split.whole_shape(y)[2:]) == {1}
+        return take_whole(y, split) if is_global else as_part(y, split)
 
     return rule
 
 
 def _norm(of_split: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def rule(function: Any, x: Part, *args: Any, **keywords: Any) -> Tensor:
+        if function is not getattr(functional, name := function.__name__):  # Its arguments differ.
+            raise UnsplittableError(f"torch.{name} has no split form, but torch.nn.functional.{name} has")
         return as_part(of_split(plain(x), *args, **keywords, split=x.split_), x.split_)
 
     return rule
 
 
 def _instance_norm(
-    function: Any,
-    x: Part,
+    x: Tensor,
     running_mean: Any = None,
     running_var: Any = None,
     weight: Any = None,
@@ -56,11 +60,12 @@ def _instance_norm(
     use_input_stats: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
+    *,
+    split: Split,
 ) -> Tensor:
     if running_mean is not None or running_var is not None:
         raise UnsplittableError("a split instance_norm keeps no running statistics")
-    channels = x.split_.whole_shape(x)[1]
-    return as_part(group_norm_of_split(plain(x), channels, weight, bias, eps, split=x.split_), x.split_)
+    return group_norm_of_split(x, split.whole_shape(x)[1], weight, bias, eps, split=split)
 
 
 def _reduction(function: Any, x: Part, dim: Any = None, keepdim: bool = False, **keywords: Any) -> Any:
@@ -188,6 +193,22 @@ def _view_as(function: Any, x: Part, other: Tensor) -> Tensor:
     return as_part(function(x, other), x.split_)
 
 
+def _converted(function: Any, x: Part, *args: Any, **keywords: Any) -> Tensor:
+    """Another tensor gives only a dtype and a device."""
+    return as_part(function(x, *args, **keywords), x.split_)
+
+
+def _register_hook(function: Any, x: Part, hook: Callable[[Any], Any]) -> Any:
+    """The hook gets the gradient as a part, so that it cannot take that for the whole."""
+    split = x.split_
+
+    def on_part(gradient: Tensor | None) -> Tensor | None:
+        result = hook(gradient if gradient is None else as_part(plain(gradient), split))
+        return result if result is None else plain(result)
+
+    return function(x, on_part)
+
+
 def _size(function: Any, x: Part, dim: int | None = None) -> Any:
     whole = torch.Size(x.split_.whole_shape(x))
     return whole if dim is None else whole[dim]
@@ -202,7 +223,7 @@ RULES.update(
         **{f"dropout{n}d": _random_channels for n in (1, 2, 3)},
         "batch_norm": _norm(batch_norm_of_split),
         "group_norm": _norm(group_norm_of_split),
-        "instance_norm": _instance_norm,
+        "instance_norm": _norm(_instance_norm),
         **dict.fromkeys(["sum", "mean", "amax", "amin", "argmax", "argmin", "logsumexp"], _reduction),
         **dict.fromkeys(["max", "min"], _extreme),
         **dict.fromkeys(["var", "std"], _spread),
@@ -215,6 +236,8 @@ RULES.update(
         "flip": _flip,
         "prelu": _prelu,
         "view_as": _view_as,
+        "register_hook": _register_hook,
+        **dict.fromkeys(["to", "type_as"], _converted),
         **dict.fromkeys(["linear", "layer_norm", "rms_norm"], _last_axes),
         **dict.fromkeys(["permute", "transpose", "movedim", "unsqueeze"], _reordering),
     }

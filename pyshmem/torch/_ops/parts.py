@@ -20,7 +20,7 @@ RULES: dict[str, Callable[..., Any]] = {}
 
 # These treat each element by itself, although PyTorch does not tag them so.
 _ELEMENTWISE = {
-    *("to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "contiguous", "detach"),
+    *("type", "float", "double", "half", "bfloat16", "cpu", "cuda", "contiguous", "detach"),
     *("data", "requires_grad_", "copy", "fill", "zero", "hardswish", "softsign", "relu6", "expand_as"),
     *("hardsigmoid", "leaky_relu", "elu", "selu", "celu", "mish", "softplus", "hardtanh", "threshold"),
     *("log_sigmoid", "multiply", "divide", "truediv", "rtruediv", "rdiv", "radd", "rmul", "rsub", "rpow"),
@@ -37,11 +37,12 @@ _ALONG_AXES = {
 }
 # These give no part, or are autograd's business.
 _UNCHANGED = {
-    *("grad", "_base", "backward", "register_hook", "retain_grad", "as_subclass", "requires_grad"),
+    *("grad", "_base", "retain_grad", "as_subclass", "requires_grad"),
     *("new_tensor", "new_empty", "new_zeros", "new_ones", "new_full", "record_stream"),
 }
 # These give no tensor, but read all the elements.
 _READING = {"equal", "allclose", "item", "tolist", "numpy", "__array__", "__dlpack__", "__bool__"}
+_BACKWARD_PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}  # of NumPy's, which PyTorch takes too
 
 
@@ -55,6 +56,8 @@ class Part(Tensor):  # type: ignore[misc]
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), keywords: Any = None) -> Any:
+        if function in _BACKWARD_PASSES:
+            return _backward_pass(function, args, keywords or {})
         with torch._C.DisableTorchFunctionSubclass():
             return _apply(
                 function, args, {_SYNONYMS.get(key, key): value for key, value in (keywords or {}).items()}
@@ -91,6 +94,24 @@ def axes_of(axes: Any, ndim: int) -> list[int]:
     return [axis % ndim for axis in ([axes] if isinstance(axes, int) else axes or range(ndim))]
 
 
+def _backward_pass(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """The checkpoints that it runs again need their parts to act as parts, so it is started without any."""
+    if function is torch.autograd.grad:
+        args, keywords = args[:1], keywords | {"inputs": args[1]}
+
+    def edge(x: Tensor) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if function is not torch.autograd.grad:
+                x.retain_grad()
+            return torch.autograd.graph.get_gradient_edge(x)
+
+    with torch.enable_grad():
+        if "inputs" in keywords:
+            keywords = keywords | {"inputs": pytree.tree_map_only(Part, edge, keywords["inputs"])}
+        args, keywords = pytree.tree_map_only(Part, plain, (args, keywords))
+    return function(*args, **keywords)
+
+
 def _apply(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     name = name_of(function)
     if name in _UNCHANGED or getattr(function, "namespace", None) == "pyshmem":
@@ -108,9 +129,13 @@ def _apply(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> An
         return rowwise(function, args, keywords, [axes])
     if _is_elementwise(name) and (name != "where" or len(args) + len(keywords) > 1):
         return rowwise(function, args, keywords)
-    result = None if name in _READING else function(*args, **keywords)
+    refusal = UnsplittableError(f"{name} would be wrong on a part of the tensor")
+    try:
+        result = None if name in _READING else function(*args, **keywords)
+    except RuntimeError as error:  # A shape that was worked out for the whole does not fit a part.
+        raise refusal from error
     if result is None or any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(result)):
-        raise UnsplittableError(f"{name} would be wrong on a part of the tensor")
+        raise refusal
     return result  # a dtype, a device or the like
 
 

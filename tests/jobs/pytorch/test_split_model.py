@@ -1,6 +1,8 @@
 """split_model on networks that know nothing of it."""
 
 import copy
+import dataclasses
+import types
 
 import pytest
 import torch
@@ -126,6 +128,8 @@ class Calling(nn.Module):
         Calling(lambda x: torch.equal(x, x)),
         Calling(lambda x: x + x.transpose(2, 3)),
         Calling(lambda x: functional.interpolate(x, scale_factor=2)),
+        Calling(lambda x: x.view(1, 2, x.shape[2] * x.shape[3])),
+        Calling(lambda x: torch.batch_norm(x, None, None, None, None, True, 0.1, 1e-5, False)),
     ],
     ids=lambda layer: type(layer).__name__,
 )
@@ -144,6 +148,20 @@ class Square(torch.autograd.Function):
     backward = staticmethod(lambda ctx, dy: 2 * dy * ctx.saved_tensors[0])
 
 
+def smoothed(x):
+    return functional.avg_pool2d(x, 3, 1, 1).tanh()
+
+
+def offloaded(function, *args, **keywords):
+    with torch.autograd.graph.save_on_cpu():
+        return function(*args, **keywords)
+
+
+def hooked(x, hook):
+    x.register_hook(hook)
+    return x
+
+
 IDIOMS = {
     "numpy's keywords": lambda x: x - x.mean(axis=1, keepdims=True) * x.mean(axis=(2, 3), keepdim=True),
     "the whole's shape": lambda x: (
@@ -155,6 +173,14 @@ IDIOMS = {
     "a gate": lambda x: x * x.mean((2, 3), True).expand_as(x),
     "functions of its own": lambda x: Square.apply(Identity.apply(x)),
     "a reentrant checkpoint": lambda x: checkpoint(functional.avg_pool2d, x, 3, 1, 1, use_reentrant=True),
+    "one within another": lambda x: checkpoint(
+        lambda y: checkpoint(smoothed, y.sin(), use_reentrant=True), x, use_reentrant=True
+    ),
+    "hooks for saved tensors": lambda x: offloaded(smoothed, x.sin()),
+    "hooks within a checkpoint": lambda x: checkpoint(offloaded, smoothed, x.sin(), use_reentrant=False),
+    "a hook for the gradient": lambda x: hooked(x * 2, lambda dx: dx / dx.shape[2]),
+    "another tensor's type": lambda x: x.type_as(x.new_ones(3, 3, 3, 3)).to(x.new_ones(5, 1)),
+    "a window as large as the whole": lambda x: x * functional.avg_pool2d(x, x.shape[2:]),
 }
 
 
@@ -182,10 +208,78 @@ def test_dropout_keeps_the_generators_in_step(device, me, n):
 
 
 def test_a_part_that_is_not_known_as_one_is_refused(device):
-    model = pt.split_model(nn.Sequential(Calling(torch.vmap(torch.sin)), nn.Conv2d(2, 2, 3)).to(device))
-    for call in (model, model.forward):
-        with pytest.raises(ValueError, match=r"layer '1' \(Conv2d\) got a tensor that is not known"):
-            call(torch.ones(1, 2, 4, 4, device=device))
+    model = pt.split_model(nn.Sequential(nn.ReLU(), nn.Conv2d(2, 2, 3)).to(device))
+    with pytest.raises(ValueError, match=r"layer '1' \(Conv2d\) got a tensor that is not known"):
+        model.forward(torch.ones(1, 2, 4, 4, device=device))
+
+
+def centred(x: torch.Tensor):
+    return x - x.mean((2, 3), keepdim=True)
+
+
+class Centred(torch.autograd.Function):
+    forward = backward = staticmethod(lambda ctx, x: centred(x))
+
+
+OUT_OF_SIGHT = {
+    "TorchScript": lambda: torch.jit.script(centred),
+    "vmap": lambda: torch.vmap(lambda x: x - x.mean()),
+    "Centred reads": lambda: Centred.apply,
+    "save_on_cpu": lambda: lambda x: offloaded(checkpoint, centred, x, use_reentrant=True),
+    "hooks": lambda: lambda x: offloaded(checkpoint, centred, x, use_reentrant=False),
+    "non-reentrant": lambda: (
+        lambda x: checkpoint(lambda y: checkpoint(centred, y, use_reentrant=False), x, use_reentrant=False)
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("warm_calls", [0, 3])  # TorchScript takes another path once it has optimised.
+@pytest.mark.parametrize("cause", OUT_OF_SIGHT)
+def test_what_would_take_a_part_for_the_whole_is_refused(device, cause, warm_calls):
+    layer, x = Calling(OUT_OF_SIGHT[cause]()), torch.ones(1, 2, 4, 4, device=device, requires_grad=True)
+    for _ in range(warm_calls):
+        layer(x)
+    model = pt.split_model(nn.Sequential(layer))
+    for _ in range(2):
+        with pytest.raises(ValueError, match=rf"layer '0' \(Calling\): .*{cause}"):
+            model(x)
+    assert not torch._C._len_torch_dispatch_stack()
+
+
+def test_a_hook_cannot_take_a_gradient_for_the_whole(device):
+    model = pt.split_model(Calling(lambda x: hooked(x * 2, lambda dx: dx / dx.abs().max())))
+    with pytest.raises(ValueError, match="float32 over the split axis"):
+        model(torch.ones(1, 2, 4, 4, device=device, requires_grad=True)).sum().backward()
+
+
+@pytest.mark.parametrize("start", ["backward", "grad"])
+def test_a_backward_pass_may_start_at_a_part(device, me, n, start):
+    def gradient(model, x):
+        seen = []
+        model[0].register_forward_hook(lambda layer, args, y: seen.extend([args[0], y]))
+        model(x.requires_grad_())
+        if start == "grad":
+            return torch.autograd.grad(seen[1], seen[0], torch.ones_like(x))[0]
+        seen[1].backward(torch.ones_like(x))
+        return x.grad
+
+    one = nn.Sequential(Calling(lambda x: checkpoint(smoothed, x, use_reentrant=False)))
+    model, x = pt.split_model(copy.deepcopy(one)), normal(0, 2, 2, 3 * n, 4)
+    own = gradient(model, x.chunk(n, 2)[me].to(device, copy=True))
+    assert_near(own, gradient(one, x).chunk(n, 2)[me], x.dtype, "the gradient")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Output:
+    maps: list
+
+
+@pytest.mark.parametrize("kind", [Output, types.SimpleNamespace])
+def test_no_part_leaves_in_an_object(device, kind):
+    x = torch.ones(1, 2, 4, 4, device=device)
+    (inner,) = pt.split_model(Calling(lambda x: [kind(maps=[x, kind(maps=x + 1)])]))(x)
+    assert [(type(y), y.shape) for y in (inner.maps[0], inner.maps[1].maps)] == [(torch.Tensor, x.shape)] * 2
 
 
 def test_a_model_is_split_once(device):
