@@ -22,10 +22,10 @@ def register() -> None:
 def _register_with(module: ModuleType) -> None:
     if not importlib.util.find_spec(_MASKS) or not hasattr(module.PreTrainedModel, _CHOOSER):
         return  # Such an old version refuses the name.
-    from pyshmem.torch._ops import transformers_attention, transformers_models
+    from pyshmem.torch._ops import transformers_attention, transformers_masks, transformers_models
 
     module.AttentionInterface.register(_NAME, transformers_attention.attend)
-    importlib.import_module(_MASKS).AttentionMaskInterface.register(_NAME, transformers_attention.make_mask)
+    importlib.import_module(_MASKS).AttentionMaskInterface.register(_NAME, transformers_masks.make_mask)
     choose = getattr(module.PreTrainedModel, _CHOOSER)
 
     # Transformers lets any model take any name, and tells an implementation nothing of the model. Only here
@@ -34,6 +34,7 @@ def _register_with(module: ModuleType) -> None:
     def choose_and_check(model: Any, *args: Any, **keywords: Any) -> Any:
         if (chosen := choose(model, *args, **keywords)) == _NAME:
             model.register_forward_pre_hook(transformers_models.CallCheck(_NAME), with_kwargs=True)
+            model.register_forward_hook(transformers_models.check_output, with_kwargs=True)
         return chosen
 
     setattr(module.PreTrainedModel, _CHOOSER, choose_and_check)

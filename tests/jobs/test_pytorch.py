@@ -18,7 +18,7 @@ pytestmark = whole
 
 CALLS = ("groups", "collectives", "overlap", "messages", "tensors")
 LOCAL_GLOO = {"GLOO_SOCKET_IFNAME": "lo"}
-QUICK = {"PYTEST_ADDOPTS": "-k 'not compile and not transformers and not small'"}
+QUICK = {"PYTEST_ADDOPTS": "-k 'not compile and not small'"}
 SCENARIOS = (
     *("starting_again", "joining_a_running_job", "beside_gloo", "choosing_the_timeout"),
     *("messages_stay_in_their_group", "a_small_group_takes_a_large_ones_place"),
@@ -40,7 +40,12 @@ def device(request):
 @pytest.mark.parametrize(
     ("n", "transport", "names", "env"),
     [
-        (3, "direct", (*CALLS, "training", "split_ops", "split_attention", "split_model"), {}),
+        (
+            3,
+            "direct",
+            (*CALLS, "training", "split_ops", "split_attention", "split_model", "transformers"),
+            {},
+        ),
         (2, "loopback", (*CALLS, "split_ops", "split_attention"), FAULT_INJECTION | QUICK),
         (4, "auto", (*CALLS, "training", "split_model"), TWO_HOSTS),
     ],

@@ -1,6 +1,6 @@
 """attn_implementation="pyshmem" for Transformers. Each rank passes its stretch of the sequence."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,23 +8,7 @@ from torch import Tensor
 from pyshmem.torch._ops.attention import attention
 from pyshmem.torch._ops.rows import take_whole
 from pyshmem.torch._ops.split import AnyTeam, Split, collective, split_of
-
-
-class Mask(NamedTuple):
-    """What a model hands to its layers in place of a mask."""
-
-    window: int | None  # Some models tell their layers of it in no other way.
-
-
-def make_mask(
-    attention_mask: Tensor | None = None, local_size: int | None = None, use_vmap: bool = False, **_: Any
-) -> Tensor | Mask | None:
-    """Without a function for masks, Transformers would drop the padding unnoticed."""
-    if use_vmap:
-        raise ValueError("pyshmem's attention cannot take this model's own rule for its mask")
-    if attention_mask is not None and not attention_mask.all():
-        return attention_mask
-    return Mask(local_size) if local_size else None
+from pyshmem.torch._ops.transformers_masks import Mask
 
 
 def attend(
@@ -55,6 +39,10 @@ def _transformers_attention(
             "pyshmem's attention takes no mask. Pack the documents or, if the padding is at the end of a "
             "causal sequence, leave attention_mask out."
         )
+    if mask and not mask.is_known:
+        raise ValueError("pyshmem's attention cannot take this model's own rule for its mask")
+    if mask and mask.causal != bool(causal):  # Transformers' own implementations then differ.
+        raise ValueError("this model's mask and its layers disagree on whether its attention is causal")
     if options.get("dropout"):
         raise ValueError("pyshmem's attention has no dropout: set that of the model's attention to 0")
     for name in ("s_aux", "position_bias", "head_mask"):
@@ -65,12 +53,13 @@ def _transformers_attention(
     split, documents = split_of(q, 1, team, None), options.get("cu_seq_lens_q")
     if (positions := options.get("pyshmem_positions")) is None:
         raise ValueError("this model does not pass its call's keywords on to its attention")
-    # Some bidirectional models keep such documents apart, and others do not.
-    if documents is None and (documents := _documents(positions, split)) and not causal:
-        raise ValueError("the positions start again: give a bidirectional model's documents as cu_seq_lens_q")
-    window, tokens = options.get("sliding_window"), sum(split.sizes)
-    if mask and not window:
-        window = mask.window if causal else mask.window and mask.window + 1
+    if documents is None:
+        documents = _documents(positions, split, options["pyshmem_may_pack"], bool(mask and mask.is_packed))
+        if documents and not causal:
+            raise ValueError(
+                "the positions start again: give a bidirectional model's documents as cu_seq_lens_q"
+            )
+    window, tokens = (mask and mask.window) or options.get("sliding_window"), sum(split.sizes)
     return {
         "causal": causal,
         "scale": options.get("scaling"),
@@ -81,14 +70,21 @@ def _transformers_attention(
     }
 
 
-def _documents(positions: Tensor, split: Split) -> list[int] | None:
+def _documents(positions: Tensor, split: Split, may_pack: bool, is_packed: bool) -> list[int] | None:
     """As in Transformers, a new document starts wherever the positions do not count on."""
-    if positions.ndim != 2:
-        return None
-    breaks = take_whole(positions, split).diff() != 1
-    starts = [index + 1 for index in breaks.any(0).nonzero().flatten().tolist()]
-    if starts and not torch.equal(breaks.any(0), breaks.all(0)):
-        raise ValueError("the sequences of a batch must be packed alike")
+    if positions.ndim == 3 and len(positions) == 4:  # The text's positions come before those within images.
+        positions = positions[0]
+    starts: list[int] = []
+    if may_pack and positions.ndim == 2:
+        breaks = take_whole(positions, split).diff() != 1
+        starts = [index + 1 for index in breaks.any(0).nonzero().flatten().tolist()]
+        if starts and not torch.equal(breaks.any(0), breaks.all(0)):
+            raise ValueError("the sequences of a batch must be packed alike")
+    if is_packed != any(split.own[0] < start < split.own[1] for start in starts):
+        raise ValueError(
+            "the positions start again, but this call's mask does not keep such documents apart: "
+            "pass use_cache=False, or give the documents as cu_seq_lens_q"
+        )
     return [0, *starts, sum(split.sizes)] if starts else None
 
 

@@ -1,13 +1,19 @@
 """Refuses the models of Transformers in which anything but attention depends on other ranks' tokens."""
 
+import dataclasses
 import inspect
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _LENGTH_DEPENDENT_ROPES = {"dynamic", "longrope"}
+_MIXING_OPTIONS = {
+    "attn_temperature_tuning": "count from each rank's first token",
+    "token_dropout": "count only this rank's masked tokens",
+    "trigram_input": "miss the neighbours of each rank's first and last token",
+}
 
 
 class CallCheck:
@@ -23,7 +29,8 @@ class CallCheck:
         if not self._model_is_checked and (reason := _why_unsplittable(model)):
             raise ValueError(f"{type(model).__name__} would be wrong on a stretch of its sequence: {reason}")
         self._model_is_checked = True
-        if "position_ids" not in inspect.signature(model.forward).parameters:
+        signature = inspect.signature(model.forward)
+        if "position_ids" not in signature.parameters:
             raise ValueError(f"{type(model).__name__} takes no position_ids, so its sequence cannot be split")
         if (positions := keywords.get("position_ids")) is None:
             raise ValueError(
@@ -31,7 +38,36 @@ class CallCheck:
             )
         if not positions.numel():
             raise ValueError("Transformers needs at least one token on each rank")
-        return args, keywords | {"pyshmem_positions": positions}
+        given = dict(zip(signature.parameters, args, strict=False)) | keywords
+        if given.get("labels") is not None and "shift_labels" not in given and model.can_generate():
+            raise ValueError(
+                "the model would shift labels= within this rank's stretch: shift them before you split "
+                "them, and then pass them as shift_labels= too, or compute the loss yourself"
+            )
+        return args, keywords | {
+            "pyshmem_positions": positions,
+            "pyshmem_may_pack": given.get("attention_mask") is None,  # as in Transformers
+            "pyshmem_outermost": id(model),
+        }
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def check_output(model: Any, args: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> Any:
+    """A model's hook after each call. Only results for each token are right on a stretch."""
+    if keywords.get("pyshmem_outermost") != id(model):
+        return None
+    if getattr(output, "pooler_output", None) is not None:  # Models have one whether or not it is wanted.
+        output = dataclasses.replace(output, pooler_output=None)
+    results = output if isinstance(output, dict) else {f"result {i}": each for i, each in enumerate(output)}
+    for name, result in results.items():
+        if isinstance(result, Tensor) and (
+            name == "aux_loss" or (result.ndim == 2 and result.is_floating_point())
+        ):
+            raise ValueError(
+                f"{type(model).__name__} would be wrong on a stretch of its sequence: its {name} would "
+                "cover only this rank's tokens"
+            )
+    return output
 
 
 def _why_unsplittable(model: Any) -> str | None:
@@ -49,8 +85,9 @@ def _why_unsplittable(model: Any) -> str | None:
     kinds = {str(rope.get("rope_type")) for rope in (ropes, *ropes.values()) if isinstance(rope, dict)}
     if found := kinds & _LENGTH_DEPENDENT_ROPES:
         return f"its rope_type, {min(found)!r}, would follow each rank's own length"
-    if getattr(config, "attn_temperature_tuning", False):
-        return "its attn_temperature_tuning would count from each rank's first token"
+    for option, effect in _MIXING_OPTIONS.items():
+        if getattr(config, option, False):
+            return f"its {option} would {effect}"
     return None
 
 

@@ -11,7 +11,7 @@ import pyshmem.torch as pt
 from pyshmem.ops._attention import launch
 from pyshmem.ops._exchange import exchange
 from pyshmem.torch._ops import attention_kernels, attention_passes, attention_steps, attention_tiles
-from tests.jobs.pytorch.helpers import WORLD, strided
+from tests.jobs.pytorch.helpers import strided
 from tests.jobs.pytorch.splits import assert_near, compare, normal, random_sizes
 
 
@@ -196,70 +196,3 @@ def test_bad_arguments(device, n):
         with pytest.raises(error, match=text):
             pt.attention(*operands, **options)
     torch.testing.assert_close(pt.attention(x, x, x), x)
-
-
-def tiny_model(kind, implementation, device):
-    transformers = pytest.importorskip("transformers")
-    shared = {"vocab_size": 50, "attn_implementation": implementation, "bos_token_id": 0, "eos_token_id": 0}
-    sizes = {
-        "hidden_size": 32,
-        "intermediate_size": 32,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-    }
-    config = {
-        "gpt2": lambda: transformers.GPT2Config(n_embd=32, n_layer=2, n_head=2, **shared),
-        "llama": lambda: transformers.LlamaConfig(**sizes, **shared),
-        "bloom": lambda: transformers.BloomConfig(hidden_size=32, n_layer=2, n_head=2, **shared),
-        "lfm2": lambda: transformers.Lfm2Config(**sizes, **shared, layer_types=["conv", "full_attention"]),
-        "dynamic": lambda: transformers.LlamaConfig(
-            **sizes, **shared, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-        ),
-        "phimoe": lambda: transformers.PhimoeConfig(**sizes, **shared, num_local_experts=2, sliding_window=5),
-        "gemma2": lambda: transformers.Gemma2Config(
-            **sizes, **shared, head_dim=8, sliding_window=5, attn_logit_softcapping=0.01
-        ),
-    }[kind]()
-    torch.manual_seed(0)
-    return (
-        transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
-        .to(device)
-        .eval()
-    )
-
-
-@pytest.mark.parametrize(
-    ("kind", "packed"), [("gpt2", False), ("llama", True), ("gemma2", False), ("phimoe", False)]
-)
-def test_transformers(device, me, n, kind, packed):
-    ours, theirs = tiny_model(kind, "pyshmem", device), tiny_model(kind, "eager", "cpu")
-    tokens = torch.randint(50, (2, 7 * n), generator=torch.Generator().manual_seed(0))
-    positions = (torch.arange(7 * n) % (5 if packed else 7 * n)).expand(2, -1)
-    part = {
-        "input_ids": tokens.chunk(n, 1)[me].to(device),
-        "position_ids": positions.chunk(n, 1)[me].to(device),
-    }
-    logits, expected = (
-        ours(**part, use_cache=False).logits,
-        theirs(tokens, position_ids=positions, use_cache=False).logits,
-    )
-    assert_near(logits, expected.chunk(n, 1)[me].double(), torch.float32, "the logits")
-    logits.square().sum().backward()
-    expected.square().sum().backward()
-    for (name, mine), one in zip(ours.named_parameters(), theirs.parameters(), strict=True):
-        assert_near(sum(WORLD.allgather(mine.grad.cpu())), one.grad.double(), torch.float32, name)
-
-
-def test_transformers_is_told_what_would_be_wrong(device, me, n):
-    model, tokens = tiny_model("gpt2", "pyshmem", device), torch.ones(1, 4, dtype=torch.int64, device=device)
-    positions = torch.arange(4 * me, 4 * me + 4, device=device)[None]
-    with pytest.raises(ValueError, match="takes no mask"):
-        model(tokens, position_ids=positions, attention_mask=torch.tensor([[0, 1, 1, 1]], device=device))
-    with pytest.raises(ValueError, match="pass position_ids"):
-        model(tokens)
-    for kind, text in [("bloom", "attention implementation"), ("lfm2", "'conv'"), ("dynamic", "own length")]:
-        with pytest.raises(ValueError, match=text):
-            tiny_model(kind, "pyshmem", device)(tokens, position_ids=positions)
-    with pytest.raises(ValueError, match="no dropout"):
-        model.train()(tokens, position_ids=positions)

@@ -1,0 +1,123 @@
+"""attn_implementation="pyshmem" against the same models in one process."""
+
+import pytest
+import torch
+
+from tests.jobs.pytorch.helpers import WORLD
+from tests.jobs.pytorch.splits import assert_near
+
+TOKENS = torch.randint(3, 50, (2, 6 * WORLD.size), generator=torch.Generator().manual_seed(0))
+POSITIONS = torch.arange(TOKENS.shape[1]).expand(2, -1)
+SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+LLAMA = {"num_key_value_heads": 2, "head_dim": 8}
+MROPE = LLAMA | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+
+
+def tiny_model(name, options, implementation="pyshmem"):
+    kind = getattr(pytest.importorskip("transformers"), name)
+    special = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], 0)
+    config = kind.config_class(vocab_size=50, initializer_range=0.1, **SIZES, **special, **options)
+    torch.manual_seed(0)
+    return kind._from_config(config, attn_implementation=implementation).eval()
+
+
+def whole(model, **inputs):
+    return model(**{"input_ids": TOKENS, "position_ids": POSITIONS, "use_cache": False} | inputs)
+
+
+def split(model, device, **inputs):
+    inputs = {"input_ids": TOKENS, "position_ids": POSITIONS} | inputs
+    for name, value in inputs.items():
+        if isinstance(value, torch.Tensor):
+            inputs[name] = value.chunk(WORLD.size, -1)[WORLD.rank].to(device).contiguous()
+    return whole(model.to(device), **inputs)
+
+
+MATCHING = {
+    "gpt2": ("GPT2LMHeadModel", {}, {}),
+    "packed": ("LlamaForCausalLM", LLAMA, {"position_ids": POSITIONS % 5}),
+    "packed at the ranks' ends": ("LlamaForCausalLM", LLAMA, {"position_ids": POSITIONS % 6}),
+    "packed, with positions for images": (
+        "Qwen2VLTextModel",
+        MROPE,
+        {"position_ids": (POSITIONS % 5).expand(4, -1, -1)},
+    ),
+    "a gap under a mask of ones": (
+        "LlamaForCausalLM",
+        LLAMA,
+        {"position_ids": POSITIONS + 9 * (POSITIONS > 3), "attention_mask": torch.ones_like(TOKENS)},
+    ),
+    "softcap": ("Gemma2ForCausalLM", LLAMA | {"sliding_window": 5, "attn_logit_softcapping": 0.01}, {}),
+    "a window in the mask alone": (
+        "PhimoeForCausalLM",
+        LLAMA | {"num_local_experts": 2, "sliding_window": 5},
+        {},
+    ),
+    "a window both ways": ("MistralForCausalLM", LLAMA | {"is_causal": False, "sliding_window": 3}, {}),
+    "no prefix": ("HrmTextForCausalLM", {"head_dim": 8, "prefix_lm": True}, {"token_type_ids": 0 * TOKENS}),
+    "a label for each token": ("BertForTokenClassification", {}, {}),
+}
+
+
+@pytest.mark.parametrize("case", MATCHING)
+def test_results_and_gradients(device, me, n, case):
+    name, options, inputs = MATCHING[case]
+    ours, theirs = tiny_model(name, options), tiny_model(name, options, "eager")
+    result, expected = split(ours, device, **inputs)[0], whole(theirs, **inputs)[0]
+    assert_near(result, expected.chunk(n, 1)[me].double(), torch.float32, "the result")
+    for each in (result, expected):
+        each.sin().sum().backward()
+    for (name, mine), one in zip(ours.named_parameters(), theirs.parameters(), strict=True):
+        if one.grad is not None and one.grad.abs().max() > 1e-4:  # A key's bias gets only rounding errors.
+            assert_near(sum(WORLD.allgather(mine.grad.cpu())), one.grad.double(), torch.float32, name)
+
+
+REFUSED = {
+    "takes no mask": ("GPT2LMHeadModel", {}, {"attention_mask": POSITIONS % 6}),
+    "pass position_ids": ("GPT2LMHeadModel", {}, {"position_ids": None}),
+    "attention implementation": ("BloomForCausalLM", {}, {}),
+    "'conv'": ("Lfm2ForCausalLM", LLAMA | {"layer_types": ["conv", "full_attention"]}, {}),
+    "own length": (
+        "LlamaForCausalLM",
+        {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+        {},
+    ),
+    "trigram_input": ("MobileBertForMaskedLM", {"embedding_size": 16, "intra_bottleneck_size": 16}, {}),
+    "token_dropout": ("EsmForMaskedLM", {"token_dropout": True, "mask_token_id": 1}, {}),
+    "its logits": ("BertForSequenceClassification", {}, {}),
+    "its result 0": ("LlamaForSequenceClassification", {}, {"return_dict": False}),
+    "its start_logits": ("BertForQuestionAnswering", {}, {}),
+    "its aux_loss": ("MixtralForCausalLM", LLAMA | {"num_local_experts": 2}, {"output_router_logits": True}),
+    "shift_labels": ("LlamaForCausalLM", {}, {"labels": TOKENS}),
+    "disagree": ("Gemma2ForCausalLM", LLAMA | {"use_bidirectional_attention": True}, {}),
+    "own rule": ("HrmTextForCausalLM", {"head_dim": 8, "prefix_lm": True}, {"token_type_ids": TOKENS**0}),
+    "does not keep such documents": (
+        "LlamaForCausalLM",
+        {},
+        {"position_ids": POSITIONS % 4, "use_cache": True},
+    ),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_what_would_be_wrong_is_refused(device, cause):
+    name, options, inputs = REFUSED[cause]
+    with pytest.raises(ValueError, match=cause):
+        split(tiny_model(name, options), device, **inputs)
+
+
+def test_dropout_in_attention_is_refused(device):
+    with pytest.raises(ValueError, match="no dropout"):
+        split(tiny_model("GPT2LMHeadModel", {}).train(), device)
+
+
+def test_a_pooler_gives_nothing(device):
+    assert split(tiny_model("BertModel", {}), device).pooler_output is None
+
+
+def test_the_loss_of_shifted_labels_is_the_mean_over_the_ranks(device, n):
+    shifted = TOKENS.roll(-1, 1)
+    loss = split(tiny_model("LlamaForCausalLM", {}), device, labels=shifted, shift_labels=shifted).loss
+    logits = whole(tiny_model("LlamaForCausalLM", {}, "eager")).logits
+    expected = torch.nn.functional.cross_entropy(logits.mT, shifted).item()
+    assert sum(WORLD.allgather(loss.item())) / n == pytest.approx(expected, 1e-5)
