@@ -27,7 +27,7 @@ class AllocationFailure(Exception):
 
 @dataclass(frozen=True)
 class ChunkMapper:
-    """Each step is collective. If any PE fails, all raise SharedFailure, and the heap is as it was."""
+    """Each step is collective. If any PE fails, all raise AllocationFailure, and the heap is as it was."""
 
     heap: _core.Heap
     device: _core.Device | None
@@ -40,7 +40,11 @@ class ChunkMapper:
     ) -> None:
         """By default, at the heap's end. Host memory that is `sparse` is taken only as it is touched."""
         self.map(size, sparse=sparse, offset=offset)
-        self.publish(runtime, size, sparse=sparse, offset=offset)
+        try:
+            self.publish(runtime, size, sparse=sparse, offset=offset)
+        except AllocationFailure:
+            self.heap.discard(self._place(size, offset))
+            raise
 
     def map(self, size: int, *, sparse: bool, offset: int | None = None) -> None:
         """Creates this PE's chunk, and attaches its neighbours'."""
@@ -60,7 +64,10 @@ class ChunkMapper:
                 os.close(fd)
 
     def publish(self, runtime: _core.Runtime, size: int, *, sparse: bool, offset: int | None = None) -> None:
-        """Registers the chunk with the network, and tells every PE its keys."""
+        """Registers the chunk with the network, and tells every PE its keys.
+
+        If that fails, the chunk stays mapped, since the job's threads are already using the first one.
+        """
         place = self._place(size, offset)
         try:
             all_keys = self._on_all_pes(
@@ -68,7 +75,6 @@ class ChunkMapper:
             )
         except AllocationFailure:
             runtime.deregister_chunk()
-            self.heap.discard(place)
             raise
         runtime.commit(self.heap, place, [tuple(keys) for keys in all_keys])
         self.places[place.offset] = place

@@ -248,6 +248,8 @@ def test_auto_takes_verbs_between_hosts_on_lossy_ethernet():
 REFUSALS = {
     ("verbs", "port-down"): "TransportError: .* no port is active among mlx5_0:1; check the cable",
     ("verbs", "memlock=65536"): "MemoryError: .*cannot register .* `ulimit -l`",
+    ("verbs", "memlock=8388608"): "MemoryError: .*cannot register .* `ulimit -l`",  # the usual default
+    ("mlx5", "memlock=1000000"): "MemoryError: .*cannot register .* `ulimit -l`",
     ("mlx5", "rxe0"): "TransportError: .* needs a ConnectX-4 .* rxe0:1; use the verbs transport",
     ("mlx5", "no-atomics"): "TransportError: .*IBV_ATOMIC_HCA.* use the verbs transport",
     ("mlx5", "deaf-doorbell"): "TransportError: .*self-test .* inline write .* did not answer the doorbell",
