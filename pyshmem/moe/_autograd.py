@@ -35,6 +35,14 @@ def after_combine(
         return _Combine.apply(exchange, routing, (result, kept), outputs, weights, link)
 
 
+def _save(ctx: Any, result: Any, *tensors: Any) -> None:
+    """A checkpoint runs again when a saved tensor is first read, and only as far as the last one was saved.
+
+    So each call saves and reads an empty one. Otherwise a PE whose experts save nothing would not join in.
+    """
+    ctx.save_for_backward(*tensors, result.new_empty(0))
+
+
 class _Dispatch(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(
@@ -45,10 +53,12 @@ class _Dispatch(torch.autograd.Function):  # type: ignore[misc]
         ctx.mark_non_differentiable(
             *(target for target, needs in zip(targets, needed, strict=True) if not needs)
         )
+        _save(ctx, targets[0])
         return *targets, torch.empty(0, device=targets[0].device)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        (_,) = ctx.saved_tensors
         pairs = zip(gradients, ctx.needs_input_grad[3:], strict=False)
         return None, None, None, *(_summed(ctx, gradient) if needs else None for gradient, needs in pairs)
 
@@ -76,12 +86,12 @@ class _Combine(torch.autograd.Function):  # type: ignore[misc]
     ) -> Any:
         result, kept = made
         ctx.exchange, ctx.routing, ctx.rows = exchange, routing, len(outputs)
-        ctx.save_for_backward(weights, kept)
+        _save(ctx, result, weights, kept)
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
-        weights, kept = ctx.saved_tensors
+        weights, kept, _ = ctx.saved_tensors
         if weights is None:
             weights = gradient.new_ones((len(gradient), ctx.exchange.shape.top_k), dtype=torch.float32)
         of_outputs, of_weights = combine_backward(

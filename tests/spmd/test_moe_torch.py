@@ -100,6 +100,21 @@ def test_gradients_pass_through_layers_that_share_a_dispatcher(device, layer):
         Problem(seed, n_experts, device).check(make(n_experts, device), layer, layers=3)
 
 
+@pytest.mark.parametrize("combines_within", [False, True])
+def test_a_checkpoint_runs_again_on_ranks_that_saved_nothing(device, combines_within):
+    problem, dispatcher = Problem(0, 1, device), make(1, device)
+    x, ids = problem.mine(problem.x).requires_grad_(), problem.mine(problem.ids)
+
+    def layer(x):
+        batch = dispatcher.dispatch(x, ids)
+        outputs = batch.tokens.sin() if dispatcher.experts else batch.tokens
+        return dispatcher.combine(outputs, batch) if combines_within else (outputs, batch)
+
+    y = checkpoint(layer, x, use_reentrant=False)
+    (y if combines_within else dispatcher.combine(*y)).sum().backward()
+    torch.testing.assert_close(x.grad, x.cos() * (ids >= 0).sum(1, keepdim=True))
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", 0.01), ("bfloat16", 0.05)])
 def test_gradients_in_each_precision(device, dtype, tolerance):
     dtype = getattr(torch, dtype)
