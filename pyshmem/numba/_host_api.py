@@ -41,6 +41,8 @@ class KeptError(Exception):
 class HostApi:
     def __init__(self, context: Any, builder: Any) -> None:
         self.context, self.builder = context, builder
+        # A process that finds the function in Numba's cache may not have imported this package.
+        context.active_code_library._reload_init.add(add_symbols)
 
     def call(self, name: str, *arguments: Value) -> Value:
         """Returns the function's status, having raised its exception if it failed."""

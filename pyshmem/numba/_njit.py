@@ -93,8 +93,7 @@ def _define(
         returned = generate(HostApi(context, builder), given)
         return context.get_dummy_value() if returned is None else returned
 
-    infer_global(function, numba_type := types.Function(Template))
-    _parallel.add_call(numba_type)
+    infer_global(function, types.Function(Template))
     lower_builtin(function, types.VarArg(types.Any))(lower)
 
 

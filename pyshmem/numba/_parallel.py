@@ -2,10 +2,11 @@
 
 Numba assumes that nothing else writes an array while such a loop reads it. It moves loads out of the loop,
 and tells LLVM that no call can change the arrays. Neither has a hook, so two of its functions are wrapped.
-Loops that do not communicate are compiled as before.
+Loops that surely do not communicate are compiled as before.
 """
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,11 +18,9 @@ from pyshmem.numba._host_api import SYMBOL_PREFIX
 from pyshmem.numba._lowering import Type
 
 Arguments = dict[str, Any]
-_calls: set[Type] = set()
-
-
-def add_call(function: Type) -> None:
-    _calls.add(function)
+_SILENT_PACKAGES = {"numba", "numpy", *sys.stdlib_module_names}
+# A function pointer may lead anywhere, and so may the operators and attributes of a user's class.
+_OPAQUE = (types.FunctionType, types.ExternalFunctionPointer, types.ClassInstanceType, types.StructRef)
 
 
 def register() -> None:
@@ -43,27 +42,36 @@ def _edit_arguments(name: str, edit: Callable[[Arguments], None]) -> None:
 
 def _keep_loads(given: Arguments) -> None:
     """Numba moves only what depends on nothing but the loop's parameters."""
-    if _communicates(given["loop_body"], given["typemap"]):
+    if _may_communicate(given["loop_body"], given["typemap"]):
         given["parfor_params"] = []
 
 
 def _allow_aliases(given: Arguments) -> None:
-    given["has_aliases"] |= _communicates(given["parfor"].loop_body, given["typemap"])
+    given["has_aliases"] |= _may_communicate(given["parfor"].loop_body, given["typemap"])
 
 
-def _communicates(blocks: Mapping[int, Any], typemap: Mapping[str, Type]) -> bool:
-    callees = [typemap.get(name) for name in _callees(blocks)]
-    return not _calls.isdisjoint(callees) or any(
-        function.name.startswith(SYMBOL_PREFIX)
-        for callee in callees
-        if isinstance(callee, types.Dispatcher)
-        for compiled in callee.dispatcher.overloads.values()
-        for function in compiled.library._get_module_for_linking().functions
-    )
+def _may_communicate(blocks: Mapping[int, Any], typemap: Mapping[str, Type]) -> bool:
+    return any(map(_may_lead_to_a_call, {typemap.get(name) for name in _variables(blocks)}))
 
 
-def _callees(blocks: Mapping[int, Any]) -> Iterator[str]:
+def _may_lead_to_a_call(given: Type) -> bool:
+    if isinstance(given, types.Dispatcher):
+        libraries = (compiled.library for compiled in given.dispatcher.overloads.values())
+        functions = (each for library in libraries for each in library._get_module_for_linking().functions)
+        return any(function.name.startswith(SYMBOL_PREFIX) for function in functions)
+    if isinstance(given, types.Function | types.BoundFunction):
+        # Numba keeps no code for an overload, so any that is not its own counts, as our calls do.
+        templates = given.templates if isinstance(given, types.Function) else [given.template]
+        sources = [given.typing_key, *(getattr(each, "_overload_func", each) for each in templates)]
+        modules = (getattr(source, "__module__", None) or "numba" for source in sources)
+        return any(module.partition(".")[0] not in _SILENT_PACKAGES for module in modules)
+    return isinstance(given, _OPAQUE)
+
+
+def _variables(blocks: Mapping[int, Any]) -> Iterator[str]:
     for block in blocks.values():
-        yield from (call.func.name for call in block.find_exprs("call"))
-        for nested in block.find_insts(Parfor):
-            yield from _callees(nested.loop_body)
+        for statement in block.body:
+            if isinstance(statement, Parfor):
+                yield from _variables(statement.loop_body)
+            else:
+                yield from (variable.name for variable in statement.list_vars())

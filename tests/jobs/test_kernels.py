@@ -62,13 +62,16 @@ def test_the_examples(device, tmp_path):
 def test_a_cached_njit_function_works_in_another_process(tmp_path):
     script = tmp_path / "cached.py"
     script.write_text(
-        "import numba, pyshmem as shmem, pyshmem.numba\n"
+        "import numba, sys, pyshmem as shmem\n"
+        "if sys.argv[1] == 'first': import pyshmem.numba\n"
         "@numba.njit(cache=True)\n"
         "def add(word): return shmem.atomic_fetch_add(word, 1, 0)\n"
         "shmem.init()\n"
         "print(add(shmem.full(1, 7)), len(add.stats.cache_hits))\n"
     )
-    printed = [run([sys.executable, script], PYTHONPATH=PYTHONPATH).stdout for _ in range(2)]
+    printed = [
+        run([sys.executable, script, turn], PYTHONPATH=PYTHONPATH).stdout for turn in ("first", "second")
+    ]
     assert printed == ["7 0\n", "7 1\n"]
 
 

@@ -11,6 +11,8 @@ import numba
 import numpy as np
 import pytest
 from numba import njit
+from numba.experimental import jitclass
+from numba.extending import overload_method, register_jitable
 
 import pyshmem as shmem
 import pyshmem.numba
@@ -160,10 +162,36 @@ def test_threads_lose_no_update_and_no_count(n):
     assert [fetch_add(counters[i : i + 1], 0, 0) for i in range(2)] == [200 * n] * 2
 
 
-@pytest.mark.parametrize("through_a_function", [False, True])
-def test_a_parallel_loop_loads_only_after_its_wait(through_a_function, me):
-    wait = njit(lambda flag, cmp, value: shmem.wait_until(flag, cmp, value))
-    wait = wait if through_a_function else shmem.wait_until
+def wait_for(flag, cmp, value):
+    shmem.wait_until(flag, cmp, value)
+
+
+@overload_method(numba.types.Array, "awaited")
+def awaited(flag, cmp, value):
+    return wait_for
+
+
+@jitclass([("flag", numba.int64[::1])])
+class Channel:
+    def __init__(self, flag):
+        self.flag = flag
+
+    def wait(self, cmp, value):
+        shmem.wait_until(self.flag, cmp, value)
+
+
+WAITS = {
+    "itself": lambda: shmem.wait_until,
+    "njit": lambda: njit(wait_for),
+    "register_jitable": lambda: register_jitable(wait_for),
+    "overload_method": lambda: njit(inline="always")(lambda flag, cmp, value: flag.awaited(cmp, value)),
+    "jitclass": lambda: njit(inline="always")(lambda channel, cmp, value: channel.wait(cmp, value)),
+}
+
+
+@pytest.mark.parametrize("through", WAITS)
+def test_a_parallel_loop_loads_only_after_its_wait(through, me):
+    wait = WAITS[through]()
 
     @njit(parallel=True)
     def receive(inbox, flag, seen):
@@ -177,7 +205,8 @@ def test_a_parallel_loop_loads_only_after_its_wait(through_a_function, me):
         shmem.fence()
         shmem.atomic_set(flag, 1, me)
 
-    operands = inbox, flag, seen = shmem.zeros(2, "int64"), shmem.zeros(1, "int64"), np.zeros((1, 3), "int64")
+    inbox, flag, seen = shmem.zeros(2, "int64"), shmem.zeros(1, "int64"), np.zeros((1, 3), "int64")
+    operands = inbox, Channel(flag) if through == "jitclass" else flag, seen
     receive.compile(tuple(map(numba.typeof, operands)))
     timer = threading.Timer(0.05, send)
     timer.start()
