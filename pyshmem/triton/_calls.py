@@ -159,9 +159,7 @@ def signal(ctx: Program, signal: Tensor, value: Tensor, sigop: Any, pe: Tensor) 
 def _wait(name: str, ctx: Program, ivar: Tensor, cmp: Any, value: Tensor) -> Tensor:
     ivar = ctx.pointer(ivar, "variable")
     link.word(word_dtype(ivar), element_type(ivar))
-    return ctx.wait(
-        name, ivar, _core.comparison(constant(cmp)), ctx.number(value, element_type(ivar), "the value")
-    )
+    return ctx.wait(name, ivar, _core.comparison(constant(cmp)), ctx.comparand(value, element_type(ivar)))
 
 
 @_builtin

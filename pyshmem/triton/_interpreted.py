@@ -142,7 +142,9 @@ def _failing_job(call: str) -> Iterator[None]:
 def _flat(tensor: Tensor) -> Array:
     """A copy of its elements. The interpreter does not always broadcast them to the tensor's shape."""
     shape = tuple(map(int, tensor.shape)) or (1,)
-    return numpy.broadcast_to(tensor.handle.data, shape).flatten()
+    elements = numpy.broadcast_to(tensor.handle.data, shape).flatten()
+    # It also keeps an int64 argument below 2**32 in four bytes.
+    return elements.astype(numpy.int64, copy=False) if tensor.dtype == tl.int64 else elements
 
 
 def _item(scalar: Tensor) -> int:

@@ -41,7 +41,10 @@ class _Pointer:
 
 
 def _converted(convert: Callable[[Any], Any], args: Any, keywords: Any) -> tuple[list[Any], dict[str, Any]]:
-    return list(map(convert, args)), {name: convert(given) for name, given in keywords.items()}
+    def each(given: Any) -> Any:
+        return tuple(map(each, given)) if type(given) is tuple else convert(given)
+
+    return list(map(each, args)), {name: each(given) for name, given in keywords.items()}
 
 
 class _Compiled(JITFunction):  # type: ignore[misc]

@@ -69,6 +69,20 @@ class Program(abc.ABC):
     def number(self, given: Tensor, dtype: Any, role: str) -> Tensor:
         return self._scalar(self._cast(given, dtype), role)
 
+    def comparand(self, given: Tensor, dtype: Any) -> Tensor:
+        """A cast that changed the value would make a wait end too early, or never."""
+        if dtype.is_int():
+            number, kind = constant(given), self.semantic.to_tensor(given).dtype
+            if isinstance(number, int):
+                fits = dtype.get_int_min_value() <= number <= dtype.get_int_max_value()
+            else:
+                fits = kind.is_int() and kind.primitive_bitwidth <= dtype.primitive_bitwidth
+            if not fits:
+                raise TypeError(
+                    f"a variable of dtype {dtype} cannot be compared with this value of dtype {kind}"
+                )
+        return self.number(given, dtype, "the value")
+
     def integer(self, given: Tensor, role: str, *, scalar: bool = True) -> Tensor:
         tensor = self.semantic.to_tensor(given)
         if not tensor.dtype.is_int():

@@ -6,6 +6,7 @@ import time
 import ml_dtypes
 import numpy as np
 import pytest
+import triton
 
 import pyshmem as shmem
 import pyshmem.triton as pt
@@ -157,6 +158,22 @@ def test_a_bad_store_moves_nothing_and_fails_the_job(fault, restart, me, n):
             kernels.store_one[(1,)](pt.ctx(), *((table, 2**32) if fault == "pe" else (private, n - 1)))
         shmem.barrier_all()
     assert not host(table).any() and not host(private).any()
+
+
+@pytest.mark.parametrize("value", [-1, 2**31 - 1, 3_000_000_000, 2**32])
+def test_a_scalar_argument_keeps_its_value(value, me):
+    word, met = symmetric(np.zeros(1, "int64")), xp.zeros(1, "int64")
+    kernels.store_and_test[(1,)](pt.ctx(), (word, met), value, me)
+    shmem.barrier_all()
+    assert (host(word)[0], host(met)[0]) == (value, 1)
+
+
+@pytest.mark.parametrize("value", [2**32, 1.5])
+def test_a_wait_does_not_narrow_its_value(value, me):
+    word, met = symmetric(np.zeros(1, "int32")), xp.zeros(1, "int32")
+    with pytest.raises(triton.TritonError) as raised:
+        kernels.store_and_test[(1,)](pt.ctx(), (word, met), value, me)
+    assert "int32 cannot be compared" in f"{raised.value} {raised.value.__cause__}"
 
 
 def test_a_wait_has_the_jobs_deadline(restart, me):

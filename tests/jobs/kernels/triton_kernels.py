@@ -86,6 +86,13 @@ def wait(ctx, word, met):
 
 
 @pt.jit
+def store_and_test(ctx, words, value, pe):
+    pt.store(ctx, words[0], value, pe)
+    pt.quiet(ctx)
+    tl.store(words[1], pt.test(ctx, words[0], "==", value))
+
+
+@pt.jit
 def copy_some(ctx, target, source: tl.const, pe):
     i = tl.arange(0, 4)
     pt.store(ctx, target + i, pt.load(ctx, source + i, pe, mask=i < 3, other=6), pe)
