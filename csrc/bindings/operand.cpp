@@ -88,7 +88,7 @@ nb::object Operand::array() const {
 Word Operand::require_word(const char* call) const {
   if (const auto word = word_type(dtype)) return *word;
   throw_error(ErrorKind::Type, call, " does not exist for dtype ", dtype_text(),
-              ": it takes 32- and 64-bit integers and floats");
+              ": it takes 32- and 64-bit integers and floats, in this machine's byte order");
 }
 
 void Operand::take_cupy(PyObject* array_object) {

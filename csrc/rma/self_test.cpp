@@ -56,7 +56,7 @@ void check_self_test_result(const SelfTestMemory& outcome, const std::string& li
   throw_error(ErrorKind::Transport, "the mlx5 self-test failed on ", link, ": ",
               kStepNames[u32(outcome.step)], " from ", by_kernel ? "a kernel " : "the host ",
               diagnose(outcome, by_kernel),
-              ". PYSHMEM_TRANSPORT=verbs uses the same NIC through its driver.");
+              ". Name verbs in place of mlx5, to use the same NIC through its driver.");
 }
 
 void self_test_on_host(WaitContext& waiter, TransportManager& transport) {

@@ -114,6 +114,8 @@ def _places(table: Array, arrays: list[Array]) -> Array:
 
 
 def _integers(obj: Any, role: str) -> Array:
+    if obj is ... or isinstance(obj, slice):
+        raise TypeError(f"{role} must be integers, not {obj!r}; slice the symmetric array instead")
     array = as_array(obj)
     if array.dtype.kind not in "iu" and array.size:
         raise TypeError(f"{role} must be integers, not {array.dtype}")

@@ -93,13 +93,14 @@ def trace_file() -> str:
 
 
 def misspellings() -> Iterator[str]:
-    """Yields a warning for each variable that resembles a setting but is not one."""
+    """Yields a warning for each variable that has a setting's prefix but is not one."""
     for variable in sorted(os.environ):
         if not variable.upper().startswith(_PREFIX) or variable.startswith(f"{_PREFIX}TEST_"):
             continue
-        for nearest in difflib.get_close_matches(variable.upper().removeprefix(_PREFIX), _NAMES, n=1):
-            if variable != _PREFIX + nearest:
-                yield f"{variable!r} is not a setting, and is ignored; the nearest is {_PREFIX}{nearest}"
+        if variable.removeprefix(_PREFIX) not in _NAMES:
+            nearest = difflib.get_close_matches(variable.upper().removeprefix(_PREFIX), _NAMES, n=1)
+            advice = f"the nearest is {_PREFIX}{nearest[0]}" if nearest else "docs/reference.md lists them"
+            yield f"{variable!r} is not a setting, and is ignored; {advice}"
 
 
 def on_one_host(settings: Settings) -> Settings:

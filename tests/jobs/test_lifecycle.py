@@ -25,9 +25,10 @@ def test_importing_starts_nothing_and_one_pe_needs_no_mpi(job):
 
 
 def test_a_misspelt_setting_is_named_once(job):
-    result = job(2, "shmem.init()", PYSHMEM_TIMOUT=5)
+    result = job(2, "shmem.init()", PYSHMEM_TIMOUT=5, PYSHMEM_PKEY=1)
     assert result.returncode == 0 and result.stderr.splitlines() == [
-        "pyshmem: 'PYSHMEM_TIMOUT' is not a setting, and is ignored; the nearest is PYSHMEM_TIMEOUT"
+        "pyshmem: 'PYSHMEM_PKEY' is not a setting, and is ignored; docs/reference.md lists them",
+        "pyshmem: 'PYSHMEM_TIMOUT' is not a setting, and is ignored; the nearest is PYSHMEM_TIMEOUT",
     ]
 
 

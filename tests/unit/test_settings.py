@@ -34,6 +34,8 @@ def test_a_switch_takes_the_usual_words(value, on, monkeypatch):
 
 def test_no_documented_variable_is_taken_for_a_misspelling(monkeypatch):
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    macros = (ROOT / "pyshmem/include/pyshmem/host.h").read_text()
     for variable in re.findall(r"PYSHMEM_[A-Z_]*[A-Z]", manual):
-        monkeypatch.setenv(variable, "1")
+        if variable not in macros:
+            monkeypatch.setenv(variable, "1")
     assert list(settings.misspellings()) == []
