@@ -16,10 +16,6 @@ CollectiveLaunch launch_of(const CollectiveCall& call) {
   return args;
 }
 
-}  // namespace
-
-namespace {
-
 // The call's stream, and the one that took the team's last collective.
 struct TeamStream {
   TeamStream(Runtime& runtime, const Team& team)

@@ -13,6 +13,7 @@ from pyshmem.ops._local.scratch import Table
 
 MIN_SCALE = 2.0**-126  # stands for zero, which would turn a hidden key's minus infinity into NaN
 MAX_SCALE = 2.0**127  # A larger one would overflow float32 once it is divided by ln 2.
+SPANS_BYTES = 16  # of one query, in `Mask.spans`
 _MIN_SOFTCAP = 1e-20  # Kernels divide by it in float32.
 _SAMPLED_QUERIES = 127
 

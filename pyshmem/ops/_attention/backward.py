@@ -2,6 +2,7 @@
 
 import struct
 
+from pyshmem.ops._attention.arguments import SPANS_BYTES
 from pyshmem.ops._attention.hopper import can_map
 from pyshmem.ops._attention.launch import (
     HOPPER_ARCH,
@@ -24,7 +25,7 @@ _SECTION_BYTES, _LAST_SECTION_BYTES = 16 << 20, 96 << 20  # of queries and their
 
 # These follow attention_backward.cuh.
 _PROBLEM = struct.Struct(INPUTS_FORMAT + 6 * "P3q" + "5P2i")
-_STATISTICS_BYTES, _SPANS_BYTES, _COVERAGE_BYTES = 8, 16, 32
+_STATISTICS_BYTES, _COVERAGE_BYTES = 8, 32
 _GROUP_TILES, _TILE_THREADS = 32, 256
 
 
@@ -53,7 +54,7 @@ class Backward:
         self._offsets, self.scratch_bytes = lay_out(
             entries * heads * tiles * rows * sum_bytes,
             entries * heads * tiles * rows * _STATISTICS_BYTES,
-            tiles * rows * _SPANS_BYTES,
+            tiles * rows * SPANS_BYTES,
             tiles * _COVERAGE_BYTES,
             -(-tiles // _GROUP_TILES) * _COVERAGE_BYTES,
         )
@@ -94,7 +95,7 @@ def mma_variant(dtype: str, width: int, value_width: int, scoring: str, limit: i
     for keys, queries in [(128, 128), (128, 64), (64, 64), (64, 32), (32, 32)][widest > 64 :]:
         rows = keys + 2 * queries
         shared = matrix_bytes(rows, width) + matrix_bytes(rows, value_width) + matrix_bytes(keys, queries)
-        shared += 2 * queries * (_STATISTICS_BYTES + _SPANS_BYTES)
+        shared += 2 * queries * (_STATISTICS_BYTES + SPANS_BYTES)
         if shared <= limit:
             parts = -(-widest // 128)
             return Variant(

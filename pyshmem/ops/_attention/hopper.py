@@ -4,7 +4,7 @@ import math
 import struct
 from typing import NamedTuple
 
-from pyshmem.ops._attention.arguments import MIN_SCALE
+from pyshmem.ops._attention.arguments import MIN_SCALE, SPANS_BYTES
 from pyshmem.ops._attention.launch import (
     HOPPER_ARCH,
     MASK_FORMAT,
@@ -31,7 +31,7 @@ _SCHEDULE = "4P2i"
 _SCHEDULING = struct.Struct(MASK_FORMAT + _SCHEDULE + "4i8x")
 _PROBLEM = struct.Struct(_SCHEDULE + "P3qP3q9if")
 _SCHEDULING_WARPS, _BAND = 4, 256
-_SPANS_BYTES, _TILE_BYTES, _RUN_BYTES, _COUNTER_BYTES = 16, 16, 8, 4
+_TILE_BYTES, _RUN_BYTES, _COUNTER_BYTES = 16, 8, 4
 
 
 class Variant(NamedTuple):
@@ -70,7 +70,7 @@ class Scheduler:
         self._sort_tiles = Kernel("ops/attention_schedule.cu", "sort_tiles", (_BAND,))
         # Each of a query's four ends can begin two runs.
         self.tiles, self._runs = -(-queries // rows), min(-(-keys // columns), 8 * rows + 1)
-        tables = (self.tiles * size for size in (rows * _SPANS_BYTES, _TILE_BYTES, self._runs * _RUN_BYTES))
+        tables = (self.tiles * size for size in (rows * SPANS_BYTES, _TILE_BYTES, self._runs * _RUN_BYTES))
         self._offsets, self.scratch_bytes = lay_out(*tables, _COUNTER_BYTES)
         self._lengths = queries, keys, rows, columns
 

@@ -3,6 +3,7 @@
 import math
 import struct
 
+from pyshmem.ops._attention.arguments import SPANS_BYTES
 from pyshmem.ops._attention.launch import (
     INPUTS_FORMAT,
     DeviceMask,
@@ -21,7 +22,6 @@ from pyshmem.ops._local.arrays import KERNEL_TYPES
 _MIN_PART_TILES = 2  # Blocks that divide the keys each take at least this many tiles.
 _WARP_REGISTERS, _SM_REGISTERS = 32 * 256, 1 << 16
 _PROBLEM = struct.Struct(INPUTS_FORMAT + 3 * "P3q")
-_SPANS_BYTES = 16
 
 
 class Forward:
@@ -65,5 +65,5 @@ def choose_variant(dtype: str, width: int, value_width: int, scoring: str, rows:
     # With two strips of rows, a warp reads each key half as often. Wide heads leave no registers for that.
     warps, queries = (1, 16) if rows <= 16 else (4, 64) if rows <= 64 or widest > 128 else (4, 128)
     keys = 32 if widest > 192 else 128 if widest <= 64 and queries == 128 else 64
-    shared = matrix_bytes(queries + keys, width) + matrix_bytes(keys, value_width) + queries * _SPANS_BYTES
+    shared = matrix_bytes(queries + keys, width) + matrix_bytes(keys, value_width) + queries * SPANS_BYTES
     return Variant(KERNEL_TYPES[dtype], width, value_width, scoring, warps, queries, keys, 1, shared)

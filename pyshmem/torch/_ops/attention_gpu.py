@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyshmem.ops._attention import launch
-from pyshmem.ops._attention.arguments import Grouping, Mask, Scoring
+from pyshmem.ops._attention.arguments import SPANS_BYTES, Grouping, Mask, Scoring
 from pyshmem.ops._attention.backward import MAX_HOPPER_WIDTH, Backward, mma_variant
 from pyshmem.ops._attention.gpu import Forward, prepare_forward
 from pyshmem.ops._attention.launch import DeviceMask, Gpu, Inputs, Strided
@@ -16,7 +16,6 @@ from pyshmem.ops._attention.plan import Visibility as Limits
 from pyshmem.ops._layout import Interval, Shape
 from pyshmem.torch._ops.attention_tiles import Tile, Visibility, key_spans
 
-_SPANS_BYTES = 16
 _Geometry = tuple[Shape, Shape]  # a tensor's shape and strides, with the heads first
 
 
@@ -80,7 +79,7 @@ class OwnKernels:
     def _mask(self, tile: Tile) -> DeviceMask:
         (first_query, stop_query), (first_key, stop_key), (keys, lead, _) = *tile[:2], self._visibility
         mean_keys = min(stop_key - first_key, keys if self._mean_keys is None else self._mean_keys)
-        table = self._table and self._table + first_query * _SPANS_BYTES
+        table = self._table and self._table + first_query * SPANS_BYTES
         mask = DeviceMask((0, keys, 0, 0), table, first_key, mean_keys=mean_keys)
         if lead is None:
             return mask
