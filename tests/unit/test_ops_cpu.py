@@ -51,6 +51,7 @@ def test_convolve(seed, groups, channels, filters, channels_last, monkeypatch):
     monkeypatch.setattr(conv_cpu, "_SLAB_ELEMENTS", 400)
     monkeypatch.setattr(cpu_depthwise, "_SLAB_ELEMENTS", 900)
     monkeypatch.setattr(cpu_depthwise, "_MIN_CHANNELS", 2)
+    monkeypatch.setattr(cpu_depthwise, "_MIN_ROW", 4)
     rng, dtype = np.random.default_rng([seed, channels, filters]), DTYPES[seed % 4]
     batch, (inputs, outputs, windows) = rng.integers(1, 3), random_geometry(rng)
     x = to_device(normal(rng, (batch, groups * channels, *inputs), dtype), "cpu", channels_last)
@@ -97,6 +98,21 @@ def test_pointwise_convolution(shape, filters, orders):
         y, to_device(x, "cpu", orders[1]), weight, bias, (Window(1, 1, 1, 0, 0),) * len(shape[2:])
     )
     assert_close(y, reference.conv(x, weight, bias))
+
+
+def test_wide_halos_make_the_blocks_smaller(monkeypatch):
+    monkeypatch.setattr(conv_cpu, "compute_threads", lambda: 1)
+    x, weight, y = (
+        normal(0, (1, 4, 16, 16, 16)),
+        normal(1, (2, 4, 13, 13, 13)),
+        unwritten((1, 2, 16, 16, 16), np.float32),
+    )
+    tracemalloc.start()
+    conv_cpu.convolve(y, x, weight, None, (Window(13, 1, 17, 102, 102),) * 3)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 40 << 20
+    assert_close(y, reference.conv(x, weight[:, :, 6:7, 6:7, 6:7], None))
 
 
 def test_padding_that_no_tap_reads_takes_no_memory():

@@ -65,8 +65,7 @@ def _convolve_slabs(y: Array, x: Array, weight: Array, bias: Array, windows: tup
     dtype, (filters, channels, *taps) = weight.dtype, weight.shape
     groups = x.shape[1] // channels
     panels, threads = _panels(weight.reshape(groups, filters // groups, -1)), compute_threads()
-    per_pixel = max(x.shape[1] * math.prod(min(w.stride, w.taps) for w in windows), filters, 16)
-    for images, *region in blocks(y[:, 0].shape, _SLAB_ELEMENTS * threads // per_pixel):
+    for images, *region in blocks(y[:, 0].shape, _block_pixels(y, x, windows, _SLAB_ELEMENTS * threads)):
         axes = list(map(_slab_axis, windows, region, x.shape[2:]))
         slab, target = _slab(x[images], axes, dtype, not is_dense(x)), y[images, :, *region]
         sums = target if y.dtype == dtype else empty(target.shape, dtype, "cpu", not is_dense(y))
@@ -88,6 +87,21 @@ def _convolve_slabs(y: Array, x: Array, weight: Array, bias: Array, windows: tup
         )
         if sums is not target:
             target[...] = sums
+
+
+def _block_pixels(y: Array, x: Array, windows: tuple[Window, ...], elements: int) -> int:
+    """How many outputs to compute at a time. Halos make a slab larger than `elements`, but only so much."""
+
+    def slab_elements(pixels: int) -> int:
+        images, *region = next(blocks(y[:, 0].shape, pixels))
+        lengths = (axis.length for axis in map(_slab_axis, windows, region, x.shape[2:]))
+        return math.prod((images.stop, x.shape[1], *lengths))
+
+    per_pixel = max(x.shape[1] * math.prod(min(w.stride, w.taps) for w in windows), y.shape[1], 16)
+    pixels = elements // per_pixel
+    while pixels > 1 and slab_elements(pixels) > 16 * elements:
+        pixels //= 2
+    return pixels
 
 
 def _panels(weight: Array) -> Array:

@@ -7,13 +7,16 @@ from pyshmem.ops._local.arrays import Array, empty, in_memory_order, is_dense
 from pyshmem.ops._window.blocks import blocks, footprint
 from pyshmem.ops._window.geometry import Window
 
-_SLAB_ELEMENTS = 1 << 20  # converted at a time, where the type or the memory order does not suit
+_SLAB_ELEMENTS = 1 << 18  # converted at a time, where the type or the memory order does not suit
 _MIN_CHANNELS = 16  # With fewer, the vectors run along the rows even if the channels come last.
+_MIN_ROW = 24  # With shorter rows, they run along the channels even if those come first.
 
 
 def convolve(y: Array, x: Array, weight: Array, bias: Array, windows: tuple[Window, ...]) -> None:
     """``weight`` is ``[channels, ...]``. It and ``bias`` have the type that sums are kept in."""
-    channels_last = not (is_dense(x) and is_dense(y)) and len(weight) >= _MIN_CHANNELS
+    channels_last = (y.shape[-1] < _MIN_ROW or not (is_dense(x) and is_dense(y))) and len(
+        weight
+    ) >= _MIN_CHANNELS
     if x.dtype == weight.dtype and is_dense(x, channels_last) and is_dense(y, channels_last):
         _convolve_dense(y, x, weight, bias, windows, channels_last)
         return
