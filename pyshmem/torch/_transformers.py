@@ -33,8 +33,7 @@ def _register_with(module: ModuleType) -> None:
     @functools.wraps(choose)
     def choose_and_check(model: Any, *args: Any, **keywords: Any) -> Any:
         if (chosen := choose(model, *args, **keywords)) == _NAME:
-            model.register_forward_pre_hook(transformers_models.CallCheck(_NAME), with_kwargs=True)
-            model.register_forward_hook(transformers_models.check_output, with_kwargs=True)
+            model.pyshmem_check = transformers_models.CallCheck(type(model), _NAME)
         return chosen
 
     setattr(module.PreTrainedModel, _CHOOSER, choose_and_check)

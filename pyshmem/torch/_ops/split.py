@@ -264,6 +264,7 @@ _gather_lengths: Callable[[int, int], list[int]] = torch.compiler.disable(
 )
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _refuse(name: str, team: object, x: object) -> None:
     # The caller has a better explanation than any of these.
     with contextlib.suppress(TypeError, ValueError, shmem.MismatchError):

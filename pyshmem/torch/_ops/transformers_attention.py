@@ -54,7 +54,7 @@ def _transformers_attention(
     if (positions := options.get("pyshmem_positions")) is None:
         raise ValueError("this model does not pass its call's keywords on to its attention")
     if documents is None:
-        documents = _documents(positions, split, options["pyshmem_may_pack"], bool(mask and mask.is_packed))
+        documents = _documents(positions, split, options["pyshmem_given"], bool(mask and mask.is_packed))
         if documents and not causal:
             raise ValueError(
                 "the positions start again: give a bidirectional model's documents as cu_seq_lens_q"
@@ -70,17 +70,22 @@ def _transformers_attention(
     }
 
 
-def _documents(positions: Tensor, split: Split, may_pack: bool, is_packed: bool) -> list[int] | None:
-    """As in Transformers, a new document starts wherever the positions do not count on."""
+def _documents(positions: Tensor, split: Split, given: str, is_packed: bool) -> list[int] | None:
+    """As in Transformers, a new document starts wherever the positions do not count on.
+
+    `given` has the names of the call's options that keep Transformers from looking for documents.
+    """
     if positions.ndim == 3 and len(positions) == 4:  # The text's positions come before those within images.
         positions = positions[0]
     starts: list[int] = []
-    if may_pack and positions.ndim == 2:
+    if is_sought := "attention_mask" not in given and positions.ndim == 2:
         breaks = take_whole(positions, split).diff() != 1
         starts = [index + 1 for index in breaks.any(0).nonzero().flatten().tolist()]
         if starts and not torch.equal(breaks.any(0), breaks.all(0)):
             raise ValueError("the sequences of a batch must be packed alike")
-    if is_packed != any(split.own[0] < start < split.own[1] for start in starts):
+    # While it is compiled or captured, a model's mask is packed even for a single document.
+    is_ignored = not is_packed and any(split.own[0] < start < split.own[1] for start in starts)
+    if is_ignored or (starts and "use_cache" in given) or (is_packed and not is_sought):
         raise ValueError(
             "the positions start again, but this call's mask does not keep such documents apart: "
             "pass use_cache=False, or give the documents as cu_seq_lens_q"

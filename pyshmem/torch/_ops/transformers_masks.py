@@ -13,7 +13,7 @@ class Mask(NamedTuple):
 
     causal: bool = False
     window: int | None = None  # A query sees keys at less than this distance.
-    is_packed: bool = False  # Several documents meet within this rank's stretch.
+    is_packed: bool = False  # It keeps apart any documents that meet within this rank's stretch.
     is_known: bool = True
 
     def __getattr__(self, name: str) -> NoReturn:

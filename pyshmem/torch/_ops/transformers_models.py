@@ -1,6 +1,7 @@
 """Refuses the models of Transformers in which anything but attention depends on other ranks' tokens."""
 
 import dataclasses
+import functools
 import inspect
 from typing import Any
 
@@ -17,57 +18,84 @@ _MIXING_OPTIONS = {
 
 
 class CallCheck:
-    """A model's hook before each call. It hands the positions on to the attention, as a keyword."""
+    """Checks a model's calls, and hands the positions on to its attention, as a keyword.
 
-    def __init__(self, implementation: str) -> None:
-        self._implementation, self._model_is_checked = implementation, False
+    It wraps `forward` in the model's class, since adapters such as PEFT's call that without running hooks.
+    """
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(self, model: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if model.config._attn_implementation != self._implementation or "pyshmem_positions" in keywords:
-            return None
-        if not self._model_is_checked and (reason := _why_unsplittable(model)):
-            raise ValueError(f"{type(model).__name__} would be wrong on a stretch of its sequence: {reason}")
-        self._model_is_checked = True
-        signature = inspect.signature(model.forward)
-        if "position_ids" not in signature.parameters:
-            raise ValueError(f"{type(model).__name__} takes no position_ids, so its sequence cannot be split")
-        if (positions := keywords.get("position_ids")) is None:
-            raise ValueError(
-                "pass position_ids=, with the positions that this rank's tokens have in the whole"
-            )
-        if not positions.numel():
-            raise ValueError("Transformers needs at least one token on each rank")
-        given = dict(zip(signature.parameters, args, strict=False)) | keywords
-        if given.get("labels") is not None and "shift_labels" not in given and model.can_generate():
-            raise ValueError(
-                "the model would shift labels= within this rank's stretch: shift them before you split "
-                "them, and then pass them as shift_labels= too, or compute the loss yourself"
-            )
-        return args, keywords | {
-            "pyshmem_positions": positions,
-            "pyshmem_may_pack": given.get("attention_mask") is None,  # as in Transformers
-            "pyshmem_outermost": id(model),
-        }
+    def __init__(self, kind: type[nn.Module], implementation: str) -> None:
+        self._arguments, self.model_is_checked = (kind, implementation), False
+        if getattr(forward := kind.forward, "pyshmem_checks", False):
+            return
+        parameters = inspect.signature(forward).parameters
+        takes_keywords = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+        @functools.wraps(forward)
+        def checked(model: Any, *args: Any, **keywords: Any) -> Any:
+            if model.config._attn_implementation != implementation:
+                return forward(model, *args, **keywords)
+            given = dict(zip(parameters, (model, *args), strict=False)) | keywords
+            if "pyshmem_positions" in keywords:  # The outer model has been checked, but may pass on others.
+                if given.get("position_ids") is not None:
+                    keywords["pyshmem_positions"] = given["position_ids"]
+                return forward(model, *args, **keywords)
+            added = _check_call(model, given)
+            added = added if takes_keywords else {}  # The models within it then get their own.
+            return _check_output(model, forward(model, *args, **keywords, **added))
+
+        vars(checked)["pyshmem_checks"] = True
+        kind.forward = checked
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A process that unpickles the model has to wrap its class too."""
+        return CallCheck, self._arguments
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def check_output(model: Any, args: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> Any:
-    """A model's hook after each call. Only results for each token are right on a stretch."""
-    if keywords.get("pyshmem_outermost") != id(model):
-        return None
+def _check_call(model: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keywords to add."""
+    if not model.pyshmem_check.model_is_checked and (reason := _why_unsplittable(model)):
+        raise _wrong(model, reason)
+    model.pyshmem_check.model_is_checked = True
+
+    def is_on(option: str) -> bool:
+        default = getattr(model.config.get_text_config(), option, False)
+        return bool(default if given.get(option) is None else given[option])
+
+    if (positions := given.get("position_ids")) is None:
+        raise ValueError("pass position_ids=, with the positions that this rank's tokens have in the whole")
+    if not positions.numel():
+        raise ValueError("Transformers needs at least one token on each rank")
+    if given.get("labels") is not None and given.get("shift_labels") is None and model.can_generate():
+        raise ValueError(
+            "the model would shift labels= within this rank's stretch: shift them before you split them, and "
+            "then pass them as shift_labels= too, or compute the loss yourself"
+        )
+    if isinstance(kept := given.get("logits_to_keep"), Tensor) or kept:
+        raise _wrong(model, "logits_to_keep would choose among only this rank's tokens")
+    if hasattr(model, "router_aux_loss_coef") and is_on("output_router_logits"):
+        raise _wrong(model, "its aux_loss would cover only this rank's tokens")
+    options = {"attention_mask": given.get("attention_mask") is not None, "use_cache": is_on("use_cache")}
+    return {"pyshmem_positions": positions, "pyshmem_given": " ".join(filter(options.get, options))}
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _check_output(model: Any, output: Any) -> Any:
+    """Only results for each token are right on a stretch."""
     if getattr(output, "pooler_output", None) is not None:  # Models have one whether or not it is wanted.
         output = dataclasses.replace(output, pooler_output=None)
-    results = output if isinstance(output, dict) else {f"result {i}": each for i, each in enumerate(output)}
-    for name, result in results.items():
+    results = output if isinstance(output, tuple | list) else [output]
+    named = output if isinstance(output, dict) else {f"result {i}": each for i, each in enumerate(results)}
+    for name, result in named.items():
         if isinstance(result, Tensor) and (
             name == "aux_loss" or (result.ndim == 2 and result.is_floating_point())
         ):
-            raise ValueError(
-                f"{type(model).__name__} would be wrong on a stretch of its sequence: its {name} would "
-                "cover only this rank's tokens"
-            )
+            raise _wrong(model, f"its {name} would cover only this rank's tokens")
     return output
+
+
+def _wrong(model: Any, reason: str) -> ValueError:
+    return ValueError(f"{type(model).__name__} would be wrong on a stretch of its sequence: {reason}")
 
 
 def _why_unsplittable(model: Any) -> str | None:
@@ -88,6 +116,9 @@ def _why_unsplittable(model: Any) -> str | None:
     for option, effect in _MIXING_OPTIONS.items():
         if getattr(config, option, False):
             return f"its {option} would {effect}"
+    forwards = (kind.forward for kind in type(model).__mro__ if hasattr(kind, "forward"))
+    if not any("position_ids" in inspect.signature(forward).parameters for forward in forwards):
+        return "it takes no position_ids"
     return None
 
 

@@ -88,7 +88,10 @@ REFUSED = {
     "its result 0": ("LlamaForSequenceClassification", {}, {"return_dict": False}),
     "its start_logits": ("BertForQuestionAnswering", {}, {}),
     "its aux_loss": ("MixtralForCausalLM", LLAMA | {"num_local_experts": 2}, {"output_router_logits": True}),
-    "shift_labels": ("LlamaForCausalLM", {}, {"labels": TOKENS}),
+    "shift_labels": ("LlamaForCausalLM", {}, {"labels": TOKENS, "shift_labels": None}),
+    "logits_to_keep": ("LlamaForCausalLM", {}, {"logits_to_keep": 1}),
+    "aux_loss would": ("MixtralForCausalLM", LLAMA | {"output_router_logits": True}, {"return_dict": False}),
+    "pass use_cache": ("LlamaForCausalLM", {}, {"position_ids": POSITIONS % 6, "use_cache": None}),
     "disagree": ("Gemma2ForCausalLM", LLAMA | {"use_bidirectional_attention": True}, {}),
     "own rule": ("HrmTextForCausalLM", {"head_dim": 8, "prefix_lm": True}, {"token_type_ids": TOKENS**0}),
     "does not keep such documents": (
@@ -109,6 +112,21 @@ def test_what_would_be_wrong_is_refused(device, cause):
 def test_dropout_in_attention_is_refused(device):
     with pytest.raises(ValueError, match="no dropout"):
         split(tiny_model("GPT2LMHeadModel", {}).train(), device)
+
+
+def test_a_call_of_forward_is_checked_too(device):
+    model = tiny_model("LlamaForSequenceClassification", {}).to(device)
+    with pytest.raises(ValueError, match="its logits"):
+        model.forward(TOKENS.to(device), None, POSITIONS.to(device), use_cache=False)
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.parametrize("length", [8, 1000])  # of a document
+def test_compiled(device, me, n, length):
+    model, positions = torch.compile(tiny_model("LlamaForCausalLM", {}), backend="eager"), POSITIONS % length
+    expected = whole(tiny_model("LlamaForCausalLM", {}, "eager"), position_ids=positions).logits
+    logits = split(model, device, position_ids=positions).logits
+    assert_near(logits, expected.chunk(n, 1)[me].double(), torch.float32, "the logits")
 
 
 def test_a_pooler_gives_nothing(device):
