@@ -6,6 +6,7 @@ import inspect
 import operator
 import sys
 import traceback
+import weakref
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any, Self, SupportsIndex, TypeVar
@@ -43,6 +44,8 @@ _SPANNING_ROWS = (
     nn.GroupNorm,
 )
 
+_audited: weakref.WeakKeyDictionary[nn.Module, set[tuple[bool, bool]]] = weakref.WeakKeyDictionary()
+
 
 def split_model(model: _Model, dim: SupportsIndex = 2, team: AnyTeam = None) -> _Model:
     """Makes the model take this rank's part of its first argument, split along `dim`, and returns it.
@@ -58,7 +61,7 @@ def split_model(model: _Model, dim: SupportsIndex = 2, team: AnyTeam = None) -> 
         if reason := _why_unsplittable(layer):
             raise ValueError(f"{_describe(name, layer)} would be wrong on a part of its input: {reason}")
     splitter = _Splitter(dim := operator.index(dim), team)
-    model.register_forward_pre_hook(splitter, with_kwargs=True)
+    model.register_forward_pre_hook(splitter, prepend=True, with_kwargs=True)
     convolutions = [len(m.kernel_size) for m in model.modules() if isinstance(m, nn.modules.conv._ConvNd)]
     for name, layer in model.named_modules():
         if isinstance(layer, _SPANNING_ROWS) and convolutions and layer is not model:
@@ -90,7 +93,6 @@ class _Splitter:
     def __init__(self, dim: int, team: AnyTeam) -> None:
         self._dim, self._team = dim, team
         self._audit: Audit | None = None
-        self._audited: set[tuple[bool, bool]] = set()
 
     def __deepcopy__(self, memo: object) -> Self:
         """A copy of the model, as for a moving average, is split over the same team."""
@@ -104,7 +106,7 @@ class _Splitter:
             keywords = keywords | {first: self._as_part(keywords[first])}
         else:
             raise TypeError("a split model takes a tensor as its first argument")
-        if _kind_of_call(model) not in self._audited and not self._audit:
+        if _kind_of_call(model) not in _audited.get(model, ()) and not self._audit:
             self._audit = Audit().__enter__()
         return args, keywords
 
@@ -119,12 +121,12 @@ class _Splitter:
             callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
             error.args = (f"{_innermost_layer(callers, model)}: {error.args[0]}",)
         if audit and not error:
-            if audit.untracked_calls:
+            if audit.culprits:
                 raise UnsplittableError(
-                    f"{_innermost_layer(audit.untracked_calls[0], model)}: TorchScript, vmap or a compiled "
-                    "extension has taken a part for the whole"
+                    f"{_innermost_layer(audit.culprits, model)}: TorchScript, vmap, torch.as_tensor or a "
+                    "compiled extension has taken a part for the whole"
                 )
-            self._audited.add(_kind_of_call(model))
+            _audited.setdefault(model, set()).add(_kind_of_call(model))
         return _plain_within(output, set())
 
     def _as_part(self, x: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from pyshmem.torch._ops.parts import (
     UnsplittableError,
     as_part,
     axes_of,
+    gradient_of,
     is_in_a_backward_pass,
     name_of,
     plain,
@@ -209,6 +210,10 @@ def _register_hook(function: Any, x: Part, hook: Callable[[Any], Any]) -> Any:
     return function(x, on_part)
 
 
+def _grad(function: Any, x: Part, *assigned: Tensor | None) -> Tensor | None:
+    return gradient_of(x, function(x, *pytree.tree_map_only(Part, plain, assigned)))
+
+
 def _size(function: Any, x: Part, dim: int | None = None) -> Any:
     whole = torch.Size(x.split_.whole_shape(x))
     return whole if dim is None else whole[dim]
@@ -236,6 +241,7 @@ RULES.update(
         "flip": _flip,
         "prelu": _prelu,
         "view_as": _view_as,
+        "grad": _grad,
         "register_hook": _register_hook,
         **dict.fromkeys(["to", "type_as"], _converted),
         **dict.fromkeys(["linear", "layer_norm", "rms_norm"], _last_axes),

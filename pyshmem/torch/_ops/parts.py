@@ -5,6 +5,7 @@ model's functional calls are covered as its layers are, and so is a layer that a
 """
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from pyshmem.torch._ops.part_backward import why_backward_is_wrong
 from pyshmem.torch._ops.rows import parts_of, take_rows
 from pyshmem.torch._ops.split import Split
 
@@ -24,7 +26,7 @@ _ELEMENTWISE = {
     *("data", "requires_grad_", "copy", "fill", "zero", "hardswish", "softsign", "relu6", "expand_as"),
     *("hardsigmoid", "leaky_relu", "elu", "selu", "celu", "mish", "softplus", "hardtanh", "threshold"),
     *("log_sigmoid", "multiply", "divide", "truediv", "rtruediv", "rdiv", "radd", "rmul", "rsub", "rpow"),
-    *("iadd", "isub", "imul", "idiv", "itruediv", "invert", "and", "or", "clone"),
+    *("invert", "and", "or", "clone"),
     *("empty_like", "zeros_like", "ones_like", "full_like"),
 }
 # These work along the axes that they are given. Each has the position of that argument, and its default.
@@ -37,11 +39,12 @@ _ALONG_AXES = {
 }
 # These give no part, or are autograd's business.
 _UNCHANGED = {
-    *("grad", "_base", "retain_grad", "as_subclass", "requires_grad"),
+    *("_backward_hooks", "grad_fn", "_base", "retain_grad", "as_subclass", "requires_grad"),
     *("new_tensor", "new_empty", "new_zeros", "new_ones", "new_full", "record_stream"),
 }
 # These give no tensor, but read all the elements.
 _READING = {"equal", "allclose", "item", "tolist", "numpy", "__array__", "__dlpack__", "__bool__"}
+_SPANNING_ROWS = re.compile(r"conv\dd|pool\dd|(batch|group|instance)_norm|^pad$")
 _BACKWARD_PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}  # of NumPy's, which PyTorch takes too
 
@@ -59,9 +62,27 @@ class Part(Tensor):  # type: ignore[misc]
         if function in _BACKWARD_PASSES:
             return _backward_pass(function, args, keywords or {})
         with torch._C.DisableTorchFunctionSubclass():
-            return _apply(
+            result = _apply(
                 function, args, {_SYNONYMS.get(key, key): value for key, value in (keywords or {}).items()}
             )
+        name = name_of(function)
+        is_gathered = name in RULES and isinstance(result, Tensor) and not isinstance(result, Part)
+        if reason := why_backward_is_wrong(is_gathered or bool(_SPANNING_ROWS.search(name))):
+            raise UnsplittableError(reason)
+        return result
+
+    # PyTorch 2.13's compiler recurses without end on the inherited forms of these.
+    def __iadd__(self, other: Any) -> Any:
+        return self.add_(other)
+
+    def __isub__(self, other: Any) -> Any:
+        return self.sub_(other)
+
+    def __imul__(self, other: Any) -> Any:
+        return self.mul_(other)
+
+    def __itruediv__(self, other: Any) -> Any:
+        return self.div_(other)
 
 
 torch._dynamo.config.nontraceable_tensor_subclasses.add(Part)
@@ -105,15 +126,25 @@ def _backward_pass(function: Any, args: tuple[Any, ...], keywords: dict[str, Any
                 x.retain_grad()
             return torch.autograd.graph.get_gradient_edge(x)
 
+    inputs = pytree.tree_leaves(keywords.get("inputs"))
     with torch.enable_grad():
         if "inputs" in keywords:
             keywords = keywords | {"inputs": pytree.tree_map_only(Part, edge, keywords["inputs"])}
         args, keywords = pytree.tree_map_only(Part, plain, (args, keywords))
-    return function(*args, **keywords)
+    if (gradients := function(*args, **keywords)) is None:
+        return None
+    return tuple(map(gradient_of, inputs, gradients))
+
+
+def gradient_of(x: Any, gradient: Tensor | None) -> Tensor | None:
+    """A part's gradient is a part too, so that no program takes it for the whole."""
+    return as_part(plain(gradient), x.split_) if isinstance(x, Part) and gradient is not None else gradient
 
 
 def _apply(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     name = name_of(function)
+    if name == "new_tensor" and any(isinstance(data, Part) for data in (*args[1:], *keywords.values())):
+        raise UnsplittableError("new_tensor would take a part for the whole; use clone")
     if name in _UNCHANGED or getattr(function, "namespace", None) == "pyshmem":
         return function(*args, **keywords)
     if "input" in keywords:

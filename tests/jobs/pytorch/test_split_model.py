@@ -128,6 +128,7 @@ class Calling(nn.Module):
         Calling(lambda x: torch.equal(x, x)),
         Calling(lambda x: x + x.transpose(2, 3)),
         Calling(lambda x: functional.interpolate(x, scale_factor=2)),
+        Calling(lambda x: x.new_tensor(x)),
         Calling(lambda x: x.view(1, 2, x.shape[2] * x.shape[3])),
         Calling(lambda x: torch.batch_norm(x, None, None, None, None, True, 0.1, 1e-5, False)),
     ],
@@ -146,6 +147,11 @@ class Identity(torch.autograd.Function):
 class Square(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: ctx.save_for_backward(x) or x * x)
     backward = staticmethod(lambda ctx, dy: 2 * dy * ctx.saved_tensors[0])
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: ctx.mark_dirty(x) or x.mul_(2))
+    backward = staticmethod(lambda ctx, dy: 2 * dy)
 
 
 def smoothed(x):
@@ -171,7 +177,7 @@ IDIOMS = {
     "other axes": lambda x: torch.cat([x[:, 2:], x.max(1, True)[0], x.var(1, keepdim=True)], 1).flip(1, 3),
     "padding": lambda x: functional.pad(x, (1, 0, 2, 1), value=3.0),
     "a gate": lambda x: x * x.mean((2, 3), True).expand_as(x),
-    "functions of its own": lambda x: Square.apply(Identity.apply(x)),
+    "functions of its own": lambda x: Doubled.apply(Square.apply(Identity.apply(x))),
     "a reentrant checkpoint": lambda x: checkpoint(functional.avg_pool2d, x, 3, 1, 1, use_reentrant=True),
     "one within another": lambda x: checkpoint(
         lambda y: checkpoint(smoothed, y.sin(), use_reentrant=True), x, use_reentrant=True
@@ -191,10 +197,43 @@ def test_idioms(device, idiom):
     compare(model, one, [normal(0, 2, 4, 11, 5)], [], 2, device, seed=1)
 
 
+def updated(x):
+    y = x + 1
+    y += x
+    y *= 3
+    y -= x
+    y /= 2
+    return y
+
+
+@pytest.mark.only("cpu")
+def test_a_compiled_function_within_the_first_call_is_compiled(device):
+    graphs = []
+    head = torch.compile(lambda x: x.sin() + 1, backend=lambda graph, _: graphs.append(graph) or graph)
+    pt.split_model(Calling(lambda x: head(x.mean((2, 3)))))(torch.ones(1, 2, 4, 4))
+    assert len(graphs) == 1
+
+
+def test_an_earlier_hook_of_the_model_gets_a_part(device):
+    one = nn.MaxPool2d(3, 1, 1)
+    one.register_forward_pre_hook(lambda _, args: centred(*args))
+    compare(pt.split_model(copy.deepcopy(one)), one, [normal(0, 2, 4, 11, 5)], [], 2, device)
+
+
+def test_what_would_make_the_backward_pass_wrong_is_refused_in_later_calls_too(device):
+    model = pt.split_model(nn.Sequential(Calling(lambda x: checkpoint(centred, x, use_reentrant=True))))
+    model(x := torch.ones(1, 2, 4, 4, device=device, requires_grad=True))
+    with pytest.raises(ValueError, match="save_on_cpu"):
+        offloaded(model, x)
+    model[0].register_full_backward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="backward hook"):
+        model(x)
+
+
 @pytest.mark.only("cpu")
 def test_compiled(device):
     torch.manual_seed(0)
-    one = nn.Sequential(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), nn.PReLU(4)).double()
+    one = nn.Sequential(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), nn.PReLU(4), Calling(updated)).double()
     model = torch.compile(pt.split_model(copy.deepcopy(one)), backend="aot_eager")
     compare(model, one, [normal(0, 2, 4, 11, 5)], [], 2, device)
 
@@ -254,20 +293,21 @@ def test_a_hook_cannot_take_a_gradient_for_the_whole(device):
 
 
 @pytest.mark.parametrize("start", ["backward", "grad"])
-def test_a_backward_pass_may_start_at_a_part(device, me, n, start):
+def test_a_backward_pass_may_start_at_a_part_and_gives_parts(device, me, n, start):
     def gradient(model, x):
         seen = []
         model[0].register_forward_hook(lambda layer, args, y: seen.extend([args[0], y]))
         model(x.requires_grad_())
         if start == "grad":
-            return torch.autograd.grad(seen[1], seen[0], torch.ones_like(x))[0]
+            return torch.autograd.grad(seen[1], seen[0], torch.ones_like(x))[0].mean((2, 3))
+        seen[0].retain_grad()
         seen[1].backward(torch.ones_like(x))
-        return x.grad
+        return seen[0].grad.mean((2, 3))
 
     one = nn.Sequential(Calling(lambda x: checkpoint(smoothed, x, use_reentrant=False)))
     model, x = pt.split_model(copy.deepcopy(one)), normal(0, 2, 2, 3 * n, 4)
     own = gradient(model, x.chunk(n, 2)[me].to(device, copy=True))
-    assert_near(own, gradient(one, x).chunk(n, 2)[me], x.dtype, "the gradient")
+    assert_near(own, gradient(one, x), x.dtype, "the gradient")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
