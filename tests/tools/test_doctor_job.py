@@ -66,7 +66,8 @@ def test_a_job_under_the_launcher(tmp_path):
     file, secrets = tmp_path / "report.json", {"PYSHMEM_UPLOAD_PASSWORD": "hunter2", "TOKEN": "hunter2"}
     command = ["-m", "pyshmem", "doctor", "--job", "--output", file]
     outcome = Outcome(run_job(3, *command, **TWO_HOSTS, **NO_GPU, **secrets, PYSHMEM_NETWORK="fabric"), file)
-    assert (outcome.status, outcome.stderr) == (0, "")
+    (warning,) = outcome.stderr.splitlines()
+    assert outcome.status == 0 and "_PASSWORD' is not a setting" in warning and "hunter2" not in warning
     assert outcome.page.endswith(f"The job works. To report a problem, attach {file}.\n")
     assert outcome.page.count("3 PEs on 2 hosts") == 1
     assert list(outcome.found("Checks", "ok")) == ["init", "host calls"]
