@@ -46,6 +46,7 @@ def all_shapes(ctx: Context) -> Iterator[TableSpec]:
         others |= {
             f"conv 7x7, stride 2, {order}": partial(conv, (3, 1024 // shrink, 1024), 64, 7, stride=2),
             f"conv 1x1, 256 to 64, {order}": partial(conv, (256, 256 // shrink, 256), 64, 1),
+            f"conv 3x3, 512 x 7^2, {order}": partial(conv, (512, 7, 7), 512, 3),
             f"conv 3x3, depthwise, {order}": partial(conv, (128, 256 // shrink, 256), 128, 3, group=128),
         }
     for width in (64, 128):

@@ -38,6 +38,14 @@ def unfolded(x, outputs, windows, outside):
     return x.reshape(*x.shape[: 2 + rank], -1)
 
 
+def convolved(x, weight, bias, outputs, windows):
+    groups, channels = x.shape[1] // weight.shape[1], weight.shape[1]
+    seen = unfolded(x, outputs, windows, 0).reshape(len(x), groups, channels, np.prod(outputs), -1)
+    matrices = weight.astype(np.float64).reshape(groups, len(weight) // groups, channels, -1)
+    sums = np.einsum("gfct,ngcpt->ngfp", matrices, seen) + bias.astype(np.float64).reshape(groups, -1, 1)
+    return sums.reshape(len(x), -1, *outputs)
+
+
 def unwritten(shape, dtype, channels_last=False):
     return to_device(np.full(shape, np.nan, dtype), "cpu", channels_last)
 
@@ -59,18 +67,24 @@ def test_convolve(seed, groups, channels, filters, channels_last, monkeypatch):
     bias = normal(rng, groups * filters, dtype)
     y = unwritten((batch, groups * filters, *outputs), dtype, channels_last)
     conv_cpu.convolve(y, x, weight, bias, windows)
+    assert_close(y, convolved(x, weight, bias, outputs, windows))
 
-    seen = unfolded(x, outputs, windows, 0).reshape(batch, groups, channels, np.prod(outputs), -1)
-    matrices = weight.astype(np.float64).reshape(groups, filters, channels, -1)
-    expected = np.einsum("gfct,ngcpt->ngfp", matrices, seen) + bias.astype(np.float64).reshape(groups, -1, 1)
-    assert_close(y, expected.reshape(y.shape))
+
+@pytest.mark.parametrize("seed", range(48))
+def test_fewer_pixels_than_filters(seed):
+    rng, dtype, groups = np.random.default_rng(seed), DTYPES[seed % 4], 1 + seed % 3
+    inputs, outputs, windows = random_geometry(rng)
+    outputs, orders = np.minimum(outputs, 3).tolist(), rng.integers(2, size=3).astype(bool).tolist()
+    x = to_device(normal(rng, (2, groups * 3, *inputs), dtype), "cpu", orders[0])
+    weight = to_device(normal(rng, (groups * 55, 3, *(w.taps for w in windows)), dtype), "cpu", orders[1])
+    y, bias = unwritten((2, groups * 55, *outputs), dtype, orders[2]), normal(rng, groups * 55, dtype)
+    conv_cpu.convolve(y, x, weight, bias, windows)
+    assert_close(y, convolved(x, weight, bias, outputs, windows))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+@pytest.mark.parametrize("vector_bytes", [size for size in (16, 32, 64) if size <= _core.vector_bytes()])
 def test_every_width_of_vector_gives_one_result_in_any_order_and_threads(vector_bytes, dtype, monkeypatch):
-    if vector_bytes > _core.vector_bytes():
-        pytest.skip("this processor has no such vectors")
     monkeypatch.setattr(_core, "vector_bytes", lambda: vector_bytes)
     x, weight, bias = (
         normal(0, (3, 74, 23, 19), dtype),

@@ -9,12 +9,13 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy
+from numpy.lib.stride_tricks import as_strided
 
 from pyshmem import _core
 from pyshmem._system.cores import compute_threads
 from pyshmem.ops._conv import cpu_depthwise
 from pyshmem.ops._layout import Shape, memory_order
-from pyshmem.ops._local.arrays import Array, DType, accumulator, empty, in_memory_order, is_dense
+from pyshmem.ops._local.arrays import Array, DType, accumulator, empty, in_memory_order, is_channels_last, is_dense
 from pyshmem.ops._window.blocks import blocks, footprint, reads
 from pyshmem.ops._window.geometry import Window
 
@@ -39,6 +40,8 @@ def convolve(y: Array, x: Array, weight: Array, bias: Array | None, windows: tup
         cpu_depthwise.convolve(y, x, weight[:, 0], bias, windows)
     elif groups == 1 and x.dtype == dtype and _is_pointwise(y, x, windows):
         _multiply(y, x, weight.reshape(filters, channels), bias)
+    elif 0 < y[:, 0].size < filters // groups:
+        _convolve_unfolded(y, x, weight, bias, windows)
     else:
         _convolve_slabs(y, x, weight, bias, windows)
 
@@ -59,6 +62,26 @@ def _multiply(y: Array, x: Array, weight: Array, bias: Array) -> None:
         y, x = (a.reshape(*a.shape[:2], math.prod(a.shape[2:])) for a in (y, x))
     numpy.matmul(weight, x, out=y)
     y += bias[:, None]
+
+
+def _convolve_unfolded(y: Array, x: Array, weight: Array, bias: Array, windows: tuple[Window, ...]) -> None:
+    """With fewer pixels than filters, copying every window costs less than making panels of the weights."""
+    (filters, channels, *taps), pixels = weight.shape, y[:, 0].shape
+    groups = x.shape[1] // channels
+    axes = list(map(_slab_axis, windows, (slice(0, length) for length in pixels[1:]), x.shape[2:]))
+    slab = _slab(x, axes, weight.dtype, not is_dense(x))
+    image_step, channel_step, *steps = slab.strides
+    tap_steps = (axis.tap_step * step for axis, step in zip(axes, steps, strict=True))
+    output_steps = (axis.output_step * step for axis, step in zip(axes, steps, strict=True))
+    columns = as_strided(
+        slab,
+        (groups, channels, *taps, *pixels),
+        (channels * channel_step, channel_step, *tap_steps, image_step, *output_steps),
+    )
+    if is_channels_last(weight):  # The terms then follow the weights' order, which saves copying those.
+        weight, columns = in_memory_order(weight, True), numpy.moveaxis(columns, 1, 1 + len(taps))
+    sums = weight.reshape(groups, filters // groups, -1) @ columns.reshape(groups, -1, math.prod(pixels))
+    y.swapaxes(0, 1)[...] = (sums.reshape(filters, -1) + bias[:, None]).reshape(filters, *pixels)
 
 
 def _convolve_slabs(y: Array, x: Array, weight: Array, bias: Array, windows: tuple[Window, ...]) -> None:
