@@ -15,7 +15,15 @@ from pyshmem import _core
 from pyshmem._system.cores import compute_threads
 from pyshmem.ops._conv import cpu_depthwise
 from pyshmem.ops._layout import Shape, memory_order
-from pyshmem.ops._local.arrays import Array, DType, accumulator, empty, in_memory_order, is_channels_last, is_dense
+from pyshmem.ops._local.arrays import (
+    Array,
+    DType,
+    accumulator,
+    empty,
+    in_memory_order,
+    is_channels_last,
+    is_dense,
+)
 from pyshmem.ops._window.blocks import blocks, footprint, reads
 from pyshmem.ops._window.geometry import Window
 
