@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 
 from pyshmem.torch._ops import part_rules  # noqa: F401
 from pyshmem.torch._ops.part_audit import Audit
+from pyshmem.torch._ops.part_backward import begin_call, end_call
 from pyshmem.torch._ops.parts import Part, UnsplittableError, as_part, plain
 from pyshmem.torch._ops.split import AnyTeam, split_of
 
@@ -108,12 +109,14 @@ class _Splitter:
             raise TypeError("a split model takes a tensor as its first argument")
         if _kind_of_call(model) not in _audited.get(model, ()) and not self._audit:
             self._audit = Audit().__enter__()
+        begin_call()
         return args, keywords
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def finish(self, model: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         """It also runs as an error passes, and names the layer in a refusal."""
         error = sys.exception() if output is None else None
+        end_call()
         audit, self._audit = self._audit, None
         if audit:
             audit.__exit__(None, None, None)

@@ -1,12 +1,29 @@
 """Recognises the calls on a part whose backward pass would get plain tensors, and take them for the whole."""
 
 import inspect
+import threading
 import traceback
+from contextvars import ContextVar
 
 import torch
 from torch._C import _autograd
 
 FUNCTION_CALL = torch.autograd.Function.apply.__func__.__code__
+
+# While a split model is being called, this holds an event that is set as the call ends.
+call_end: ContextVar[threading.Event | None] = ContextVar("call_end", default=None)
+
+
+def end_call() -> None:
+    if end := call_end.get():
+        end.set()
+        call_end.set(None)
+
+
+def begin_call() -> None:
+    """It ends a call that was interrupted, or that has called another split model."""
+    end_call()
+    call_end.set(threading.Event())
 
 
 def why_backward_is_wrong(spans_rows: bool) -> str | None:

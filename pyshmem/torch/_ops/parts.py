@@ -7,13 +7,13 @@ model's functional calls are covered as its layers are, and so is a layer that a
 import functools
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from pyshmem.torch._ops.part_backward import why_backward_is_wrong
+from pyshmem.torch._ops.part_backward import call_end, why_backward_is_wrong
 from pyshmem.torch._ops.rows import parts_of, take_rows
 from pyshmem.torch._ops.split import Split
 
@@ -69,6 +69,8 @@ class Part(Tensor):  # type: ignore[misc]
         is_gathered = name in RULES and isinstance(result, Tensor) and not isinstance(result, Part)
         if reason := why_backward_is_wrong(is_gathered or bool(_SPANNING_ROWS.search(name))):
             raise UnsplittableError(reason)
+        if is_gathered and result.grad_fn and (end := call_end.get()):
+            result.grad_fn.register_prehook(lambda _: None if end.is_set() else _refuse_inner_gradient())
         return result
 
     # PyTorch 2.13's compiler recurses without end on the inherited forms of these.
@@ -127,6 +129,8 @@ def _backward_pass(function: Any, args: tuple[Any, ...], keywords: dict[str, Any
             return torch.autograd.graph.get_gradient_edge(x)
 
     inputs = pytree.tree_leaves(keywords.get("inputs"))
+    if call_end.get() and not (inputs and all(isinstance(x, Part) for x in inputs)):
+        _refuse_inner_gradient()
     with torch.enable_grad():
         if "inputs" in keywords:
             keywords = keywords | {"inputs": pytree.tree_map_only(Part, edge, keywords["inputs"])}
@@ -134,6 +138,11 @@ def _backward_pass(function: Any, args: tuple[Any, ...], keywords: dict[str, Any
     if (gradients := function(*args, **keywords)) is None:
         return None
     return tuple(map(gradient_of, inputs, gradients))
+
+
+def _refuse_inner_gradient() -> NoReturn:
+    """The model would expect one process's gradient, and get its share of that of all ranks' results."""
+    raise UnsplittableError("a backward pass within the model's call must go from parts to parts")
 
 
 def gradient_of(x: Any, gradient: Tensor | None) -> Tensor | None:

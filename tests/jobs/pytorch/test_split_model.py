@@ -310,6 +310,37 @@ def test_a_backward_pass_may_start_at_a_part_and_gives_parts(device, me, n, star
     assert_near(own, gradient(one, x), x.dtype, "the gradient")
 
 
+class Differentiating(nn.Conv2d):
+    def forward(self, x):
+        y = super().forward(x)
+        return self.gradient(self, x, y)
+
+
+INNER_GRADIENTS = {
+    "whole to part": lambda layer, x, y: torch.autograd.grad(y.mean((2, 3)).sum(), x)[0],
+    "whole to weight": lambda layer, x, y: torch.autograd.grad(y.sum((2, 3)).sum(), layer.weight)[0],
+    "part to weight": lambda layer, x, y: torch.autograd.grad(y, layer.weight, torch.ones_like(y))[0],
+    "backward": lambda layer, x, y: y.mean((2, 3)).sum().backward() or x.grad,
+}
+
+
+@pytest.mark.parametrize("kind", INNER_GRADIENTS)
+def test_a_model_gets_no_share_of_a_gradient_for_the_whole(device, kind):
+    model = pt.split_model(Differentiating(2, 2, 3, padding=1).to(device))
+    model.gradient = INNER_GRADIENTS[kind]
+    with pytest.raises(ValueError, match=r"\(Differentiating\): a backward pass within the model's call"):
+        model(torch.ones(1, 2, 4, 4, device=device, requires_grad=True))
+
+
+def test_a_model_may_differentiate_a_part_by_a_part(device, me, n):
+    torch.manual_seed(0)
+    one, x = Differentiating(2, 2, 3, padding=1).double(), normal(0, 1, 2, 3 * n, 4)
+    one.gradient = lambda layer, x, y: torch.autograd.grad(y, x, y)[0].mean((2, 3))
+    rows = x.chunk(n, 2)[me].to(device, copy=True).requires_grad_()
+    own = pt.split_model(copy.deepcopy(one).to(device))(rows)
+    assert_near(own, one(x.requires_grad_()), x.dtype, "the gradient")
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class Output:
     maps: list
