@@ -78,6 +78,7 @@ def test_a_call_that_does_nothing_fails_with_the_seed_and_the_operation(call, co
     assert re.search(f"seed 5, 1 PEs, cpu: {complaint}", result.stderr), result.stderr
 
 
+@whole
 def test_the_kernel_compiles():
     assert "Compiling entry function 'interpret'" in compile_source(kernel.source_code())
 

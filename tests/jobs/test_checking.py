@@ -61,6 +61,7 @@ def test_gpu(transport):
     run_checks([*HOST, "gpu"], transport, "cuda")
 
 
+@whole
 def test_every_checked_call_compiles():
     assert "one_call" in compile_source(SOURCE, "-DPYSHMEM_CHECK")
 

@@ -16,7 +16,7 @@ SEPARATE_GPUS = {"PYSHMEM_TEST_SEPARATE_GPUS": 1}
     [
         pytest.param(1, "direct", {}, id="1-direct"),
         pytest.param(2, "direct", {}, id="2-direct"),
-        pytest.param(2, "loopback", {}, id="2-loopback"),
+        pytest.param(2, "loopback", {}, id="2-loopback", marks=whole),
         pytest.param(3, "loopback", FAULT_INJECTION, id="3-loopback-fault-injection"),
     ],
 )
@@ -49,6 +49,7 @@ def test_with_pytorch():
     run_suite(2, "direct", "cpu", files=sorted(files), **LARGE)
 
 
+@whole
 def test_attention_on_four_pes():
     run_suite(4, "direct", "cpu", files=spmd_files(["ops_attention"]))
 

@@ -48,7 +48,7 @@ def paused(pids):
 
 
 @pytest.mark.parametrize("part", with_whole(["quick"], ["rest"]))
-@pytest.mark.parametrize(("transport", "round_robin"), [("fabric", False), ("auto", True)])
+@pytest.mark.parametrize(("transport", "round_robin"), with_whole([("auto", True)], [("fabric", False)]))
 def test_suites(hosts, transport, round_robin, part):
     arguments = QUICK if part == "quick" else REST
     env = CPU_SUITE | {"PYSHMEM_TRANSPORT": transport}

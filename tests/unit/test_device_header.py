@@ -5,7 +5,7 @@ import re
 import pytest
 
 from pyshmem import kernel_options
-from tests.support import ROOT, with_whole
+from tests.support import ROOT, whole, with_whole
 from tests.support.nvrtc import compile_source
 
 FULL_BLOCK = 65536 // 1024  # the registers that each of 1,024 threads can have
@@ -90,6 +90,7 @@ def test_a_kernel_may_have_all_the_registers_that_it_needs():
     assert not any("ptxas" in option or "maxr" in option for option in kernel_options())
 
 
+@whole
 def test_calls_leave_a_kernels_matrix_products_asynchronous():
     log = compile_source(PRODUCT, f"-I{ROOT / 'pyshmem/kernels'}", arch="sm_90a")
     assert "entry function 'product'" in log and "serialized" not in log, log

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from pyshmem._base import jit
-from tests.support import ROOT
+from tests.support import ROOT, with_whole
 from tests.support.nvrtc import compile_source, compile_to_ptx
 
 OURS = ROOT / "pyshmem/kernels"
@@ -18,10 +18,10 @@ TEMPLATES = {
         *("attention_blend", "conv_mma", "linear", "norm"),
     )
 }
-FILES = {*OURS.rglob("*.cu"), *ROOT.glob("tests/spmd/kernels/*.cu")}
+FILES = with_whole(sorted({*OURS.rglob("*.cu")} - TEMPLATES), sorted(ROOT.glob("tests/spmd/kernels/*.cu")))
 
 
-@pytest.mark.parametrize("file", sorted(FILES - TEMPLATES), ids=lambda file: str(file.relative_to(ROOT)))
+@pytest.mark.parametrize("file", FILES, ids=lambda file: str(file.relative_to(ROOT)))
 def test_compiles(file):
     options = [f"-I{OURS}"] if file.is_relative_to(OURS) else []
     assert "Compiling entry function" in compile_source(file.read_text(), *options)
