@@ -79,8 +79,7 @@ def _convolve_unfolded(y: Array, x: Array, weight: Array, bias: Array, windows: 
     axes = list(map(_slab_axis, windows, (slice(0, length) for length in pixels[1:]), x.shape[2:]))
     slab = _slab(x, axes, weight.dtype, not is_dense(x))
     image_step, channel_step, *steps = slab.strides
-    tap_steps = (axis.tap_step * step for axis, step in zip(axes, steps, strict=True))
-    output_steps = (axis.output_step * step for axis, step in zip(axes, steps, strict=True))
+    output_steps, tap_steps = _window_steps(axes, steps)
     columns = as_strided(
         slab,
         (groups, channels, *taps, *pixels),
@@ -101,6 +100,7 @@ def _convolve_slabs(y: Array, x: Array, weight: Array, bias: Array, windows: tup
         slab, target = _slab(x[images], axes, dtype, not is_dense(x)), y[images, :, *region]
         sums = target if y.dtype == dtype else empty(target.shape, dtype, "cpu", not is_dense(y))
         image_step, channel_step, *steps = _steps(slab)
+        output_steps, tap_steps = _window_steps(axes, steps)
         pixels, (image_place, filter_step, *places) = sums[:, 0].shape, _steps(sums)
         _core.convolve(
             sums,
@@ -108,10 +108,8 @@ def _convolve_slabs(y: Array, x: Array, weight: Array, bias: Array, windows: tup
             panels,
             bias,
             _positions(pixels, [image_place, *places]),
-            _positions(pixels, [image_step, *(a.output_step * s for a, s in zip(axes, steps, strict=True))]),
-            _positions(
-                (channels, *taps), [channel_step, *(a.tap_step * s for a, s in zip(axes, steps, strict=True))]
-            ),
+            _positions(pixels, [image_step, *output_steps]),
+            _positions((channels, *taps), [channel_step, *tap_steps]),
             filter_step,
             channels * channel_step,
             threads,
@@ -163,6 +161,12 @@ def _slab_axis(window: Window, outputs: slice, inputs: int) -> _SlabAxis:
         for tap, targets, sources in reads(window, outputs, inputs)
     ]
     return _SlabAxis(count * window.taps, copies, 1, count)
+
+
+def _window_steps(axes: list[_SlabAxis], steps: list[int]) -> tuple[list[int], list[int]]:
+    """How far apart neighbouring outputs, and neighbouring taps, read in a slab that has these steps."""
+    pairs = list(zip(axes, steps, strict=True))
+    return [axis.output_step * step for axis, step in pairs], [axis.tap_step * step for axis, step in pairs]
 
 
 def _slab(x: Array, axes: list[_SlabAxis], dtype: DType, channels_last: bool) -> Array:
