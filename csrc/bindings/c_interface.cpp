@@ -3,8 +3,10 @@
 #include "c_interface.h"
 
 #include <limits>
+#include <thread>
 
 #include "c_callers.h"
+#include "csrc/common/waiters.h"
 
 namespace pyshmem::core {
 namespace {
@@ -492,6 +494,55 @@ int keep_error() {
   return 0;
 }
 
+// ---- For a compiled loop that does nothing but read arrays, which is a wait if any of them is symmetric
+
+// It starts as zeros, on the loop's stack.
+struct LoopWait {
+  u64 start, began;  // by this thread's clock, and by the job's
+  PyObject* job;     // a reference to the runtime, once the wait is long
+};
+
+int end_loop(LoopWait* wait) {
+  if (PyObject* const job = wait->job) {
+    const nb::gil_scoped_acquire gil;
+    nb::inst_ptr<Runtime>(job)->job.health.activity().end_wait();
+    set_waiting(false);
+    Py_DECREF(job);
+  }
+  *wait = {};
+  return 0;
+}
+
+// Called in each turn, as `WaitContext::Spin::again` would be. Returns 1 if no array is symmetric.
+int pause_loop(LoopWait* wait, const char* const* arrays, int count) {
+  constexpr const char* kName = "a compiled loop";
+  constexpr u64 kYieldAfterNs = 50'000, kSleepAfterNs = 1'000'000, kMaxSleepNs = 4'000'000;
+  const u64 now = clock_ns();
+  if (!wait->start) wait->start = now;
+  const u64 waited = now - wait->start;
+  if (waited < kSleepAfterNs) return waited < kYieldAfterNs ? cpu_relax() : back_off(), 0;
+  return with_gil([=] {
+    if (!wait->job) {
+      Runtime* runtime = CurrentRuntime::if_any();
+      const auto is_symmetric = [&](const char* array) { return runtime->job.heap->within_window(array); };
+      if (!runtime || std::none_of(arrays, arrays + count, is_symmetric)) return 1;
+      *wait = {wait->start, runtime->job.health.clock(), nb::find(runtime).release().ptr()};
+      runtime->job.health.activity().begin_wait(now);
+      set_waiting(true);
+    }
+    Health& health = nb::inst_ptr<Runtime>(wait->job)->job.health;
+    PythonCall(kName, health).run([&](PythonCall& waiter) {
+      waiter.check_interrupt();
+      health.activity().wait(kName, wait->start, now);
+      if (waited > kStalledNs && !waiter.multithreaded) health.activity().stall(now);
+      if (health.overdue(wait->began)) health.time_out(kName, "a symmetric array to change", health.others());
+      if (health.stopped()) health.raise();
+      std::this_thread::sleep_for(std::chrono::nanoseconds(std::min(waited / 16, kMaxSleepNs)));
+    });
+    return 0;
+  });
+}
+
 void raise_kept_error() {
   const nb::object error = nb::steal(std::exchange(CCaller::own().kept_error, nullptr));
   if (!error) return void(CurrentRuntime::healthy());  // The failure was the job's.
@@ -525,6 +576,8 @@ constexpr pyshmem_api kApi{.bytes = sizeof(pyshmem_api),
 void bind_c_interface(nb::module_& module) {
   module.attr("host_api") = nb::capsule(&kApi, "pyshmem._core.host_api");
   module.attr("HOST_API_ADDRESS") = reinterpret_cast<u64>(&kApi);
+  module.attr("PAUSE_LOOP_ADDRESS") = reinterpret_cast<u64>(&pause_loop);
+  module.attr("END_LOOP_ADDRESS") = reinterpret_cast<u64>(&end_loop);
   module.def("raise_kept_error", raise_kept_error);
 }
 

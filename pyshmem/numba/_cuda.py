@@ -118,7 +118,16 @@ def _element(role: str, given: dict[str, Type]) -> Type:
 
 
 def _word_of_wait(given: dict[str, Type]) -> Type:
-    link.word(_real(given["ivar"].dtype), given["ivar"].dtype)
+    dtype, value = given["ivar"].dtype, given["value"]
+    link.word(_real(dtype), dtype)
+    if isinstance(dtype, types.Integer) and (
+        kind_of(value) in "fc"
+        or (
+            isinstance(value, types.IntegerLiteral)
+            and not dtype.minval <= value.literal_value <= dtype.maxval
+        )
+    ):
+        raise TypeError(f"a variable of dtype {dtype} cannot be compared with {value}")
     return types.boolean
 
 

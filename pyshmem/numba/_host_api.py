@@ -29,6 +29,12 @@ def add_symbols() -> None:
     _, *addresses = (ctypes.c_void_p * (1 + len(FUNCTIONS))).from_address(_core.HOST_API_ADDRESS)
     for name, address in zip(FUNCTIONS, addresses, strict=True):
         binding.add_symbol(SYMBOL_PREFIX + name, address)
+    binding.add_symbol(SYMBOL_PREFIX + "pause_loop", _core.PAUSE_LOOP_ADDRESS)
+    binding.add_symbol(SYMBOL_PREFIX + "end_loop", _core.END_LOOP_ADDRESS)
+
+
+def _reload() -> None:
+    HostApi.in_use = True
 
 
 class KeptError(Exception):
@@ -39,16 +45,19 @@ class KeptError(Exception):
 
 
 class HostApi:
+    in_use = False  # whether any function of this process makes a call
+
     def __init__(self, context: Any, builder: Any) -> None:
         self.context, self.builder = context, builder
-        # A process that finds the function in Numba's cache may not have imported this package.
-        context.active_code_library._reload_init.add(add_symbols)
+        HostApi.in_use = True
+        # A process that finds the function in Numba's cache imports this package, in order to call this.
+        context.active_code_library._reload_init.add(_reload)
 
     def call(self, name: str, *arguments: Value) -> Value:
         """Returns the function's status, having raised its exception if it failed."""
-        status = self._call(name, *arguments)
+        status = self.call_unchecked(name, *arguments)
         with cgutils.if_unlikely(self.builder, self.builder.icmp_signed("<", status, INT(0))):
-            self._call("keep_error")
+            self.call_unchecked("keep_error")
             self.context.call_conv.return_user_exc(self.builder, KeptError)
         return status
 
@@ -116,7 +125,7 @@ class HostApi:
             struct = self.builder.insert_value(struct, field, index)
         return self.on_stack(struct)
 
-    def _call(self, name: str, *arguments: Value) -> Value:
+    def call_unchecked(self, name: str, *arguments: Value) -> Value:
         function = self._declare(SYMBOL_PREFIX + name, INT, [argument.type for argument in arguments])
         return self.builder.call(function, arguments)
 

@@ -16,7 +16,7 @@ from numba.np.numpy_support import as_dtype
 
 import pyshmem as shmem
 from pyshmem._base.atomics import ATOMICS, AtomicForm
-from pyshmem.numba import _parallel
+from pyshmem.numba import _parallel, _plain_reads
 from pyshmem.numba._host_api import INT, LONG, NULL, HostApi, add_symbols
 from pyshmem.numba._lowering import (
     Argument,
@@ -41,6 +41,7 @@ _VECTOR = 4
 def register() -> None:
     add_symbols()
     _parallel.register()
+    _plain_reads.register()
     for name in ("my_pe", "n_pes"):
         _define(name, "", "", partial(_query, name), types.int64)
     for name, optional in (("fence", "ctx"), ("quiet", "ctx"), ("barrier_all", "")):
@@ -84,6 +85,7 @@ def _define(
         key, prefer_literal = function, True
 
         def generic(self, args: Any, keywords: Any) -> Any:
+            HostApi.in_use = True
             return bind(name, pysig, args, keywords, check)
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Value:

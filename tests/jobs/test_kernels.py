@@ -1,6 +1,7 @@
 """Kernels in Triton and Numba, in real jobs. Each imports a compiler, so all these tests are long."""
 
 import sys
+import tomllib
 
 import pytest
 
@@ -17,7 +18,7 @@ EXAMPLES = ROOT / "examples/kernels"
 
 @pytest.mark.parametrize(
     ("transport", "names", "env"),
-    [("direct", ["njit"], {}), ("loopback", ["njit", "triton"], FAULT_INJECTION)],
+    [("direct", ["njit", "njit_reads"], {}), ("loopback", ["njit", "triton"], FAULT_INJECTION)],
 )
 def test_on_the_cpu(transport, names, env):
     run_suite(2, transport, "cpu", files=suite_files("kernels", names), **ON_CPU, **env)
@@ -65,7 +66,9 @@ def test_a_cached_njit_function_works_in_another_process(tmp_path):
         "import numba, sys, pyshmem as shmem\n"
         "if sys.argv[1] == 'first': import pyshmem.numba\n"
         "@numba.njit(cache=True)\n"
-        "def add(word): return shmem.atomic_fetch_add(word, 1, 0)\n"
+        "def add(word):\n"
+        "    while word[0] == 0: pass\n"
+        "    return shmem.atomic_fetch_add(word, 1, 0)\n"
         "shmem.init()\n"
         "print(add(shmem.full(1, 7)), len(add.stats.cache_hits))\n"
     )
@@ -73,6 +76,27 @@ def test_a_cached_njit_function_works_in_another_process(tmp_path):
         run([sys.executable, script, turn], PYTHONPATH=PYTHONPATH).stdout for turn in ("first", "second")
     ]
     assert printed == ["7 0\n", "7 1\n"]
+
+
+def test_numba_guards_a_program_that_does_not_import_our_calls(tmp_path):
+    """It first compiles before it imports pyshmem. The metadata stands for that of an installation."""
+    points = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    (metadata := tmp_path / "entry-0.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: entry\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text(
+        f"[numba_extensions]\ninit = {points['numba_extensions']['init']}"
+    )
+    script = tmp_path / "reads.py"
+    script.write_text(
+        "import numba, sys\n"
+        "print(numba.njit(lambda: 1)(), 'pyshmem' in sys.modules)\n"
+        "import pyshmem as shmem\n"
+        "shmem.init()\n"
+        "table = shmem.zeros(1)\n"
+        "numba.njit(lambda: table[0])()\n"
+    )
+    job = run([sys.executable, script], PYTHONPATH=PYTHONPATH)
+    assert job.stdout == "1 False\n" and "pass it as an argument" in job.stderr, job.stdout + job.stderr
 
 
 def test_the_benchmarks_run():

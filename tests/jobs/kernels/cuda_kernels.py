@@ -48,5 +48,29 @@ def collectives(ctx, source, sums, gathered, dealt):
 
 
 @cuda.jit
+def poll(flags, seen):
+    for _ in range(10**7):
+        if flags[0]:
+            seen[0] = flags[1]
+            break
+
+
+@cuda.jit
+def work_until_told(flags, seen):
+    total = 0.0
+    for turn in range(10**9):
+        if flags[0]:
+            seen[0] = flags[1] if total >= 0 else -1
+            break
+        total += turn
+
+
+@cuda.jit
+def poll_for_ever(ctx, flags):
+    while flags[0] == 0:
+        pass
+
+
+@cuda.jit
 def put(ctx, target, source, pe):
     ctx.put(target, source, pe, scope="warp")

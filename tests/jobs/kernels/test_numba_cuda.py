@@ -1,5 +1,7 @@
 """Kernels of numba.cuda."""
 
+import time
+
 import cupy
 import numpy as np
 import pytest
@@ -59,6 +61,49 @@ def test_collectives(me, n):
     expected = every.max(0), every.ravel(), every[:, 5 * me : 5 * me + 5].ravel(), every[0]
     for got, wanted in zip((sums, gathered, dealt, source), expected, strict=True):
         np.testing.assert_array_equal(got.get(), wanted)
+
+
+def test_a_global_array_is_live(me, left, right):
+    inbox, outbox, seen = symmetric(np.zeros(1)), symmetric(np.zeros(1)), cupy.zeros(1)
+
+    @kernels.cuda.jit
+    def relay(ctx, seen, right):
+        ctx.put(inbox, outbox, right)
+        ctx.barrier_all()
+        seen[0] = inbox[0]
+
+    for turn in 1, 2:
+        outbox[0] = 10 * turn + me
+        relay[1, 1](ctx(), seen, right)
+        shmem.barrier_all()
+        assert seen[0] == 10 * turn + left
+
+
+def test_a_global_array_of_the_cpu_heap_is_refused():
+    table = shmem.zeros(1)
+
+    @kernels.cuda.jit
+    def read(seen):
+        seen[0] = table[0]
+
+    with pytest.raises(Exception, match="pass it as an argument"):
+        read[1, 1](cupy.zeros(1))
+
+
+@pytest.mark.parametrize("poll", [kernels.poll, kernels.work_until_told], ids=["idle", "working"])
+def test_a_loop_sees_a_peers_put(poll, me):
+    flags, seen = symmetric(np.zeros(2, "int64")), cupy.zeros(1, "int64")
+    poll[1, 1](cupy.ones(2, "int64"), seen)
+    shmem.barrier_all()
+    if me == 0:
+        poll[1, 1](flags, seen)
+    elif me == 1:
+        time.sleep(0.1)
+        shmem.put(flags[1:], 7, 0)
+        shmem.fence()
+        shmem.atomic_set(flags[:1], 1, 0)
+    shmem.barrier_all()
+    assert me or seen[0] == 7
 
 
 @pytest.mark.parametrize(
