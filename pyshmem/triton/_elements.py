@@ -52,6 +52,34 @@ def _direct_shift(ctx: tl.tuple, pe: tl.tensor) -> tl.tensor:
     return (pe - _field(ctx, "me_and_pes").to(tl.int32)) * _field(ctx, "stride")
 
 
+@tl.core.builtin
+def _threads(_semantic: Any = None) -> Any:
+    return tl.constexpr(32 * _semantic.builder.options.num_warps)
+
+
+@JITFunction
+def _load_once(pointer: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """The loads are volatile, since this SM's cache does not see other PEs' stores.
+
+    Triton has several threads load each element of a small block. If a peer changed it meanwhile they would
+    disagree, and a loop that polls it would part them. So here one loads it, and the others get its bits.
+    """
+    COPIES: tl.constexpr = _threads() // pointer.numel
+    if COPIES <= 1:
+        return tl.load(pointer, mask, other, volatile=True)
+    else:
+        is_first = (tl.arange(0, COPIES) == 0)[:, None]
+        row = tl.full((1, pointer.numel), 0, tl.int32)
+        if len(pointer.shape) > 0:
+            row_of_pointers, chosen = tl.reshape(pointer, row.shape), tl.reshape(mask, row.shape)
+        else:
+            row_of_pointers, chosen = pointer + row, mask
+        words = row_of_pointers.to(tl.pointer_type(_as_bits(other).dtype))
+        bits = tl.load(tl.broadcast_to(words, (COPIES, pointer.numel)), is_first & chosen, 0, volatile=True)
+        bits = tl.reshape(tl.max(bits, 0), pointer.shape) if len(pointer.shape) > 0 else tl.max(bits)
+        return tl.where(mask, bits.to(_as_bits(other).dtype).to(other.dtype, bitcast=True), other)
+
+
 @JITFunction
 def _access(
     ctx: tl.tuple,
@@ -64,7 +92,7 @@ def _access(
 ) -> tl.tensor:
     there, mask = _translate(ctx, pointer, pe, mask, shift)
     if loading:
-        value = tl.load(there, mask, value, volatile=True)  # This SM's cache does not see other PEs' stores.
+        value = _load_once(there, mask, value)
     else:
         tl.store(there, value, mask)
     return value

@@ -1,5 +1,6 @@
 """Kernels that take symmetric arrays as they take tensors, compiled or interpreted."""
 
+import contextvars
 import functools
 import inspect
 import sys
@@ -18,7 +19,9 @@ from pyshmem._base.errors import Error
 from pyshmem._base.operands import address_of
 from pyshmem.triton import _own_accesses
 from pyshmem.triton._context import KernelCtx
+from pyshmem.triton._linking import in_our_jit
 from pyshmem.triton._turns import Grid
+from pyshmem.triton._wait_loops import refuse_stale_waits
 
 
 def jit(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
@@ -56,18 +59,20 @@ class _Compiled(JITFunction):  # type: ignore[misc]
         return super().run(*arguments, grid=grid, warmup=warmup, **keywords)
 
     def create_binder(self) -> Any:
-        # Later versions put `tl.const` pointers in an address space of their own, from which there is no cast
-        # and whose loads need not see other PEs' stores.
-        if not triton.__version__.startswith("3.6."):
-            for parameter in self.params:
-                parameter.is_const = False
+        refuse_stale_waits(self.fn)
+        # A peer may change what a `tl.const` pointer points to. Versions after 3.6 put such a pointer in an
+        # address space of its own, which has no casts, and whose loads need not see other PEs' stores.
+        for parameter in self.params:
+            parameter.is_const = False
         made = super().create_binder()
         self.compile = _compile
         return made
 
 
 def _compile(source: Any, *, options: dict[str, Any], **keywords: Any) -> Any:
-    kernel = triton.compile(source, options=options, **keywords)
+    context = contextvars.copy_context()
+    context.run(in_our_jit.set, True)
+    kernel = context.run(triton.compile, source, options=options, **keywords)
     # The warps that it adds would never come to the barriers in our calls.
     if kernel.metadata.num_warps != options["num_warps"]:
         raise ValueError("a kernel that communicates cannot use warp specialization")
@@ -96,6 +101,7 @@ def _for_autotuning(given: Any) -> Any:
 
 class _Interpreted(interpreter.InterpretedFunction):  # type: ignore[misc]
     def run(self, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> None:
+        refuse_stale_waits(self.fn)
         if warmup:
             return
         executor = interpreter.GridExecutor(self.rewrite(), self.arg_names, grid, self.pre_run_hooks)

@@ -5,6 +5,7 @@ header's slow paths, which are out of line, become its module-level assembly.
 """
 
 import collections
+import contextvars
 import functools
 import re
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ _FUNCTION = re.compile(r"^\.func\s+(?:\(.*?\)\s*)?([\w$]+)[^{;]*(?:;|\{.*?^\})",
 _CONSTANT = re.compile(r"^\.(?:global|const) (?:\.align \d+ )?\.\w+ ([\w$]+).*", re.M)
 _NAME = re.compile(r"[\w$]+")
 
+# Only that decorator refuses what would hang, such as warp specialization.
+in_our_jit = contextvars.ContextVar("in_our_jit", default=False)
 _defined: dict[str, set[str]] = {}  # by entry point, the slow paths that it calls
 
 
@@ -36,6 +39,8 @@ class Entries:
     def __init__(self, ctx: Any, semantic: Any) -> None:
         if not isinstance(ctx, tl.tuple) or tuple(ctx.type.fields or ()) != KernelCtx._fields:
             raise TypeError("the first argument must be the kernel's context, from pyshmem.triton.ctx()")
+        if not in_our_jit.get():
+            raise TypeError("a kernel that communicates needs pyshmem.triton.jit in place of triton.jit")
         self._semantic, self._options = semantic, semantic.builder.options
         if self._options.backend_name != "cuda" or self._options.num_ctas != 1:
             raise ValueError("a kernel that communicates needs an NVIDIA GPU, and num_ctas=1")

@@ -65,6 +65,12 @@ class TestTriton:
         array = np.zeros(16, ml_dtypes.float8_e5m2)
         assert "ld.volatile" in compile_triton(kernels.copy_some, "direct", array, array, 0).asm["ptx"]
 
+    def test_a_small_block_is_loaded_by_one_thread_for_each_element(self, kernels):
+        for block in 1, 4:
+            compiled = compile_triton(kernels.poll_by_loads, "direct", I32, I32, 1, block, num_warps=8)
+            loads = re.findall(r"tt.load .*isVolatile.* tensor<(\d+)x(\d+)x", compiled.asm["ttgir"])
+            assert loads == [(str(256 // block), str(block))]
+
     def test_no_load_is_started_ahead_of_a_wait(self, kernels):
         def pipelined(wait):
             arguments = F16, F16, F32, U64, 9, wait
@@ -99,6 +105,12 @@ class TestTriton:
         with pytest.raises(triton.CompilationError, match="cannot tune a kernel that calls wait_until"):
             compile_triton(tuned(kernels.wait), "direct", U64, U64)
         assert "st.global" in compile_triton(tuned(kernels.store_one), "direct", U64, 0).asm["ptx"]
+
+    def test_tritons_own_decorator_is_refused(self, kernels):
+        import triton
+
+        with pytest.raises(triton.CompilationError, match=r"needs pyshmem\.triton\.jit"):
+            compile_triton(triton.jit(kernels.store_one.fn), "direct", F32, 0, num_warps=16)
 
     def test_warp_specialization_is_refused(self, kernels):
         with pytest.raises(ValueError, match="warp specialization"):
@@ -148,9 +160,21 @@ class TestNumba:
         with pytest.raises(Exception, match=message):
             compile_numba(kernels.put, "direct", I32, source, 0)
 
+    @pytest.mark.parametrize("value", [1.5, 2**32])
+    def test_a_wait_does_not_narrow_its_value(self, value, kernels):
+        kernel = kernels.cuda.jit(lambda ctx, word: (ctx.test(word, ">=", value), None)[1])
+        with pytest.raises(Exception, match="int32 cannot be compared"):
+            compile_numba(kernel, "direct", I32)
+
     def test_one_element_may_come_from_any_slice(self, kernels):
         kernel = kernels.cuda.jit(lambda ctx, table: ctx.atomic_inc(table[1:2, 3], 0))
         assert b"queue_atomic" in compile_numba(kernel, "queued", I32.reshape(4, 4))
+
+    def test_a_loop_that_only_waits_is_refused_and_a_bounded_one_reads_anew(self, kernels):
+        with pytest.raises(Exception, match=r"use ctx\.wait_until"):
+            compile_numba(kernels.poll_for_ever, "direct", I32)
+        ptx, _ = kernels.cuda.compile_ptx(kernels.poll.py_func, "void(int64[::1], int64[::1])", cc=(9, 0))
+        assert re.search(r"(\$L\w+):[^$]*fence.acq_rel.sys.*ld.global.*bra\s+\1;", ptx, re.S)
 
     def test_a_host_call_in_a_kernel_is_explained(self, kernels):
         with pytest.raises(Exception, match="put runs on the CPU; a kernel calls the methods of"):

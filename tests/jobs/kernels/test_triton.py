@@ -176,6 +176,27 @@ def test_a_program_that_spins_lets_the_others_run(poll):
     assert seen.tolist() == [3, 3, 3]
 
 
+@pytest.mark.skipif(DEVICE == "cpu", reason="only on the GPU does a program have several threads")
+@pytest.mark.parametrize("block", [1, 4])
+def test_a_loop_of_loads_sees_a_peers_store_in_all_threads_at_once(block, me):
+    turns = xp.zeros(256, "int32")
+    kernels.poll_by_loads[(1,)](pt.ctx(), symmetric(np.ones(4, "int32")), turns, me, block, num_warps=8)
+    for _ in range(20):
+        flags, turns[...] = symmetric(np.zeros(4, "int32")), -1
+        if me == 0:
+            kernels.poll_by_loads[(1,)](pt.ctx(), flags, turns, 1, block, num_warps=8)
+        elif me == 1:
+            time.sleep(0.002)
+            flags[...] = 1
+        shmem.barrier_all()
+        assert me or (len(set(host(turns))) == 1 and turns[0] >= 0)
+
+
+def test_a_loop_that_waits_for_a_plain_load_is_refused():
+    with pytest.raises(ValueError, match=r"triton_kernels.py:\d+ waits for a tl.load"):
+        kernels.poll_plainly[(1,)](pt.ctx(), symmetric(np.ones(1, "int32")))
+
+
 def test_a_barrier_holds_up_only_its_own_program(me):
     asked, answered = (shmem.new_signal(device=DEVICE) for _ in range(2))
     time.sleep(0.1 * (me == 1))  # PE 0 should be in the barrier first.
@@ -251,7 +272,7 @@ def test_a_bad_store_moves_nothing_and_fails_the_job(fault, dtype, restart, me, 
     assert not host(table).any() and not host(private).any()
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="the interpreter has errors of its own")
+@pytest.mark.skipif(DEVICE != "cpu", reason="on the GPU, only the checker sees that")
 def test_a_missing_mask_is_named(restart, me):
     with pytest.raises(shmem.PeerError if me else shmem.KernelError, match=r"0 to 3 .* the mask"):
         table = symmetric(np.zeros(3, "float32"))

@@ -138,6 +138,25 @@ def meet(ctx, count, seen, POLL: tl.constexpr):
 
 
 @pt.jit
+def poll_by_loads(ctx, flags, turns, pe, BLOCK: tl.constexpr):
+    """Every thread notes how many turns the loop took."""
+    count = 0
+    if BLOCK == 1:
+        while pt.load(ctx, flags, pe) == 0 and pt.ok(ctx):
+            count += 1
+    else:
+        while tl.min(pt.load(ctx, flags + tl.arange(0, BLOCK), pe)) == 0 and pt.ok(ctx):
+            count += 1
+    tl.store(turns + tl.arange(0, 256), count)
+
+
+@pt.jit
+def poll_plainly(ctx, flag):
+    while tl.load(flag) == 0:
+        pass
+
+
+@pt.jit
 def answer_during_a_barrier(ctx, asked, answered):
     """PE 1 comes to the barrier only once another program of PE 0 has answered it."""
     me = pt.my_pe(ctx)
