@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import chain, islice, pairwise
 
 import numpy
 
 from pyshmem._cuda.capture import capturing, keep
+from pyshmem.ops._cache import plan_cache
 from pyshmem.ops._conv.cudnn_engines import ALIGNMENT, Engine, Problem, engines
 from pyshmem.ops._conv.kernels import add_bias
 from pyshmem.ops._layout import Shape, along
@@ -23,7 +23,7 @@ _TIMED_ENGINES = 10
 _SLOW_RATIO = 5  # An engine that takes this many times as long as the best counts as slow.
 _BYTE = numpy.dtype(numpy.uint8)
 
-_variant_pack = lru_cache(maxsize=1024)(cudnn.variant_pack)
+_variant_pack = plan_cache(cudnn.variant_pack)
 
 
 @dataclass
@@ -94,7 +94,7 @@ def _convolve_dense(
     return True
 
 
-@lru_cache(maxsize=1024)
+@plan_cache
 def fit_geometry(
     y: Shape, x: Shape, windows: tuple[Window, ...]
 ) -> tuple[tuple[slice, ...], tuple[Window, ...]] | None:
@@ -118,7 +118,7 @@ def fit_geometry(
     return () if crop == [slice(0, size) for size in x] else tuple(crop), tuple(fitted)
 
 
-@lru_cache(maxsize=1024)
+@plan_cache
 def _engine_choice(problem: Problem, biased: bool) -> _EngineChoice:
     return _EngineChoice()
 

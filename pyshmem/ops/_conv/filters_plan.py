@@ -1,10 +1,10 @@
 """A convolution that is split by filter: which channels each PE needs, and in which slabs it gets them."""
 
-from functools import lru_cache
 from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
+from pyshmem.ops._cache import plan_cache
 from pyshmem.ops._exchange.exchange import Exchange
 from pyshmem.ops._exchange.fetch import fetch_rows
 from pyshmem.ops._layout import Interval, Layout, even_layout
@@ -40,7 +40,7 @@ class FiltersPlan(NamedTuple):
     slabs: tuple[Slab, ...]
 
 
-@lru_cache(maxsize=1024)
+@plan_cache
 def plan_filters(
     x: Layout, sharded: bool, itemsize: int, filters: int, groups: int, windows: tuple[Window, ...], me: int
 ) -> FiltersPlan:

@@ -1,11 +1,12 @@
 """One PE's convolution without cuDNN: launches the kernels of ``conv.cu`` and ``conv_mma.cu``."""
 
 import math
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy
 
+from pyshmem.ops._cache import plan_cache
 from pyshmem.ops._layout import Shape
 from pyshmem.ops._local.arrays import Array, DType, empty, is_dense
 from pyshmem.ops._local.scratch import dense
@@ -47,7 +48,7 @@ def add_bias(y: Array, bias: Array) -> None:
     kernel((-(-y.size // (pack * THREADS)),), (THREADS,), (y, bias, *sizes))
 
 
-@lru_cache(maxsize=1024)
+@plan_cache
 def _simt_launch(
     y: Shape,
     x: Shape,
@@ -69,7 +70,7 @@ def _simt_launch(
     return _Launch(load("ops/conv.cu", name, dtype, channels_last), blocks, THREADS, geometry)
 
 
-@lru_cache(maxsize=1024)
+@plan_cache
 def _mma_launch(
     y: Shape,
     x: Shape,

@@ -2,11 +2,11 @@
 
 import operator
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, SupportsIndex
 
 from pyshmem._base.observers import operation
 from pyshmem._base.types import Integers
+from pyshmem.ops._cache import plan_cache
 from pyshmem.ops._conv import cpu, gpu
 from pyshmem.ops._conv.filters_plan import FiltersPlan, Slab, plan_filters
 from pyshmem.ops._exchange.exchange import pipeline
@@ -92,7 +92,7 @@ def conv(
         return y
 
 
-@lru_cache(maxsize=1024)
+@plan_cache
 def _description(x: str, weight: str, bias: str, group: int, windows: tuple[Window, ...]) -> str:
     return f"{x}, weight={weight}, bias={bias}, group={group}, {windows}"
 

@@ -1,11 +1,11 @@
 """A PE's part of an array, extended by its neighbours' rows."""
 
 import operator
-from functools import lru_cache
 from typing import Any, SupportsIndex
 
 from pyshmem._base.observers import operation
 from pyshmem._base.raw_arrays import copyable
+from pyshmem.ops._cache import plan_cache
 from pyshmem.ops._exchange.exchange import Exchange
 from pyshmem.ops._exchange.fetch import fetch_rows
 from pyshmem.ops._layout import Interval, Layout, Shape, along
@@ -44,7 +44,7 @@ def halo_exchange(
         return result
 
 
-@lru_cache(maxsize=1024)
+@plan_cache
 def plan_halo(layout: Layout, itemsize: int, before: int, after: int, periodic: bool) -> Exchange:
     check_halo(layout.shape, layout.axis, before, after, periodic)
     rows = layout.shape[layout.axis]

@@ -1,9 +1,9 @@
 """A linear layer's three strategies for dividing the work, and the transfers of each."""
 
 from enum import Enum, auto
-from functools import lru_cache
 from typing import NamedTuple
 
+from pyshmem.ops._cache import plan_cache
 from pyshmem.ops._layout import Interval, Layout, Shape, even_layout
 from pyshmem.ops._sharding.chunks import Chunk, nonempty, plan_all_gather, plan_all_to_all
 
@@ -32,7 +32,7 @@ def check_shapes(x: Shape, weight: Shape, bias: Shape | None) -> None:
         raise ValueError(f"bias has shape {bias}, but weight of shape {weight} needs {weight[:1]}")
 
 
-@lru_cache(maxsize=1024)
+@plan_cache
 def plan_linear(shape: Shape, x: Layout | None, weight: Layout | None, itemsize: int, me: int) -> LinearPlan:
     """``shape`` is the result's. A whole operand has None for its layout; at least one is sharded."""
     split = x or weight

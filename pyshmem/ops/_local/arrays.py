@@ -1,7 +1,7 @@
 """One PE's own arrays, whether NumPy's or CuPy's."""
 
 import math
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy
@@ -9,6 +9,7 @@ import numpy
 from pyshmem import _core
 from pyshmem._base.operands import as_array, exports_memory, on_gpu
 from pyshmem._base.raw_arrays import copyable, gpu_empty, viewed_as
+from pyshmem.ops._cache import plan_cache
 from pyshmem.ops._layout import Shape, along, memory_order
 
 Array: TypeAlias = Any  # numpy.ndarray or cupy.ndarray; CuPy is optional and has no type stubs
@@ -50,13 +51,13 @@ def is_dense(array: Array, channels_last: bool = False) -> bool:
 
 
 # Transposing a CuPy array to read its flags takes as long as launching a kernel.
-@lru_cache(maxsize=1024)
+@plan_cache
 def _has_channels_last_strides(shape: Shape, strides: Shape, itemsize: int) -> bool:
     pairs = zip(shape, strides, _dense_strides(shape, itemsize, True), strict=True)
     return 0 in shape or all(length == 1 or stride == dense for length, stride, dense in pairs)
 
 
-@lru_cache(maxsize=1024)
+@plan_cache
 def _dense_strides(shape: Shape, itemsize: int, channels_last: bool) -> Shape:
     order = memory_order(len(shape), channels_last)
     inner = (order[order.index(axis) + 1 :] for axis in range(len(shape)))

@@ -1,12 +1,12 @@
 """One PE's share of a norm on the GPU: launches the kernels of ``norm.cu``. Matrices are C-contiguous."""
 
-import functools
 import math
 from typing import Any
 
 import numpy
 
 from pyshmem._base import jit
+from pyshmem.ops._cache import plan_cache
 from pyshmem.ops._local.arrays import KERNEL_TYPES, Array, DType, empty
 
 _WARP, _MIN_BLOCK, _MAX_BLOCK = 32, 128, 1024  # as in norm.cu
@@ -81,7 +81,7 @@ class _Kernels:
         jit.load("ops/norm.cu", name, self._defines)((-(-groups * lanes // block),), (block,), arguments)
 
 
-_kernels_for = functools.lru_cache(maxsize=1024)(_Kernels)
+_kernels_for = plan_cache(_Kernels)
 
 
 def _pack(x: Array, *others: Array | None) -> int:

@@ -2,12 +2,12 @@
 
 import math
 import numbers
-from functools import lru_cache
 from typing import Any, SupportsFloat
 
 import numpy
 
 from pyshmem._base.observers import operation
+from pyshmem.ops._cache import plan_cache
 from pyshmem.ops._layout import Layout
 from pyshmem.ops._local.arrays import Array, DType, accumulator, check_floats
 from pyshmem.ops._local.scratch import dense, dense_output
@@ -104,7 +104,7 @@ def _norm(
         return y
 
 
-@lru_cache(maxsize=1024)
+@plan_cache
 def plan_norm(x: Layout) -> tuple[Chunk, ...]:
     """The PEs that share rows exchange their moments. The plan is empty if none do."""
     sharers = nonempty(x.parts)

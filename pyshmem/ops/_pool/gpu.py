@@ -1,11 +1,11 @@
 """One PE's pooling on the GPU: launches the kernels of ``pool.cu``."""
 
 import math
-from functools import lru_cache
 from typing import Any
 
 import numpy
 
+from pyshmem.ops._cache import plan_cache
 from pyshmem.ops._layout import Shape
 from pyshmem.ops._local.arrays import Array, DType
 from pyshmem.ops._window.geometry import Window
@@ -21,7 +21,7 @@ def pool(y: Array, x: Array, windows: tuple[Window, ...], kind: str) -> None:
     kernel((blocks,), (THREADS,), (y, x, geometry))
 
 
-@lru_cache(maxsize=1024)
+@plan_cache
 def _plan(
     y: Shape,
     x: Shape,

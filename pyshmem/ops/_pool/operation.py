@@ -1,10 +1,10 @@
 """Pooling of a split array, as in ONNX."""
 
 import math
-from functools import lru_cache
 
 from pyshmem._base.observers import operation
 from pyshmem._base.types import Integers
+from pyshmem.ops._cache import plan_cache
 from pyshmem.ops._exchange.exchange import Exchange
 from pyshmem.ops._exchange.fetch import fetch_rows
 from pyshmem.ops._layout import Layout, even_layout
@@ -123,7 +123,7 @@ def global_average_pool(x: ShardedArray, *, out: ShardedArray | None = None) -> 
         return y
 
 
-@lru_cache(maxsize=1024)
+@plan_cache
 def _plan_sums(shape: tuple[int, ...], itemsize: int, n: int) -> Exchange:
     return Exchange(fetch_rows(even_layout((n, *shape), 0, n), itemsize, [[(0, n)], *[[]] * (n - 1)]))
 

@@ -17,15 +17,13 @@ from pyshmem._base.operands import address_of
 from pyshmem._base.tensors import check_unmoved, note_write, refuse_gradient, reserve, tensor_behind
 from pyshmem._cuda.capture import capture_resources, capturing, graph_allocator
 from pyshmem._runtime.job import JobLocal, current_job
+from pyshmem.ops._cache import MAX_KNOWN_CALLS
 from pyshmem.ops._local.arrays import Array, dtype_name
 from pyshmem.ops._local.own_gpu import own_gpu_current
 from pyshmem.ops._sharding import agreement, replicas
 
 # The teams other than the world that have sharded arrays.
 sharding_teams: JobLocal[weakref.WeakSet[Team]] = JobLocal(lambda _: weakref.WeakSet())
-# This is below the size of the plan caches, except attention's, so a known call still has its plan. A
-# training step of DenseNet makes several hundred different calls.
-_MAX_KNOWN_CALLS = 512
 
 
 class CollectiveCall:
@@ -171,7 +169,7 @@ def _lru_insert(recent: dict[str, Any], key: str, value: Any) -> bool:
     """Returns whether ``key`` is new. Every PE makes the same calls, so all evict the same keys."""
     new = recent.pop(key, recent) is recent
     recent[key] = value
-    if len(recent) > _MAX_KNOWN_CALLS:
+    if len(recent) > MAX_KNOWN_CALLS:
         del recent[next(iter(recent))]
     return new
 

@@ -11,6 +11,7 @@ import numpy
 from pyshmem._base import jit
 from pyshmem._base.operands import address_of
 from pyshmem._base.raw_arrays import owner_of
+from pyshmem.ops._cache import plan_cache
 from pyshmem.ops._local.arrays import Array, device_of, is_channels_last, namespace
 from pyshmem.ops._local.scratch import dense
 
@@ -51,7 +52,7 @@ def sampled_checksum(array: Array) -> int:
     return zlib.crc32((sample if device_of(array) == "cpu" else sample.get()).tobytes())
 
 
-@functools.lru_cache(maxsize=1024)
+@plan_cache
 def _sample_indices(shape: tuple[int, ...]) -> tuple[Array, ...]:
     return numpy.unravel_index(numpy.linspace(0, numpy.prod(shape) - 1, _SAMPLES, dtype=numpy.int64), shape)
 

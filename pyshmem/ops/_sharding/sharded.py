@@ -1,7 +1,6 @@
 """Arrays that are split over the PEs of a team along one axis."""
 
 import operator
-from functools import lru_cache
 from itertools import accumulate
 from typing import Any, SupportsIndex, cast
 
@@ -19,6 +18,7 @@ from pyshmem._base.tensors import is_tensor
 from pyshmem._base.types import Device, DeviceOrAuto
 from pyshmem._cuda.gpu import gpu_decided, why_no_gpu
 from pyshmem._runtime.job import checking_arguments
+from pyshmem.ops._cache import plan_cache
 from pyshmem.ops._exchange.exchange import Exchange
 from pyshmem.ops._exchange.fetch import fetch_rows
 from pyshmem.ops._layout import Interval, Layout, Shape, along, even_layout, replaced
@@ -131,7 +131,7 @@ class ShardedArray:
         return _describe(self._layout, self.dtype, self.device)
 
 
-@lru_cache(maxsize=1024)
+@plan_cache
 def _describe(layout: Layout, dtype: DType, device: str) -> str:
     shape, axis, bounds, channels_last = layout
     order = ", channels last" if channels_last else ""
@@ -224,7 +224,7 @@ def _rows_into(target: Array, x: ShardedArray, axis: int, rows: tuple[Interval, 
     return target
 
 
-@lru_cache(maxsize=1024)
+@plan_cache
 def plan_rows(layout: Layout, itemsize: int, axis: int, rows: tuple[Interval, ...]) -> Exchange:
     return Exchange(fetch_rows(layout, itemsize, ([interval] for interval in rows), axis))
 

@@ -1,10 +1,10 @@
 """The geometry of ONNX Conv and pooling."""
 
 import operator
-from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from pyshmem._base.types import Integers
+from pyshmem.ops._cache import plan_cache
 from pyshmem.ops._layout import Shape
 
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -77,7 +77,7 @@ def resolve_windows(
     return _windows(size, kernel, strides, dilations, pads, auto_pad, ceil_mode)
 
 
-@lru_cache(maxsize=1024)
+@plan_cache
 def _windows(
     size: Shape, kernel: Shape, strides: Shape, dilations: Shape, pads: Shape, auto_pad: str, ceil_mode: bool
 ) -> tuple[Window, ...]:

@@ -1,9 +1,9 @@
 """Which outputs of a stencil each PE computes, and which halo rows it fetches for them."""
 
-from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
+from pyshmem.ops._cache import plan_cache
 from pyshmem.ops._exchange.exchange import Exchange
 from pyshmem.ops._exchange.fetch import Fetch
 from pyshmem.ops._layout import Interval, Layout, Shape, replaced
@@ -33,7 +33,7 @@ class StencilPlan(NamedTuple):
     boundaries: tuple[Boundary, ...]
 
 
-@lru_cache(maxsize=1024)
+@plan_cache
 def plan_stencil(
     x: Layout, itemsize: int, channels: int, windows: tuple[Window, ...], me: int
 ) -> StencilPlan:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, SupportsIndex
 import torch
 from torch import Tensor
 
+from pyshmem.ops._cache import plan_cache
 from pyshmem.ops._layout import Interval, replaced
 from pyshmem.ops._window import stencil_plan
 from pyshmem.ops._window.geometry import Window, check_shapes
@@ -144,7 +145,7 @@ def _plan_for(x: Tensor, team: int, dim: int, sizes: list[int], fields: list[int
     return _plan(shape, dim - 2, lengths, tuple(map(int, fields)), is_large, team_numbered(team).my_pe())
 
 
-@functools.lru_cache(maxsize=1024)
+@plan_cache
 def _plan(
     shape: tuple[int, ...],
     axis: int,

@@ -6,7 +6,6 @@ ranks need not agree on strides, and an owner adds what returns in a fixed order
 
 import contextlib
 import enum
-import functools
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -17,6 +16,7 @@ from torch import Tensor
 
 import pyshmem as shmem
 from pyshmem._base.tensors import view_of
+from pyshmem.ops._cache import plan_cache
 from pyshmem.ops._exchange.exchange import Exchange
 from pyshmem.ops._exchange.fetch import fetch_rows
 from pyshmem.ops._exchange.workspace import DeviceMemory
@@ -119,7 +119,7 @@ class RowPlan:
                 yield Segment(low - start, high - low, source, first + low - at)
 
 
-plan_rows = functools.lru_cache(maxsize=1024)(RowPlan)
+plan_rows = plan_cache(RowPlan)
 
 
 @contextlib.contextmanager
@@ -159,7 +159,7 @@ def move(team: shmem.Team, *transfers: Transfer) -> None:
         pass
 
 
-@functools.lru_cache(maxsize=1024)
+@plan_cache
 def _exchange(routes: tuple[tuple[Route, int], ...]) -> Exchange:
     return Exchange(
         *(fetch_rows(Layout((bounds[-1], width), 0, bounds), 1, reads) for (bounds, reads), width in routes)
