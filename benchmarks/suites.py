@@ -108,6 +108,15 @@ EXTENDED = (
     Benchmark("indexed", "cpu", ("traffic.indexed:tables",), Launch(transports=_BOTH)),
     Benchmark("engine", "cpu", ("queue_pair.engine:tables",), _TWO_ON_DIRECT),
     Benchmark("idle", "cpu", ("runtime.idle:tables", "host_rma.tables:after_idling"), _IDLE),
+    Benchmark(
+        "observed", "cpu", ("runtime.observed:tables",), Launch((2,), _DIRECT, env={"PYSHMEM_CHECK": "1"})
+    ),
+    Benchmark(
+        "observed",
+        "cpu",
+        ("runtime.observed:tables",),
+        Launch((2,), _DIRECT, init="runtime.observed:init_traced"),
+    ),
     Benchmark("kernels", "cpu", ("compilers.suite:tables",), Launch(transports=_DIRECT)),
     Benchmark("kernels", "cuda", ("compilers.suite:tables",), Launch(transports=_BOTH, fixed_pes=True)),
     Benchmark("ops-cpu", "cpu", ("ops.cpu:all_shapes",), Launch(transports=_DIRECT), min_pes=1),

@@ -30,7 +30,16 @@ def measure(folder, *arguments):
 
 @whole
 def test_the_host_suites_run(tmp_path):
-    suites = "puts", "collective-sizes", "oversubscribed", "histogram", "indexed", "engine", "idle"
+    suites = (
+        "puts",
+        "collective-sizes",
+        "oversubscribed",
+        "histogram",
+        "indexed",
+        "engine",
+        "idle",
+        "observed",
+    )
     rows = measure(tmp_path, *suites, "--device", "cpu")
     histogram = "CPU histogram of a million keys from each PE in 1,024 bins"
     peers = {
@@ -46,6 +55,8 @@ def test_the_host_suites_run(tmp_path):
         ): "mpi4py, sort + Alltoallv",
         ("The engine alone, on a CPU heap", None, "8 B writes"): "",
         ("An idle PE with a CPU heap", "loopback", "in a wait"): "",
+        ("CPU calls under the checker, up to a barrier", "direct", "fetch-add"): "",
+        ("CPU calls under the tracer, up to a barrier", "direct", "fetch-add"): "",
         ("CPU latency after idling", "loopback", "8 B put + quiet"): "",
     }
     assert {key: rows[key]["peer_name"] for key in peers} == peers
