@@ -72,6 +72,7 @@ NB_MODULE(_core, module) {
   bind_collectives(module);
   bind_moe(module);
   bind_replay(module);
+  bind_messages(module);
   bind_decode(module);
   bind_queue_pair(module);
   bind_key_spans(module);

@@ -109,8 +109,8 @@ void bind_runtime(nb::class_<Runtime>& runtime) {
            })
       .def("quiet_host",
            [](Runtime& self) {
-             self.quiet_users_rings("an allocation");
-             self.quiet_rings("an allocation", self.job.context);
+             self.quiet_users_rings("quiet");
+             self.quiet_rings("quiet", self.job.context);
            })
       .def(
           "locate",

@@ -26,6 +26,25 @@ class ScopedContext {
   bool pushed_;
 };
 
+// Lets this thread query events for a scope, which would otherwise spoil another thread's capture.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cuThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { cuThreadExchangeStreamCaptureMode.unchecked(&mode_); }
+
+ private:
+  int mode_ = kRelaxedCapture;
+};
+
+// The number of the capture that a stream is in, or zero.
+inline u64 capture_of(Stream stream) {
+  int status = 0;
+  u64 number = 0;
+  if (stream) cuStreamGetCaptureInfo_v2(stream, &status, &number, nullptr, nullptr, nullptr);
+  return status ? number + 1 : 0;
+}
+
 class Device : public std::enable_shared_from_this<Device> {
  public:
   explicit Device(int ordinal);

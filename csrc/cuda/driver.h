@@ -24,6 +24,7 @@ constexpr Result kNotReady = 600;
 constexpr Result kAlreadyPinned = 712;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventNoTiming = 2;
+constexpr int kRelaxedCapture = 2;
 constexpr unsigned kHostPortableMapped = 3, kHostIoMemory = 4;
 constexpr unsigned kWaitEqual = 1;
 constexpr int kPosixDescriptor = 1, kDmaBuf = 1;
@@ -186,6 +187,7 @@ struct SemaphoreValue {
   X(cuMemcpy3DAsync_v2, (const Copy3D*, Stream))                                                             \
   X(cuMemsetD8Async, (void*, u8, size_t, Stream))                                                            \
   X(cuStreamCreate, (Stream*, unsigned))                                                                     \
+  X(cuStreamCreateWithPriority, (Stream*, unsigned, int))                                                    \
   X(cuStreamDestroy_v2, (Stream))                                                                            \
   X(cuStreamQuery, (Stream))                                                                                 \
   X(cuStreamSynchronize, (Stream))                                                                           \

@@ -69,7 +69,7 @@ class KernelOrder:
 def _launch_in_turn(launches: Sequence[Launch]) -> None:
     _core.follow_team(TEAM_WORLD)
     for launch in launches:
-        launch()
+        _core.launch_attended(cupy.cuda.get_current_stream().ptr, launch)
 
 
 def _record(stream: Any) -> Any:

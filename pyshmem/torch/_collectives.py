@@ -83,6 +83,16 @@ def all_reduce(team: shmem.Team, tensors: Tensors, _: Tensors, op: ReduceOp) -> 
     return Collective(run, _terms(tensors, reductions[0][1] if tensors else None))
 
 
+@functools.lru_cache(maxsize=1024)
+def plain_all_reduce(code: int, dtype: torch.dtype, count: int) -> tuple[types.ReduceOp, str] | None:
+    """The operation and the terms, if `all_reduce` of such a tensor is nothing but the core's call."""
+    kind = ReduceOp.RedOpType(code)
+    if dtype.is_complex or kind.name == "PREMUL_SUM" or dtype not in _OPERATIONS.get(kind, ("", ()))[1]:
+        return None
+    reduction = _plain_reduction(code, dtype)
+    return reduction.name, _terms([torch.empty(count, dtype=dtype, device="meta")], reduction)
+
+
 def sparse_all_reduce(team: shmem.Team, tensors: Tensors, _: Tensors, op: ReduceOp) -> Collective:
     """Every rank gathers all entries, and adds up those that share an index."""
     tensor = _only(tensors)

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy
 import torch
+from torch.distributed import ReduceOp
 
 import pyshmem as shmem
 from pyshmem import _core
+from pyshmem._cuda.gpu import gpu_if_started
 from pyshmem._runtime.job import Job, failing_job_on_error, running_job
 from pyshmem.torch import _collectives
 from pyshmem.torch._callback_threads import CallbackThreads
@@ -20,7 +22,7 @@ from pyshmem.torch._gpu_start import GpuStart, check_device
 from pyshmem.torch._host_messages import HostMessages
 from pyshmem.torch._host_queue import HostQueue
 from pyshmem.torch._messages import Route
-from pyshmem.torch._operands import Operands, is_abstract
+from pyshmem.torch._operands import Operands, is_abstract, is_plain
 from pyshmem.torch._turns import in_callback
 from pyshmem.torch._work import Work
 
@@ -105,10 +107,39 @@ class Communicator:
             return _registered(streams.submit(collective, operands, outputs))
         return _registered(self._host.submit(collective, outputs))
 
+    def all_reduce_at_once(self, tensor: torch.Tensor, op: ReduceOp) -> bool:
+        """Makes a blocking call on a plain tensor, or returns False.
+
+        Tensor parallelism is bound by this call's latency, and to which the general steps would add a half.
+        """
+        if self._closed or not is_plain(tensor):
+            return False
+        if tensor.is_cpu:
+            queue: HostQueue | GpuQueue = self._host
+        elif self._streams and tensor.device == self._streams.device:
+            queue = self.use_gpu(self._streams.device)
+        else:
+            return False
+        if not (plan := _collectives.plain_all_reduce(op.op.value, tensor.dtype, tensor.numel())):
+            return False
+        name, terms = plan
+        alias = tensor.data  # It has a version of its own, as in `Operands`.
+        steps = functools.partial(shmem.reduce, alias, alias, name, None, self._team)
+        queue.run(_as_one_call("all_reduce", terms, steps))
+        return True
+
     def barrier(self, async_op: bool) -> Work:
-        """As with NCCL, a group that has used the GPU first waits for the work that is queued there."""
+        """It completes this rank's puts too. As with NCCL, that takes a wait for the current stream."""
         self._check_open()
-        team, events = self._team, self._streams.events() if self._streams else []
+        team, events = self._team, [self._streams.event()] if self._streams else []
+        job = self._shared.job
+        job.runtime.quiet_host()
+        if gpu := gpu_if_started(job):
+            stream = torch.cuda.current_stream(gpu.ordinal)
+            shmem.quiet(stream=stream)
+            events.append(stream.record_event())
+        else:
+            shmem.quiet()
 
         def steps() -> None:
             for event in events:
@@ -142,7 +173,7 @@ class Communicator:
         if not self._streams:
             if self._is_default:
                 self.meet("the default group's first collective on the GPU")
-            self._streams = GpuQueue(self._gpu.require(device, summon=not self._is_default))
+            self._streams = GpuQueue(self._gpu.require(device, summon=not self._is_default).device)
             if self._is_default:
                 self._team = shmem.TEAM_WORLD
                 self._host.slot = self._team._member().slot

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import torch
 
-from pyshmem.torch._gpu_messages import GpuMessages
 from pyshmem.torch._gpu_work import GpuWork, is_capturing
 from pyshmem.torch._operands import Operands
 from pyshmem.torch._work import Work
@@ -13,29 +12,28 @@ from pyshmem.torch._work import Work
 class GpuQueue:
     """Runs a synchronous call on the current stream, and an asynchronous one on the group's own."""
 
-    def __init__(self, messages: GpuMessages) -> None:
-        device, self._messages = messages.device, messages
+    def __init__(self, device: torch.device) -> None:
         self.device, self._ordinal = device, device.index
         # With priority, a collective's blocks do not queue behind those of the computation that it overlaps.
         self._own = torch.cuda.Stream(device, priority=-1)
         self._last = torch.cuda.current_stream(device)  # the stream of the latest call
         self._last_pointer = self._last.cuda_stream
 
-    def run(self, collective: Callable[[], None], *, is_async: bool = False) -> None:
+    def run(self, collective: Callable[[], None]) -> None:
         if torch._C._cuda_getCurrentRawStream(self._ordinal) != self._last_pointer:
             self._change_stream()
-        self._messages.run_beside(collective, self._last, is_async=is_async)
+        collective()
 
     def submit(self, collective: Callable[[], None], operands: Operands, results: list[torch.Tensor]) -> Work:
         self._own.wait_stream(torch.cuda.current_stream(self.device))
         operands.record_stream(self._own)
         with torch.cuda.stream(self._own):
-            self.run(collective, is_async=True)
+            self.run(collective)
         return GpuWork(results, self._own)
 
-    def events(self) -> list[torch.cuda.Event]:
-        """Returns events that follow the group's calls so far, and the current stream's work."""
-        return [stream.record_event() for stream in {self._last, torch.cuda.current_stream(self.device)}]
+    def event(self) -> torch.cuda.Event:
+        """Returns one that follows the group's calls so far."""
+        return self._last.record_event()
 
     def close(self) -> None:
         self._last.synchronize()

@@ -64,7 +64,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     @short.accepting(short.allreduce, always=True)
     def allreduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
-        return self._issue(_collectives.all_reduce, tensors, tensors, opts, opts.reduceOp)
+        op, is_lone = opts.reduceOp, len(tensors) == 1 and self._coalesced is None
+        if is_lone and not opts.asyncOp and self._communicator.all_reduce_at_once(tensors[0], op):
+            return Work(tensors)
+        return self._issue(_collectives.all_reduce, tensors, tensors, opts, op)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
         return self._issue(_collectives.all_reduce, tensors, tensors, opts, opts.reduceOp)

@@ -18,6 +18,9 @@ INTEGER_DTYPES = {*_INTEGERS.values(), torch.bool, torch.int8, torch.uint16, tor
 FLOAT_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _CORE_DTYPES = {*INTEGER_DTYPES, *FLOAT_DTYPES, torch.complex64, torch.complex128}
 
+_is_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
+_is_transformed = torch._C._are_functorch_transforms_active
+
 
 class Operands:
     """Contiguous tensors that stand for a call's outputs and inputs, which are all on one device.
@@ -85,9 +88,21 @@ class Operands:
         return temporary
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether `Operands` would take a real tensor as it is, and nothing is tracing the program."""
+    return (
+        type(tensor) is torch.Tensor
+        and not (_is_tracing() or _dispatch_modes() or _is_transformed())
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
+        and tensor.is_contiguous()
+        and tensor.storage_offset() * tensor.itemsize + tensor.nbytes <= tensor.untyped_storage().nbytes()
+    )
+
+
 def is_abstract(tensor: torch.Tensor) -> bool:
     """Whether it has a shape but no values. As on other backends, a call on such a tensor does nothing."""
-    if (torch._C._is_tracing() or torch._C._len_torch_dispatch_stack()) and is_traced():
+    if (_is_tracing() or _dispatch_modes()) and is_traced():
         raise RuntimeError(
             "a trace by torch.jit.trace or make_fx would leave this call out; torch.compile does not"
         )

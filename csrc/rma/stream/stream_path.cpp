@@ -20,17 +20,9 @@ OwnedEvent new_event() {
   return {event, cuda::cuEventDestroy_v2.unchecked};
 }
 
-// The number of the capture that a stream is in, or zero.
-u64 capture_of(cuda::Stream stream) {
-  int status = 0;
-  u64 number = 0;
-  if (stream) cuda::cuStreamGetCaptureInfo_v2(stream, &status, &number, nullptr, nullptr, nullptr);
-  return status ? number + 1 : 0;
-}
-
 // Keeps a team's collectives in order when they move to another stream, within one graph or outside any.
 void order_after(cuda::Stream stream, cuda::Stream previous) {
-  if (previous == stream || capture_of(previous) != capture_of(stream)) return;
+  if (previous == stream || cuda::capture_of(previous) != cuda::capture_of(stream)) return;
   const OwnedEvent event = new_event();
   cuda::cuEventRecord(event.get(), previous);
   cuda::cuStreamWaitEvent(stream, event.get(), 0);
@@ -95,7 +87,8 @@ class StreamPath::Slot {
 
 StreamPath::StreamPath(const DeviceContext& context, TransportManager& transport,
                        const std::map<std::string, u64>& kernels)
-    : context_(context),
+    : attendant(context),
+      context_(context),
       handle_(context.handle()),
       transport_(transport),
       max_blocks_(context.device->get(cuda::kMultiprocessorCount) * kBlocksPerSm),
@@ -276,15 +269,22 @@ void StreamPath::collective(WaitContext& waiter, Stream stream, const TeamOnStre
   }
   const CollectivePlan plan = plan_collective(layout, args);
   const cuda::Function kernel = collectives_[int(plan.kernel)];
-  if (plan.bulk_blocks) {
-    args.stage = Stage::Offer;
-    launch(kernel, stream, 1, 32, handle_, args);
-    args.stage = Stage::Bulk;
-    launch(kernel, stream, {plan.bulk_blocks, plan.shared_bytes}, plan.threads, handle_, args);
-    args.stage = Stage::Finish;
-  }
-  launch(kernel, stream, {plan.blocks, plan.shared_bytes}, plan.threads, handle_, args);
+  attendant.around(stream, [&] {
+    if (plan.bulk_blocks) {
+      args.stage = Stage::Offer;
+      launch(kernel, stream, 1, 32, handle_, args);
+      args.stage = Stage::Bulk;
+      launch(kernel, stream, {plan.bulk_blocks, plan.shared_bytes}, plan.threads, handle_, args);
+      args.stage = Stage::Finish;
+    }
+    launch(kernel, stream, {plan.blocks, plan.shared_bytes}, plan.threads, handle_, args);
+  });
   if (options.logs && !captured) log_.record(stream);
+}
+
+void StreamPath::launch_for_messages(cuda::Function kernel, Stream stream, u32 blocks, u32 threads,
+                                     const char* call, u64 number) {
+  launch(kernel, stream, blocks, threads, context_.latest_handle(), *call, number);
 }
 
 void StreamPath::follow(WaitContext& waiter, Stream stream, Stream previous) {
@@ -308,7 +308,7 @@ bool StreamPath::signal(WaitContext& waiter, Stream stream, const SignalLaunch& 
 
 void StreamPath::enqueue_wait(WaitContext& waiter, Stream stream, const WaitLaunch& wait) {
   const DriverScope scope(*this, waiter);
-  launch(word_wait_, stream, 1, 1, handle_, wait);
+  attendant.around(stream, [&] { launch(word_wait_, stream, 1, 1, handle_, wait); });
 }
 
 // A quiet covers earlier calls on other streams too.
@@ -321,6 +321,10 @@ void StreamPath::enqueue_quiet(WaitContext& waiter, Stream stream) {
 void StreamPath::enqueue_barrier(WaitContext& waiter, Stream stream) {
   const DriverScope scope(*this, waiter);
   if (!capturing(stream)) log_.order_after(stream, log_.latest());
+  attendant.around(stream, [&] { launch_barrier(stream); });
+}
+
+void StreamPath::launch_barrier(Stream stream) {
   if (!context_.sharing.time_sliced) return launch(sync_barrier_, stream, 1, 1, handle_);
   if (!handle_.rings) {
     auto operations = context_.stream_barrier();
@@ -339,7 +343,7 @@ u64 StreamPath::replay(WaitContext& waiter, Stream stream, cuda::GraphExec graph
   log_.order_after_one(stream, after);
   log_.respect_fence(stream);
   if (handle_.rings) transport_.expect_kernel();
-  cuda::cuGraphLaunch(graph, stream);
+  attendant.around(stream, [&] { cuda::cuGraphLaunch(graph, stream); });
   return log_.record(stream);
 }
 

@@ -5,6 +5,7 @@
 #include <map>
 #include <span>
 
+#include "attendant.h"
 #include "collective_plan.h"
 #include "csrc/rma/layout.h"
 #include "device_context.h"
@@ -49,6 +50,10 @@ class StreamPath {
   void enqueue_quiet(WaitContext& waiter, Stream stream);
   void enqueue_barrier(WaitContext& waiter, Stream stream);
 
+  // Launches a `MessageKernel`. The device's context must be current.
+  void launch_for_messages(cuda::Function kernel, Stream stream, u32 blocks, u32 threads, const char* call,
+                           u64 number);
+
   // Leaves the slot ready for another team. No member may be using this one.
   void forget_team(int slot);
 
@@ -92,6 +97,8 @@ class StreamPath {
 
   const StreamLog& log() const { return log_; }
 
+  Attendant attendant;
+
  private:
   class DriverScope;
   class Slot;
@@ -113,6 +120,7 @@ class StreamPath {
   bool logged(WaitContext& waiter, Stream stream, F enqueue);
   void launch_transfer(Stream stream, TransferLaunch args);
   void launch_atomic(Stream stream, char* word, const AtomicCall& atomic, int pe, void* result);
+  void launch_barrier(Stream stream);
   void write(Stream stream, void* target, const void* data, u64 bytes);
   const TeamLayout& prepare_team(Stream stream, const TeamOnStream& team, bool captured);
   void await(WaitContext& waiter, Stream stream);

@@ -26,7 +26,7 @@ enum class Role : unsigned char {
   AskedReceive,  // whose request has been
   Withdrawal,    // of such a request, which has yet to be written
   Request,       // of a peer's, for which there is no send yet
-  Mark,          // that a stream has passed a collective
+  Mark,          // that a stream has passed an attended launch
 };
 
 struct Entry {
@@ -44,7 +44,7 @@ struct Queue {
 
 class MessageTable {
  public:
-  static constexpr u32 kEntries = 1 << 15;  // as in _gpu_messages.py
+  static constexpr u32 kEntries = 1 << 15;  // as in _gpu_mailboxes.py
 
   __device__ Entry& operator[](Index index) { return entries_[index]; }
 

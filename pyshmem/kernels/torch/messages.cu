@@ -15,7 +15,7 @@ using namespace pyshmem::core;
 
 namespace {
 
-// _gpu_messages.py has these too.
+// _gpu_mailboxes.py has these too.
 constexpr u32 kLanes = 8, kThreads = 256, kSlots = 2;
 constexpr u64 kLaneBytes = 2340 << 10, kLinkBytes = 4352;
 enum class Action : int { Send, Receive, Withdraw, Mark, Wait, Help, Attend };
@@ -75,6 +75,15 @@ struct Mailboxes {
   Status* status;
 };
 
+struct Call {
+  Mailboxes boxes;
+  Action action;
+  int pe;
+  Envelope envelope;
+  char* data;
+  unsigned char* finished;
+};
+
 __device__ void copy_piece(char* to, const char* from, u64 bytes) {
   const u64 bits = reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from) | 16;
   const u32 align = bits & -bits;
@@ -124,7 +133,7 @@ class Progress {
     run(ctx_.my_pe(), kHelpIdleNs, [&] { return !lane_.pending || clock_ns() - start > kHelpNs; });
   }
 
-  // Lasts until the mark that follows a collective. The deadline is that collective's, whose error says more.
+  // Lasts until the mark that follows a launch. The deadline is that launch's, whose error says more.
   // The host launches the mark after this, and cannot while another of its threads waits for all kernels.
   __device__ void attend(const Message& message) {
     const u64 start = clock_ns();
@@ -428,9 +437,11 @@ class Progress {
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    messages(const __grid_constant__ DeviceHandle handle, const __grid_constant__ Mailboxes boxes,
-             Action action, int pe, const __grid_constant__ Message message) {
-  Progress progress(handle, boxes, blockIdx.x);
+    messages(const __grid_constant__ DeviceHandle handle, const __grid_constant__ Call call, u64 number) {
+  const Action action = call.action;
+  const int pe = call.pe;
+  const Message message{number, call.envelope, call.data, call.finished};
+  Progress progress(handle, call.boxes, blockIdx.x);
   if (action == Action::Wait) return progress.wait(pe, message.number);
   if (action == Action::Help) return progress.help();
   if (action == Action::Attend) return progress.attend(message);

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import cupy
 import numpy
 
+from pyshmem import _core
 from pyshmem._api.teams import Team
 from pyshmem._base import jit
 from pyshmem._cuda.capture import keep
 from pyshmem._cuda.gpu import ctx_argument, current_gpu
+from pyshmem.ops._cache import plan_cache
 from pyshmem.ops._exchange.plan import MAX_FETCHES, Box, Geometry, Step
 from pyshmem.ops._exchange.workspace import DeviceMemory, Finish, Workspace
 from pyshmem.ops._local.arrays import Array
@@ -66,20 +68,21 @@ class DeviceWorkspace(Workspace):
     def begin(self, program: _Program, arrays: Sequence[Array], overlap: bool) -> Finish:
         caller = self._caller = cupy.cuda.get_current_stream()
         if not (overlap and program.lanes):
-            self._launch(program, arrays)
+            self._launch(program, arrays, caller)
             return lambda then: then() if then else None
         self._stream.wait_event(caller.record(self._event))
         with self._stream:
-            self._launch(program, arrays)
+            self._launch(program, arrays, self._stream)
         done = self._stream.record(cupy.cuda.Event(disable_timing=True))
         # The pool would give this memory to the caller's next kernel, so it lives until the caller waits.
         return functools.partial(self._join, caller, done, (program, arrays))
 
-    def _launch(self, program: _Program, arrays: Sequence[Array]) -> None:
+    def _launch(self, program: _Program, arrays: Sequence[Array], stream: Any) -> None:
         if program.lanes:
             addresses = [_address(array) for array in (*keep(program).tables, *arrays)]
             words = (*self._constants, *addresses, *[0] * (2 * MAX_FETCHES - len(arrays)))
-            self._kernel((program.lanes,), (_THREADS,), (ctx_argument(), _arguments(words)))
+            arguments = (program.lanes,), (_THREADS,), (ctx_argument(), _arguments(words))
+            _core.launch_attended(stream.ptr, functools.partial(self._kernel, *arguments))
 
     def _join(self, caller: Any, done: Any, in_use: object, then: Callable[[], None] | None) -> None:
         if then:
@@ -97,7 +100,7 @@ def _address(array: Array | DeviceMemory) -> int:
     return array.address if isinstance(array, DeviceMemory) else int(array.data.ptr)
 
 
-@functools.lru_cache(maxsize=1024)  # A loop's calls mostly get the same memory from the pool.
+@plan_cache  # A loop's calls mostly get the same memory from the pool.
 def _arguments(words: tuple[int, ...]) -> Any:
     return numpy.array((words,), _Arguments)[()]
 

@@ -1,12 +1,16 @@
 """Sends and receives."""
 
 import datetime
+import functools
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import pyshmem as shmem
+import pyshmem.torch
+from pyshmem import moe
 from tests.jobs.pytorch.helpers import WORLD, ahead_of_others, blank, same, strided, values
 from tests.support import eventually
 
@@ -152,6 +156,53 @@ def test_a_send_goes_on_while_cuda_blocks_its_ranks_threads(device, order, me, n
         fill_the_launch_queue(count)
         wait(works or [])
         assert count.item() == n + 3000 and torch.equal(x, ramp(0 if me < 2 else me, LONG, device))
+
+
+def waiting_call(kind, device, right):
+    """Returns a call that leaves the stream waiting for the other ranks, and does not block the host."""
+    ones = pyshmem.torch.ones(1, 4, 32, 8, device=device)
+    if kind == "sum":
+        return lambda: shmem.sum_reduce(torch.empty_like(ones), ones)
+    if kind == "barrier":
+        return lambda: shmem.barrier_all(stream=torch.cuda.current_stream())
+    if kind == "conv":
+        weight, sizes = torch.ones(4, 4, 3, 3, device=device), [32] * dist.get_world_size()
+        return functools.partial(pyshmem.torch.conv, ones, weight, padding=1, sizes=sizes)
+    if kind == "dispatch":
+        dispatcher, ids = (
+            moe.Dispatcher(8, 1, 128, 8, device=device),
+            torch.full((128, 1), right, device=device),
+        )
+        return functools.partial(dispatcher.dispatch, ones.view(128, 8), ids)
+    commands = shmem.CommandBuffer(device=device)
+    commands.collective("barrier_all")
+    commands.end()
+    return commands.submit
+
+
+@pytest.mark.only("cuda")
+@pytest.mark.parametrize("send_first", [True, False])
+@pytest.mark.parametrize("kind", ["sum", "barrier", "conv", "dispatch", "commands"])
+def test_a_send_goes_on_during_any_call_that_waits(device, kind, send_first, me, right):
+    x, count, side = ramp(me, LONG, device), torch.zeros(1, device=device), torch.cuda.Stream()
+    call = waiting_call(kind, device, right)
+    for _ in range(2):
+        call()
+    fill_the_launch_queue(count)
+    torch.cuda.synchronize()
+    WORLD.Barrier()
+    if me == 1:
+        time.sleep(0.3)
+        dist.recv(x, 0)
+    if not send_first:
+        call()
+    with torch.cuda.stream(side):
+        works = [dist.isend(x, 1)] if me == 0 else []
+    if send_first:
+        call()
+    fill_the_launch_queue(count)
+    wait(works)
+    assert count.item() == 6000 and torch.equal(x, ramp(0 if me < 2 else me, LONG, device))
 
 
 @pytest.mark.only("cuda")

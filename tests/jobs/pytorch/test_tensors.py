@@ -37,11 +37,16 @@ def test_the_default_device_applies(device):
         assert pyshmem.torch.empty(3).device.type == device
 
 
-def test_peers_can_put_to_them(device, me, left, right):
-    x = pyshmem.torch.full((4, 5), float(me), device=device)
-    shmem.put(x[1:], values(me, (3, 5), device), right)
-    shmem.barrier_all()
-    same(x, torch.cat([torch.full((1, 5), me, device=device), values(left, (3, 5), device)]))
+@pytest.mark.parametrize(
+    "barrier", [shmem.barrier_all, dist.barrier, lambda: dist.barrier(async_op=True).wait()]
+)
+def test_a_barrier_completes_puts_to_them(device, barrier, me, left, right):
+    x, sent = pyshmem.torch.full((4, 1 << 20), float(me), device=device), values(me, (3, 1 << 20), device)
+    expected = torch.cat([x[:1], values(left, sent.shape, device)])
+    shmem.put_nbi(x[1:], sent, right)
+    barrier()
+    assert x[-1, -1] == expected[-1, -1]
+    same(x, expected)
 
 
 @pytest.mark.parametrize("async_op", [False, True])

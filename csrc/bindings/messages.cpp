@@ -1,0 +1,73 @@
+// What the PyTorch backend's CUDA messages need of the core.
+#include "runtime.h"
+
+namespace pyshmem::core {
+namespace {
+
+template <class F>
+void on_path(const char* name, F f) {
+  const CurrentRuntime runtime;
+  PythonCall(name, runtime->job.health, nullptr).run([&](WaitContext& waiter) {
+    waiter.before_blocking();
+    const cuda::ScopedContext current(runtime->job.gpu->context.device->context());
+    f(waiter, runtime->job.gpu->path);
+  });
+}
+
+std::string copy_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+void start_attending(u64 function, u32 threads, nb::bytes attend, nb::bytes mark, u64 marked) {
+  MessageKernel kernel{cuda::Function(function), threads, copy_of(attend), copy_of(mark),
+                       reinterpret_cast<u64*>(marked)};
+  on_path("a message", [&](WaitContext&, StreamPath& path) { path.attendant.start(std::move(kernel)); });
+}
+
+void stop_attending() {
+  on_path("a message", [](WaitContext&, StreamPath& path) { path.attendant.stop(); });
+}
+
+void launch_for_messages(u64 function, u64 stream, u32 blocks, u32 threads, nb::bytes call, u64 number) {
+  const char* const data = call.c_str();
+  on_path("a message", [&](WaitContext&, StreamPath& path) {
+    path.launch_for_messages(cuda::Function(function), cuda::Stream(stream), blocks, threads, data, number);
+  });
+}
+
+u64 hold_message(u64 stream) {
+  u64 capture;
+  on_path("a message",
+          [&](WaitContext&, StreamPath& path) { capture = path.attendant.hold(cuda::Stream(stream)); });
+  return capture;
+}
+
+void attend_other_streams(u64 stream) {
+  on_path("a message",
+          [&](WaitContext&, StreamPath& path) { path.attendant.attend_other_streams(cuda::Stream(stream)); });
+}
+
+void release_message(u64 capture) { CurrentRuntime()->job.gpu->path.attendant.release(capture); }
+
+void launch_attended(u64 stream, nb::handle launch) {
+  if (!CurrentRuntime()->job.gpu->path.attendant.active()) return void(launch());
+  on_path("a launch", [&](WaitContext& waiter, StreamPath& path) {
+    path.attendant.around(cuda::Stream(stream), [&] {
+      static_cast<PythonCall&>(waiter).resume();
+      launch();
+      waiter.before_blocking();
+    });
+  });
+}
+
+}  // namespace
+
+void bind_messages(nb::module_& module) {
+  module.def("start_attending", start_attending);
+  module.def("stop_attending", stop_attending);
+  module.def("launch_for_messages", launch_for_messages);
+  module.def("hold_message", hold_message);
+  module.def("attend_other_streams", attend_other_streams);
+  module.def("release_message", release_message);
+  module.def("launch_attended", launch_attended);
+}
+
+}  // namespace pyshmem::core
