@@ -21,6 +21,8 @@ _LINE_BYTES = 128
 _CPU_SLOT_BYTES, _CPU_QUEUED_SLOT_BYTES, _CPU_TOTAL_BYTES = 1 << 20, 4 << 20, 32 << 20
 _GPU_SLOT_BYTES, _GPU_QUEUED_SLOT_BYTES, _GPU_TOTAL_BYTES = 512 << 10, 4 << 20, 256 << 20
 _FEW_CHANNELS = 16
+# The engine takes microseconds for each slot that it copies, so there full rounds come before channels.
+_FEWEST_ENGINE_CHANNELS = 4
 # Slots with a lag are small enough to stay in L2. They may cost channels, down to what can feed NVLink.
 _GPU_LAGGED_SLOT_BYTES, _MANY_CHANNELS = 128 << 10, 64
 
@@ -94,25 +96,34 @@ class GpuGeometry(NamedTuple):
     log_words: int
 
 
-def gpu_geometry(shape: Shape, members: int, direct: bool, sm_share: int) -> GpuGeometry:
+def gpu_geometry(shape: Shape, members: int, direct: bool, sm_share: int, engine: bool) -> GpuGeometry:
     """A lag pays where there are several rounds, if there is room for its banks."""
-    plain = _gpu_geometry(shape, members, direct, sm_share, lag=0)
+    sm_share -= sm_share > _FEW_CHANNELS  # A block needs a whole SM, and a small kernel may be on one.
+    plain = _gpu_geometry(shape, members, direct, sm_share, engine, lag=0)
     one_round = shape.max_tokens <= plain.channels * plain.round_tokens
     needed = 4 * members * shape.token_bytes * min(sm_share, _MANY_CHANNELS)
     if one_round or not direct or needed > _GPU_TOTAL_BYTES or 4 * members > _MAX_BANKED_MEMBERS:
         return plain
-    return _gpu_geometry(shape, members, direct, sm_share, lag=1)
+    return _gpu_geometry(shape, members, direct, sm_share, engine, lag=1)
 
 
-def _gpu_geometry(shape: Shape, members: int, direct: bool, sm_share: int, lag: int) -> GpuGeometry:
+def _gpu_geometry(
+    shape: Shape, members: int, direct: bool, sm_share: int, engine: bool, lag: int
+) -> GpuGeometry:
     banks = 2 + 2 * lag
     slots = banks * members * (1 if direct else 2)  # of a channel
     affordable = _GPU_TOTAL_BYTES // (slots * shape.token_bytes)  # tokens in a round, over all channels
-    channels = min(max(affordable, _FEW_CHANNELS) if direct else _FEW_CHANNELS, sm_share, shape.max_tokens)
-    share = -(-shape.max_tokens // channels)
     wanted = _GPU_LAGGED_SLOT_BYTES if lag else _GPU_SLOT_BYTES if direct else _GPU_QUEUED_SLOT_BYTES
     most = min(_MAX_ROUND_TOKENS, _MAX_BANKED_CHOICES // banks // shape.top_k)
-    round_tokens = max(min(wanted // shape.token_bytes, affordable // channels, share, most), 1)
+    full_round = max(min(wanted // shape.token_bytes, most), 1)
+    channels = max(affordable, _FEW_CHANNELS) if direct else _FEW_CHANNELS
+    if engine and not direct:
+        channels = min(
+            max(min(affordable, shape.max_tokens) // full_round, _FEWEST_ENGINE_CHANNELS), channels
+        )
+    channels = min(channels, sm_share, shape.max_tokens)
+    share = -(-shape.max_tokens // channels)
+    round_tokens = max(min(full_round, affordable // channels, share), 1)
     head = round_up(4 * len(shape.experts_of(0, members)), _LINE_BYTES)
     slot_bytes = head + round_tokens * shape.token_bytes
     channel_bytes = round_up(_LINE_BYTES + banks * members * _PACKET_BYTES, _LINE_BYTES) + slots * slot_bytes

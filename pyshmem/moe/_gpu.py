@@ -32,10 +32,11 @@ _KERNELS = {
     "dots": "moe/small.cu",
 }
 _THREADS, _SMALL_THREADS, _WARP_THREADS = 1024, 256, 32
-_BACKGROUND_FRACTION = 4  # A call that overlaps the caller's work takes one in this many of the PE's SMs.
+# One in this many of the PE's SMs go to a call that overlaps the caller's work, and to a call's keepers.
+_BACKGROUND_FRACTION, _KEEPER_FRACTION = 4, 16
 
 # The kernels' structs. A Routing is "3Q2I", and a RowPart "4Q2I".
-_GEOMETRY = struct.Struct("4i2Q4I?7x7I4x")
+_GEOMETRY = struct.Struct("4i2Q4I?7x8I")
 _DISPATCH = struct.Struct("3Q2I 4Q2I 4Q2I 3Q 7I4x")
 _COMBINE = struct.Struct("3Q2I 4Q2I 3Q 3I4x")
 _DOTS = struct.Struct("3Q2I 5Q 3I4x")
@@ -54,7 +55,11 @@ class DeviceExchange(Exchange):
         self.device, self._geometry = gpu.ordinal, _geometry(shape, len(pes))
         self._experts = len(shape.experts_of(rank, len(pes)))
         self._room = shape.room(len(pes)) if self._experts else 0
-        self._background_blocks = min(self._geometry.channels, max(gpu.sm_share // _BACKGROUND_FRACTION, 1))
+        keepers = max(gpu.sm_share // _KEEPER_FRACTION, 1)
+        background = keepers * max(gpu.sm_share // _BACKGROUND_FRACTION // keepers, 1)
+        self._background_blocks = min(self._geometry.channels, background)
+        # PEs that take turns on a GPU answer late, and cannot hold each other's SMs.
+        self._keepers = self._geometry.channels if gpu.time_sliced else min(self._geometry.channels, keepers)
         self._kernels, self._lock = _load_kernels(gpu.ordinal), threading.RLock()
         # Of the call that holds the lock: its fingerprint and grid, and the launches that it has asked for.
         self._fingerprint = self._blocks = 0
@@ -75,7 +80,7 @@ class DeviceExchange(Exchange):
         channels, channel_bytes, slot_bytes, slot_head_bytes, round_tokens, lag, log_words = self._geometry
         team = *members, memory, channels, channel_bytes, 0, slot_bytes, _is_direct(len(pes))
         sizes = shape.n_experts, shape.top_k, round_tokens, lag, log_words
-        return _GEOMETRY.pack(*team, *sizes, slot_head_bytes, shape.token_head_bytes)
+        return _GEOMETRY.pack(*team, *sizes, slot_head_bytes, shape.token_head_bytes, self._keepers)
 
     @contextlib.contextmanager
     def checking(self, call: str) -> Iterator[None]:
@@ -213,7 +218,7 @@ class DeviceExchange(Exchange):
         with self._lock:
             self._begin(description, wait=True)
             self._append(
-                "refuse", self._blocks, _WARP_THREADS, *self._constants, numpy.uint32(self._fingerprint)
+                "refuse", self._keepers, _WARP_THREADS, *self._constants, numpy.uint32(self._fingerprint)
             )
             self._order.launch(self._launches)
 
@@ -240,7 +245,8 @@ def _is_direct(members: int) -> bool:
 
 
 def _geometry(shape: Shape, members: int) -> GpuGeometry:
-    return gpu_geometry(shape, members, _is_direct(members), current_gpu().sm_share)
+    engine = current_job().network != "mlx5"
+    return gpu_geometry(shape, members, _is_direct(members), current_gpu().sm_share, engine)
 
 
 def _unit(*sizes: int) -> int:

@@ -1,8 +1,8 @@
 """The order of dispatchers' kernels on a PE's GPU.
 
 A kernel may take all of the PE's share of the GPU, and waits for its peers. Two that ran at once could start
-in different orders on two PEs, and keep each other out. The world's collectives are as large, so the kernels
-take turns with those and with each other, whatever their streams and teams.
+in different orders on two PEs, and hold each other up. The world's collectives are as large, and never give
+their SMs up. So the kernels take turns with those and with each other, whatever their streams and teams.
 """
 
 import threading

@@ -1,13 +1,17 @@
 """Mistakes with a dispatcher that end the job, and the example of a layer of experts."""
 
 import ast
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import ROOT, run_job, snippets, whole, with_whole
+from pyshmem._system import gpus
+from pyshmem._tools.cli import mps
+from tests.support import PYTHONPATH, ROOT, run_job, snippets, whole, with_whole
 from tests.support.snippets import lines
 
-job, device = snippets.job, snippets.device
+job, device, gpu = snippets.job, snippets.device, snippets.gpu
 
 # A failed job can finalize and start again. In a call, `odd` is true on the last PE.
 PROGRAM = """
@@ -88,6 +92,89 @@ def test_one_pes_mistake_is_named_on_every_pe(job, device, transport):
         kinds = (error, "PeerError") if error == "KernelError" and pe != 2 else (error,)
         assert later.startswith(kinds) and all(word in later for word in words), (call, pe, raised, later)
         assert spoilt and (device == "cuda" or raised != "no error"), (call, pe)
+
+
+# Each block takes most of an SM's shared memory, until the host releases it or 30 s have passed.
+CROWDED = """
+import cupy, cupyx
+from mpi4py import MPI
+from tests.spmd.test_moe import Layer, check_with_a_late_member
+
+shmem.init(timeout=10)
+hold = cupy.RawKernel(r'''
+extern "C" __global__ void hold(volatile int* started, volatile int* released, int* expired) {
+  started[blockIdx.x] = 1;
+  for (int naps = 0; !*released && !*expired; ++naps) {
+    __nanosleep(1000000);
+    if (naps > 30000) *expired = 1;
+  }
+}''', "hold")
+limits, me = cupy.cuda.Device().attributes, shmem.my_pe()
+hold.max_dynamic_shared_size_bytes = room = limits["MaxSharedMemoryPerBlockOptin"]
+held = limits["MultiProcessorCount"] - max(limits["MultiProcessorCount"] // 16, 2)
+started, released, expired = (cupyx.zeros_pinned(size, "int32") for size in (held, 1, 1))
+layers = [Layer("cuda", 8, 4, tokens, 1024).draw(0, [tokens] * 2) for tokens in (128, 3000)]
+for layer in layers:  # Loading a kernel would wait for the one that holds the SMs.
+    check_with_a_late_member(layer, None, wait=False)
+shmem.barrier_all()
+if me == 0:
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        hold((held,), (1,), tuple(a.ctypes.data for a in (started, released, expired)), shared_mem=room)
+    while not started.all():
+        time.sleep(0.001)
+MPI.COMM_WORLD.Barrier()
+try:
+    for layer in layers:
+        for late, wait in (None, True), (0, True), (1, False):
+            check_with_a_late_member(layer, late, wait)
+finally:
+    released[0] = 1
+cupy.cuda.Device().synchronize()
+say(expired[0])
+"""
+
+
+@snippets.both_transports
+def test_calls_finish_while_another_kernel_holds_most_sms(gpu, job, transport):
+    assert lines(job(2, CROWDED, PYSHMEM_TRANSPORT=transport)) == ["0", "0"]
+
+
+# The first PEs of all the jobs have launched their kernels before any second one does.
+RIVAL = """
+from pathlib import Path
+from tests.spmd.test_moe import Layer
+from tests.support import eventually
+
+shmem.init(timeout=20)
+folder, jobs = Path(sys.argv[1]), int(sys.argv[2])
+layer = Layer("cuda", 8, 4, 3000, 1024).draw(0, [3000] * 2)
+
+def meet(stage, arrives):
+    if arrives:
+        (folder / f"{stage}-{os.getpid()}").touch()
+    assert eventually(lambda: len(list(folder.glob(f"{stage}-*"))) == jobs, 60)
+
+layer.check()
+meet("ready", layer.rank == 0)
+if layer.rank == 1:
+    meet("launched", False)
+batch = layer.dispatch()
+meet("launched", layer.rank == 0)
+layer.check_batch(batch)
+layer.check()
+say("done")
+"""
+
+
+def test_jobs_under_one_mps_do_not_keep_each_other_out(gpu, tmp_path):
+    jobs, script = 3, tmp_path / "program.py"
+    script.write_text(snippets.PREAMBLE + RIVAL)
+    shared = contextlib.nullcontext({}) if mps.already_running() else mps.private(gpus.visible()[:1])
+    with shared as env, ThreadPoolExecutor(jobs) as pool:
+        results = pool.map(
+            lambda _: run_job(2, script, tmp_path, jobs, PYTHONPATH=PYTHONPATH, **env), range(jobs)
+        )
+        assert [lines(result) for result in results] == [["done", "done"]] * jobs
 
 
 UNREAD = """

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import random
+import time
 from pathlib import Path
 
 import ml_dtypes
@@ -88,6 +89,18 @@ class Layer:
         y = self.dispatcher.combine(self.outputs(dtype, len(batch.tokens)), batch, weights)
         assert y.dtype == (dtype or self.dtype)
         self.check_result(y, weighted)
+
+
+def check_with_a_late_member(layer, late, wait):
+    def finish(call):
+        return call if wait else call.result()
+
+    delay = 0.05 * (layer.rank == late)
+    time.sleep(delay)
+    layer.check_batch(batch := finish(layer.dispatch(wait=wait)))
+    outputs, weights = layer.outputs(rows=len(batch.tokens)), layer.there(layer.weights)
+    time.sleep(delay)
+    layer.check_result(finish(layer.dispatcher.combine(outputs, batch, weights, wait=wait)))
 
 
 @pytest.fixture
@@ -258,6 +271,15 @@ def test_a_large_collective_does_not_keep_a_pending_call_off_the_gpu(me, n):
         shmem.sum_reduce(sums, terms)
         layer.check_batch(batch.result() if me else batch)
         assert bool((sums == n).all())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [70, 2000])
+def test_a_member_may_come_after_most_blocks_have_left(me, n, tokens, small_slots):
+    layer = Layer("cuda", 4 * n, 3, tokens, 64)
+    for turn in range(4):
+        check_with_a_late_member(layer.draw(turn, [tokens] * n), turn % n, wait=turn < 2 or me == turn % 2)
+    layer.draw(4).check()
 
 
 def test_many_calls_may_be_pending(me, n):

@@ -44,9 +44,9 @@ class Combine : TokenShare {
   PYSHMEM_FN Combine(const Link& link, const Geometry& geometry, const CombineLaunch& args, u32 index)
       : TokenShare(link, geometry, args.routing, index), args_(args), part_(args.part), dispatch_(log()) {}
 
-  PYSHMEM_FN bool prepare() const {
-    return healthy() && (dispatch_.rows <= args_.source_rows ||
-                         fail(Cause::ShortOutputs, args_.source_rows, dispatch_.rows));
+  PYSHMEM_FN bool prepare(bool allowed) const {
+    return (healthy() & allowed) && (dispatch_.rows <= args_.source_rows ||
+                                     fail(Cause::ShortOutputs, args_.source_rows, dispatch_.rows));
   }
 
   PYSHMEM_FN void fetch(u32 round) const {

@@ -67,8 +67,8 @@ class Dispatch : TokenShare {
         serial_(args.repeats ? log().serial : load(&link.head().dispatches) + 1) {}
 
   // Counts the choices of each expert, into the head of its owner's first slot.
-  PYSHMEM_FN bool prepare() const {
-    const bool ok = healthy();
+  PYSHMEM_FN bool prepare(bool allowed) const {
+    const bool ok = healthy() & allowed;
     u32* const later = first_rows;
     each(geometry_.n_experts, [&](u32 expert) { next_order[expert] = later[expert] = 0; });
     if (threadIdx.x == 0) most_tokens = 0;

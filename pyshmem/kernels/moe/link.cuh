@@ -25,8 +25,14 @@ class Link {
   // It lives in GPU memory, so a replayed graph still counts.
   struct Head {
     u32 rounds, dispatches;
+    u32 claim;       // See roster.cuh.
+    u64 ran_out_at;  // Likewise, of the first channel only.
   };
+  PYSHMEM_FN static Head& head(const GpuTeam& team, u32 index) {
+    return *reinterpret_cast<Head*>(team.memory + u64{index} * team.channel_bytes);
+  }
   PYSHMEM_FN Head& head() const { return *reinterpret_cast<Head*>(memory_); }
+  PYSHMEM_FN const GpuTeam& team() const { return team_; }
   PYSHMEM_FN SpinGuard* guard() const { return &handle_.state->guard; }
 
   PYSHMEM_FN u32 bank(u32 round) const { return (earlier_rounds_ + round) & (banks_ - 1); }
@@ -75,14 +81,14 @@ class Link {
   }
 
   // One warp waits for a round, and gives `take` each member and its note. False if the job has failed, as it
-  // does when a member is in another call.
-  template <class Take>
-  PYSHMEM_FN bool await(u32 round, Take take) const {
+  // does when a member is in another call, or if `gives_up` says so between two polls.
+  template <class Take, class GivesUp>
+  PYSHMEM_FN bool await(u32 round, Take take, GivesUp gives_up) const {
     bool ok = true;
     PYSHMEM_NO_UNROLL
     for (int member = lane_id(); ok && member < members().size; member += 32) {
       u64 flag;
-      if ((ok = await_flag(round, member, flag))) take(member, u16(flag >> 32));
+      if ((ok = await_flag(round, member, flag, gives_up))) take(member, u16(flag >> 32));
     }
     if (!__all_sync(kAllLanes, ok)) return false;
     if (lane_id() == 0) {
@@ -102,11 +108,13 @@ class Link {
     return member == members().rank ? address : handle_.peer_ptr(members().pe(member), address);
   }
 
-  PYSHMEM_FN bool await_flag(u32 round, int member, u64& flag) const {
+  template <class GivesUp>
+  PYSHMEM_FN bool await_flag(u32 round, int member, u64& flag, GivesUp gives_up) const {
     const int pe = members().pe(member);
     SpinGuard::Spin spin(guard(), Awaited::Collective, pe, fingerprint_);
     const u64* const word = &packet(round, member)->flag;
     while ((flag = load_acquire(word)) >> 48 != tag(round)) {
+      if (gives_up()) return false;
       if (spin.again()) continue;
       store(&guard()->device_error->absent[member % DeviceError::kMaxAbsent], pe + 1u);
       return false;

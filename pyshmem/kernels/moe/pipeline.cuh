@@ -2,12 +2,21 @@
 // rows. A mover waits for no other, so memory stays busy even with rounds small enough to stay in L2.
 #pragma once
 
-#include "moe/link.cuh"
+#include "moe/roster.cuh"
 
 namespace pyshmem::core {
 
 constexpr u32 kThreads = 1024, kWarps = kThreads / 32, kMovers = kWarps - 3, kMoverThreads = 32 * kMovers;
 constexpr u32 kMaxBanks = 4;
+
+// Tells the compiler that all lanes have this value, which spares them a register.
+PYSHMEM_FN u32 warp_uniform(u32 value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(kAllLanes, value);
+#else
+  return value;
+#endif
+}
 
 // A count of rounds, which one warp raises and others wait for.
 class Progress {
@@ -64,7 +73,7 @@ PYSHMEM_FN bool all_movers(bool condition) {
 
 // Runs the steps of a `Call`:
 //
-//   prepare()                         The movers. If any thread returns false, nothing is sent.
+//   prepare(allowed)                  The movers. If any thread passes or returns false, nothing is sent.
 //   fetch(round)                      The planner, ahead of time. The round's bank may be in use.
 //   plan(round), finish_plan(round)   The planner. The bank is free. The movers send after the first, and the
 //                                     second follows `prepare`.
@@ -79,16 +88,25 @@ class Pipeline {
   // A barrier of the block must come between this and `run`.
   PYSHMEM_FN void reset() {
     if (threadIdx.x == 0)
-      prepared_.reset(), agreed_.reset(), planned_.reset(), finished_.reset(), arrived_.reset();
+      prepared_.reset(), agreed_.reset(), planned_.reset(), finished_.reset(), refilled_.reset(),
+          arrived_.reset();
   }
 
-  // It has failed if any thread says so.
+  // Whether the first round came, once `run` has ended.
+  PYSHMEM_FN bool was_answered() const { return arrived_.includes(0); }
+
+  // It has failed if any thread says so. The poller finds the block's next turn while the movers finish.
   template <class Call>
-  PYSHMEM_FN bool run(const Call& call, const Link& link, u32 lag) {
+  PYSHMEM_FN bool run(const Call& call, const Link& link, u32 lag, Roster& roster, bool resumed) {
     const u32 warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);  // The compiler now knows it to be uniform.
-    if (warp < kMovers) return move(call, lag);
-    if (warp == kMovers) return poll(call, link);
-    warp == kMovers + 1 ? plan(call, lag) : signal(call);
+    if (warp < kMovers)
+      return move(call, lag, threadIdx.x != 0 || !roster.is_helper() || Roster::claim(link));
+    if (warp == kMovers) {
+      const bool ok = poll(call, link, roster.is_helper(), resumed);
+      roster.advance(link.team());
+      return ok;
+    }
+    warp == kMovers + 1 ? plan(call, lag) : signal(call, resumed);
     return true;
   }
 
@@ -119,18 +137,27 @@ class Pipeline {
     planned_.end_at(round), finished_.end_at(round);
   }
 
+  // A resumed channel fills its first slots again, with the same bytes. It must not post them again, since no
+  // flag would then tell when they have left. For the poller, `refilled_` takes the place of this PE's own
+  // flag.
   template <class Call>
-  PYSHMEM_FN void signal(const Call& call) const {
-    for (u32 round = 0; finished_.includes(round); ++round) await_sent(round), call.signal(round);
+  PYSHMEM_FN void signal(const Call& call, bool resumed) {
+    for (u32 round = 0; finished_.includes(round); ++round) {
+      await_sent(round);
+      round == 0 && resumed ? refilled_.reach(1) : call.signal(round);
+    }
   }
 
   template <class Call>
-  PYSHMEM_FN bool poll(const Call& call, const Link& link) {
+  PYSHMEM_FN bool poll(const Call& call, const Link& link, bool helps, bool resumed) {
     u32 round = 0;
-    bool ok = prepared_.includes(0);
-    while (ok &&
-           (ok = link.await(round, [&](int member, u16 note) { call.take_note(round, member, note); }))) {
+    Roster::Patience patience(link.team());
+    const auto take = [&](int member, u16 note) { call.take_note(round, member, note); };
+    const auto gives_up = [&] { return helps && round == 0 && patience.has_run_out(); };
+    bool ok = prepared_.includes(0) && (!resumed || refilled_.includes(0));
+    while (ok && (ok = link.await(round, take, gives_up))) {
       arrived_.reach(++round);
+      if (helps && round == 1 && lane_id() == 0) Roster::stay(link);
       if (!agreed_.includes(round)) break;
     }
     arrived_.end_at(round);
@@ -138,8 +165,8 @@ class Pipeline {
   }
 
   template <class Call>
-  PYSHMEM_FN bool move(const Call& call, u32 lag) {
-    bool ok = all_movers(call.prepare());
+  PYSHMEM_FN bool move(const Call& call, u32 lag, bool allowed) {
+    bool ok = all_movers(call.prepare(allowed));
     if (threadIdx.x < 32) prepared_.end_at(ok);
     if (ok) call.with_mover([&](const auto& mover) { ok = move_rounds(call, mover, lag); });
     return ok;
@@ -168,7 +195,7 @@ class Pipeline {
     }
   }
 
-  Progress prepared_, agreed_, planned_, finished_, arrived_;
+  Progress prepared_, agreed_, planned_, finished_, refilled_, arrived_;
 };
 
 }  // namespace pyshmem::core

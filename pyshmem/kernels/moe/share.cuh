@@ -1,7 +1,7 @@
 // What dispatch and combine share.
 //
 // Each PE's tokens are divided among a dispatcher's channels. A block serves one channel at a time, and waits
-// only for the same channel of the other members, so any grid makes progress. A round of a channel moves the
+// only for the same channel of the other members, as roster.cuh arranges. A round of a channel moves the
 // rows of its next few tokens, through slots that have room for any routing of them.
 #pragma once
 
@@ -25,6 +25,7 @@ struct Geometry {
   u32 log_words;         // of each channel
   u32 slot_head_bytes;   // before a dispatch's first token
   u32 token_head_bytes;  // before each token's rows
+  u32 keepers;           // as in roster.cuh
 
   // Experts are dealt as by numpy.array_split.
   PYSHMEM_FN u32 first_expert(u32 member) const {
@@ -74,6 +75,7 @@ struct RowPart {
 PYSHMEM_FN u32 in_sectors(u32 bytes) { return (bytes + kSectorBytes - 1) / kSectorBytes * kSectorBytes; }
 
 __shared__ Pipeline pipeline;
+__shared__ Roster roster;
 
 // A channel, with its share of this PE's tokens.
 class TokenShare {
@@ -154,16 +156,25 @@ class TokenShare {
   PYSHMEM_FN u32* log_words() const { return routing_.logs + u64{index_} * geometry_.log_words; }
 };
 
-// Runs a TokenShare of this kind for each of the block's channels, the lowest first.
+// Runs a TokenShare of this kind for each of the block's turns.
 template <class Kind, class Launch>
 PYSHMEM_FN void run_channels(const DeviceHandle& handle, const Geometry& geometry, const Launch& args) {
+  if (threadIdx.x == 0) roster.start(geometry.team, smaller(geometry.keepers, gridDim.x));
+  __syncthreads();
   PYSHMEM_NO_UNROLL
-  for (u32 index = blockIdx.x; index < geometry.team.channels; index += gridDim.x) {
+  for (Roster::Turn turn; (turn = roster.turn()).channel < geometry.team.channels;) {
+    const u32 index = warp_uniform(turn.channel);
     const Link link(handle, geometry.team, geometry.lag, index, args.fingerprint);
     const Kind share(link, geometry, args, index);
     pipeline.reset();
     __syncthreads();
-    __syncthreads_and(pipeline.run(share, link, geometry.lag)) ? share.finish() : share.spoil();
+    if (__syncthreads_and(pipeline.run(share, link, geometry.lag, roster, turn.resumed))) {
+      share.finish();
+    } else if (!__syncthreads_and(roster.is_helper() && !pipeline.was_answered())) {
+      share.spoil();
+    } else if (threadIdx.x == 0) {
+      Roster::leave(link);
+    }
   }
 }
 

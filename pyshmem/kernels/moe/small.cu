@@ -12,7 +12,7 @@ extern "C" __global__ void moe_refuse(const __grid_constant__ DeviceHandle handl
     const Link link(handle, geometry.team, geometry.lag, index, fingerprint);
     if (!__all_sync(kAllLanes, link.guard()->cached_ok())) return;
     link.signal(0, [](int) { return Link::Contents{}; }, 0, 0);
-    link.await(0, [](int, u16) {});
+    link.await(0, [](int, u16) {}, [] { return false; });
   }
 }
 
