@@ -207,6 +207,8 @@ bool GpuCopier::take_atomic(TicketLock& lock, Request& request) {
   const Mode mode = stores ? Mode::Shared : Mode::Exclusive;
   if (!stores && will_change(request.mapped.address, request.bytes, false)) return false;
   if (!open.ticket) {
+    // The driver's work on one slab would prolong the other's lock, and leave other engines idle.
+    if (!awaited_ && retired_ < filled_ && stage(filled_ - 1).slab.has_many_words()) return false;
     if (!awaited_) awaited_.emplace(lock, mode);
     if (!awaited_->granted()) return false;
     open.ticket = std::exchange(awaited_, {});

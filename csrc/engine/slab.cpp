@@ -10,6 +10,8 @@ namespace {
 
 // A smaller piece is never split, so that a word is never torn.
 constexpr u64 kLargePiece = 4096, kLargeAlignment = 256;
+// The bus moves this many bytes in less time than the driver takes to accept another copy.
+constexpr i64 kMaxGap = 4096;
 
 // The remote side of as many of `at_most` packed bytes from `offset` on as one copy can take.
 CopyDesc remote_desc(const Request& request, u32 offset, u32 at_most) {
@@ -77,8 +79,7 @@ bool Slab::add_atomic(Request& request) {
                            request.mapped.region};
   const auto [entry, fresh] = word_at_.try_emplace(word.address, words_.size());
   char* staged = reinterpret_cast<char*>(values() + entry->second);
-  if (fresh) words_.push_back({word, 0});
-  if (fresh) sources_.push_back({word, staged, 8});
+  if (fresh) words_.push_back({word});
   const CopyDesc target{request.mapped, staged + (request.mapped.address - word.address), request.bytes};
   add_write(request, target, false);
   writes_.back().updates = true;
@@ -105,13 +106,46 @@ void Slab::add_write(Request& request, const CopyDesc& target, bool must_follow)
   writes_.push_back({&request, target, begins_phase});
 }
 
+// Words that lie close together come down in one copy, with the bytes between them. They cannot go up that
+// way, since others may be writing those bytes.
+void Slab::add_sources_of_words() {
+  by_address_.clear();
+  for (Word& word : words_) by_address_.push_back(&word);
+  std::ranges::sort(by_address_, {}, [](const Word* word) { return word->place.address; });
+  const auto apart = [](const Word* low, const Word* high) {
+    return low->place.region != high->place.region || high->place.address - low->place.address > kMaxGap;
+  };
+  u64 start = used_;
+  for (auto first = by_address_.begin(), end = first; first != by_address_.end(); first = end) {
+    end = std::adjacent_find(first, by_address_.end(), apart);
+    end += end != by_address_.end();
+    const MappedAddress low = (*first)->place;
+    const u64 bytes = end[-1]->place.address + sizeof(u64) - low.address;
+    start += -start % sizeof(u64);
+    const bool together = end - first > 1 && start + bytes <= kDataBytes;
+    if (together) sources_.push_back({low, memory_ + start, u32(bytes)});
+    for (Word* word : std::span(first, end)) {
+      if (together) {
+        word->downloaded = memory_ + start + (word->place.address - low.address);
+      } else {
+        sources_.push_back({word->place, reinterpret_cast<char*>(values() + (word - words_.data())), 8});
+      }
+    }
+    if (together) start += bytes;
+  }
+}
+
 void Slab::download(CopyStream& stream) {
+  add_sources_of_words();
   join_rows(sources_);
   stream.download(sources_);
 }
 
 void Slab::upload(CopyStream& stream) {
   results_ = reinterpret_cast<char*>(values() + kMaxWrites);
+  for (size_t i = 0; i < words_.size(); ++i) {
+    if (words_[i].downloaded) std::memcpy(values() + i, words_[i].downloaded, sizeof(u64));
+  }
   for (const Write& write : writes_) {
     if (write.begins_phase) end_phase(stream);
     const CopyDesc& target = write.target;

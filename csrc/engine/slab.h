@@ -40,6 +40,8 @@ class Slab {
   void reset(u64 capacity);
   bool empty() const { return writes_.empty(); }
   u64 used() const { return used_; }
+  // Whether the driver takes longer to accept its atomics' copies than the GPU to answer.
+  bool has_many_words() const { return words_.size() >= kManyWords; }
 
   // Takes a write's or a read's bytes from `offset` on, as far as they fit one CopyDesc. Returns how many.
   u32 add_transfer(Request& request, u32 offset);
@@ -61,6 +63,8 @@ class Slab {
   void forget(std::span<const Request> requests);
 
  private:
+  static constexpr size_t kManyWords = 64;
+
   struct Write {
     Request* request;  // null once forgotten
     CopyDesc target;   // of an update, `staged` is its word's place in `words_`
@@ -70,11 +74,13 @@ class Slab {
   // An aligned 8 bytes of GPU memory. Only the halves that change are written back.
   struct Word {
     MappedAddress place;
-    u64 stored;
+    const char* downloaded = nullptr;  // its place among the data, if it comes with its neighbours
+    u64 stored = 0;
     bool touched = false;  // in this phase
   };
 
   void add_write(Request& request, const CopyDesc& target, bool must_follow);
+  void add_sources_of_words();
   void apply(const Write& write);
   void end_phase(CopyStream& stream);
   u64* values() const { return reinterpret_cast<u64*>(memory_ + kDataBytes); }
@@ -84,6 +90,7 @@ class Slab {
   std::vector<CopyDesc> sources_;
   std::vector<Write> writes_;
   std::vector<Word> words_;
+  std::vector<Word*> by_address_;
   std::unordered_map<const char*, size_t> word_at_;
   RangeSet transferred_, updated_, phase_;
   bool fenced_ = false;  // since the last write

@@ -166,6 +166,28 @@ void contended(Sender& one, Sender& other) {
   EXPECT(!cuda::cuMemcpyBatchAsync_v2.unchecked || gpu::calls - calls < kAdds / 10);
 }
 
+// Additions to words a few apart take one download for many, and leave alone what is stored between them.
+void neighbouring(Sender& sender) {
+  constexpr u64 kAdds = 600;
+  std::vector<u64> places(kAdds), expected(kAdds);
+  for (u64 i = 0, at = 0; i < kAdds; ++i) {
+    places[i] = at += 16 + 8 * (random_bits() % 300);
+    expected[i] = word_at(at) + i;
+  }
+  u64 stores = 0;
+  const u64 between = places[kAdds / 2] + 8, downloads = gpu::downloads;
+  std::memset(&memory[between], 0, 8);
+  Sender::after_step = [&] {
+    EXPECT(word_at(between) == stores++);
+    std::memcpy(&memory[between], &stores, 8);
+  };
+  for (u64 i = 0; i < kAdds; ++i) sender.post(Wqe::fetch_add(keyed(places[i]), i), kDefer);
+  sender.quiet();
+  Sender::after_step = [] {};
+  for (u64 i = 0; i < kAdds; ++i) EXPECT(word_at(places[i]) == expected[i]);
+  EXPECT(gpu::downloads > downloads && gpu::downloads - downloads < kAdds / 20);
+}
+
 // One engine sets a word while the other is between reading it and writing back a sum. That sum must not
 // bring back the earlier setting.
 void set_under_additions(Sender& setter, Sender& adder) {
@@ -180,6 +202,15 @@ void set_under_additions(Sender& setter, Sender& adder) {
     setter.quiet(), adder.quiet();
     EXPECT(word_at(0) == setting << kShift);
   }
+}
+
+// One slab of a long put comes down while another goes up.
+void pipelined(Sender& sender) {
+  constexpr u32 kBytes = kGpuBytes / 2;
+  gpu::max_busy_streams = 0;
+  for (int i = 0; i < 4; ++i) sender.post(Wqe::write(keyed(kBytes), keyed(0), kBytes), kDefer);
+  sender.quiet();
+  EXPECT(gpu::max_busy_streams > 1 && std::memcmp(&memory[0], &memory[kBytes], kBytes) == 0);
 }
 
 // What follows a refused request moves nothing, although earlier batches are still on their way.
@@ -218,10 +249,12 @@ int main(int count, char** arguments) {
     announced(one, round + 1);
     echoed(one);
     contended(one, other);
+    neighbouring(one);
     set_under_additions(one, other);
   }
   scramble();
+  pipelined(one);
   refused(one);
-  EXPECT(gpu::max_busy_streams > 1 && (gpu::batches > 0) == (driver != "no-batches"));
+  EXPECT((gpu::batches > 0) == (driver != "no-batches"));
   std::puts("passed");
 }

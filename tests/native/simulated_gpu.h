@@ -28,7 +28,7 @@ inline std::deque<int> pending_records;  // of each event
 inline std::vector<std::vector<char>> pinned;
 inline std::mt19937_64 random_bits;
 inline bool under_mps;
-inline u64 calls, batches, max_busy_streams;
+inline u64 calls, batches, downloads, max_busy_streams;
 
 inline Stream& called(cuda::Stream stream) { return ++calls, *reinterpret_cast<Stream*>(stream); }
 
@@ -74,7 +74,7 @@ inline void install(bool mps, bool has_batches) {
   };
   cuEventQuery.unchecked = [](cuda::Event event) { return *reinterpret_cast<int*>(event) ? kNotReady : 0; };
   cuMemcpyDtoHAsync_v2.unchecked = [](void* to, const void* from, size_t bytes, cuda::Stream stream) {
-    return called(stream).copy(to, from, bytes), 0;
+    return ++downloads, called(stream).copy(to, from, bytes), 0;
   };
   cuMemcpyHtoDAsync_v2.unchecked = [](void* to, const void* from, size_t bytes, cuda::Stream stream) {
     return check_upload(bytes), called(stream).copy(to, from, bytes), 0;
@@ -116,7 +116,7 @@ inline void install(bool mps, bool has_batches) {
                                        size_t*, size_t, cuda::Stream stream) {
     Stream& chosen = called(stream);
     for (size_t i = 0; i < count; ++i) {
-      if (is_pinned(from[i])) check_upload(bytes[i]);
+      is_pinned(from[i]) ? check_upload(bytes[i]) : void(++downloads);
       chosen.copy(to[i], from[i], bytes[i]);
     }
     std::shuffle(chosen.steps.end() - count, chosen.steps.end(), random_bits);

@@ -335,6 +335,22 @@ def test_bad_values_and_dtypes(device, xp, right):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["uint32", "uint64"])
+@pytest.mark.parametrize("rows", [1001, 150_001, 1_000_001])
+def test_updates_at_any_density(me, n, rows, dtype):
+    import cupy
+
+    a, rng = shmem.array(pattern(me, rows, dtype), device="cuda"), numpy.random.default_rng(rows)
+    indices, owners, values = (rng.integers(0, end, (n, 3000), dtype) for end in (rows, n, 2**32))
+    indices[:, :2] = 0, rows - 1
+    shmem.barrier_all()
+    shmem.atomic_xor_at(a, *(cupy.asarray(given[me]) for given in (indices, values, owners)))
+    shmem.barrier_all()
+    numpy.bitwise_xor.at(expected := tables(n, rows, dtype), (owners, indices), values)
+    assert_array_equal(host(a), expected[me])
+
+
+@pytest.mark.gpu
 def test_sparse_gets_and_tables_larger_than_a_mirror(me, n):
     import cupy
 

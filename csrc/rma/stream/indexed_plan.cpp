@@ -11,7 +11,7 @@ constexpr u64 kMaxMirrorBytes = 64 << 20;
 // The engine spends as long on one WQE for the GPU as a network, or the GPU's bus, does on this many bytes...
 constexpr u64 kNetworkBytesPerWqe = 1 << 10, kBusBytesPerWqe = 8 << 10;
 // ...and as the kernels that post do on this many bins.
-constexpr u64 kBinsPerWqe = 16;
+constexpr u64 kBinsPerWqe = 256;
 // A transfer's launch and round trip take as long as this many WQEs.
 constexpr u64 kWqesPerTransfer = 32;
 

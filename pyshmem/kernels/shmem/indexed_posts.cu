@@ -45,20 +45,40 @@ struct Tile : IndexedKernel {
 struct PostUpdates : IndexedKernel {
   template <class Bits>
   __device__ void operator()(Bits) const {
+    if (args.mirror.data) return post_bins<Bits>();
     Bits* const results = reinterpret_cast<Bits*>(call.results);
-    const Bits* const mirror = reinterpret_cast<const Bits*>(args.mirror.data);
-    const Bits identity = call.access.identity();
-    each(mirror ? bins() : units(sizeof(Bits)), [&](u64 i) {
-      if (mirror && mirror[i] == identity) return;
-      const Place place = mirror ? place_of_bin(i) : place_of_unit(i, sizeof(Bits));
-      const AtomicCall atomic =
-          mirror ? AtomicCall{call.access.op, call.access.word, mirror[i], 0} : atomic_of<Bits>(i);
-      const u64 old = !place.valid || !healthy()
-                          ? 0
-                          : queue_atomic(handle.queue(pe_of(place.rank)), own_address(place), atomic,
-                                         results ? kFetch : kSignalIfIdle);
+    each(units(sizeof(Bits)), [&](u64 i) {
+      const u64 old = post(place_of_unit(i, sizeof(Bits)), atomic_of<Bits>(i));
       if (results) results[i] = old;
     });
+  }
+
+  __device__ u64 post(const Place& place, const AtomicCall& atomic) const {
+    if (!place.valid || !healthy()) return 0;
+    return queue_atomic(handle.queue(pe_of(place.rank)), own_address(place), atomic,
+                        call.results ? kFetch : kSignalIfIdle);
+  }
+
+  // A warp takes consecutive bins, and posts those that have changed when most of its lanes hold one. So
+  // neighbours reach the engine together, which reads them by one copy.
+  template <class Bits>
+  __device__ void post_bins() const {
+    const Bits* const mirror = reinterpret_cast<const Bits*>(args.mirror.data);
+    const Bits identity = call.access.identity();
+    const u32 count = bins(), threads = gridDim.x * blockDim.x, share = (count + threads - 1) / threads * 32;
+    const u32 begin = (blockIdx.x * blockDim.x + threadIdx.x) / 32 * share, end = min(begin + share, count);
+    u32 holders = 0, held = 0;
+    PYSHMEM_NO_UNROLL
+    for (u32 first = begin; first < end || holders; first += 32) {
+      const u32 bin = first + lane_id(), changed = __ballot_sync(~0u, bin < end && mirror[bin] != identity);
+      if (first >= end || holders + __popc(changed) > 32) {
+        if (lane_id() < holders)
+          post(place_of_bin(held), {call.access.op, call.access.word, mirror[held], 0});
+        holders = 0;
+      }
+      if (changed && lane_id() >= holders) held = first + __fns(changed, 0, lane_id() - holders + 1);
+      holders += __popc(changed);
+    }
   }
 };
 
