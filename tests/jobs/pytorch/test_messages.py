@@ -181,9 +181,9 @@ def waiting_call(kind, device, right):
 
 
 @pytest.mark.only("cuda")
-@pytest.mark.parametrize("send_first", [True, False])
+@pytest.mark.parametrize("order", ["send_first", "collective_first"])
 @pytest.mark.parametrize("kind", ["sum", "barrier", "conv", "dispatch", "commands"])
-def test_a_send_goes_on_during_any_call_that_waits(device, kind, send_first, me, right):
+def test_a_send_goes_on_during_any_call_that_waits(device, kind, order, me, right):
     x, count, side = ramp(me, LONG, device), torch.zeros(1, device=device), torch.cuda.Stream()
     call = waiting_call(kind, device, right)
     for _ in range(2):
@@ -194,11 +194,11 @@ def test_a_send_goes_on_during_any_call_that_waits(device, kind, send_first, me,
     if me == 1:
         time.sleep(0.3)
         dist.recv(x, 0)
-    if not send_first:
+    if order == "collective_first":
         call()
     with torch.cuda.stream(side):
         works = [dist.isend(x, 1)] if me == 0 else []
-    if send_first:
+    if order == "send_first":
         call()
     fill_the_launch_queue(count)
     wait(works)
