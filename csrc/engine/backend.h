@@ -65,6 +65,8 @@ class InFlightBatch {
 
   // Whether later requests may be launched before it ends. The back end then keeps them in order.
   virtual bool may_be_followed() const { return false; }
+  // How many batches of a ring are worth having in flight then.
+  virtual size_t window() const { return 8; }
 };
 
 // This wait does not serve rings, because that could re-enter it.

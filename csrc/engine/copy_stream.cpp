@@ -17,6 +17,7 @@ constexpr size_t kMaxWordsPerCall = 64;
 // Fewer copies than this go quicker one by one than as a batch, and more rows go quicker as one 2-D copy.
 constexpr size_t kMinBatched = 3;
 constexpr size_t kMinJoined = 4;
+constexpr u32 kMinPlainRowBytes = 256;
 // The GPU precedes each stream write with a memory barrier, so under MPS this many go quicker as a batch.
 constexpr i64 kMinBatchedWords = 16;
 
@@ -36,6 +37,16 @@ size_t rows_in_step(std::span<const CopyDesc> descs) {
   return count;
 }
 
+// Makes `desc` take in `next`, if that goes on where it ends, both on the GPU and in pinned memory.
+bool extend(CopyDesc& desc, const CopyDesc& next) {
+  if (next.place.region != desc.place.region || next.staged != desc.staged + desc.bytes() ||
+      desc.planes > 1 || next.planes > 1 || desc.rows == 1 || next.rows == 1 || next.width != desc.width ||
+      next.pitch != desc.pitch || next.place.address != desc.place.address + desc.rows * desc.pitch)
+    return false;
+  desc.rows += next.rows;
+  return true;
+}
+
 }  // namespace
 
 u32 CopyDesc::word() const {
@@ -52,9 +63,12 @@ void join_rows(std::vector<CopyDesc>& descs) {
     if (rows >= kMinJoined) {
       desc.rows = rows;
       desc.pitch = descs[next + 1].place.address - desc.place.address;
+      // A plain copy can be part of a batch, but might tear rows that are words.
+      if (desc.pitch == desc.width && desc.width >= kMinPlainRowBytes)
+        desc.width *= std::exchange(desc.rows, 1), desc.pitch = 0;
     }
     next += rows >= kMinJoined ? rows : 1;
-    descs[kept++] = desc;
+    if (!kept || !extend(descs[kept - 1], desc)) descs[kept++] = desc;
   }
   descs.resize(kept);
 }

@@ -38,7 +38,7 @@ struct CopyDesc {
 };
 
 // Replaces pieces that follow each other at a constant distance by one 2-D copy, which makes a column one
-// copy.
+// copy. So too with 2-D pieces that lie one below another.
 void join_rows(std::vector<CopyDesc>& descs);
 
 class CopyStream {

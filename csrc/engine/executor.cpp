@@ -34,15 +34,15 @@ bool Executor::serve(WaitContext& waiter) {
   if (doorbell_index() == completed()) return false;
   const std::unique_lock lock(busy_, std::try_to_lock);
   if (!lock || waiter.health.stopped()) return false;
-  bool worked = start(waiter);
+  bool worked = false;
+  while (start(waiter)) worked = true;  // A back end can join only the copies that it has been given.
   while (active_ && finish_oldest(waiter)) worked = true;
   return worked;
 }
 
 bool Executor::start(WaitContext& waiter) {
   const u64 limit = doorbell_index();
-  if (decoded_ >= limit || active_ == kMaxBatches || (active_ && !batches_[active_ - 1]->may_be_followed()))
-    return false;
+  if (decoded_ >= limit || (active_ && !batches_[active_ - 1]->may_be_followed(active_))) return false;
   // Any WQE of a batch may ask for a CQE, and the first to fail gets one without asking.
   size_t room = room_in_cq();
   if (!room) return false;

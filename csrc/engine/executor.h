@@ -37,7 +37,7 @@ class Executor {
   }
 
  private:
-  static constexpr size_t kBatch = 254, kMaxBatches = 8;
+  static constexpr size_t kBatch = 254;
 
   // What a WQE's completion needs.
   struct Pending {
@@ -55,8 +55,9 @@ class Executor {
     Syndrome first_error;
     std::unique_ptr<InFlightBatch> in_flight;  // null if it is for Backend::execute
 
-    bool may_be_followed() const {
-      return in_flight && first_error == Syndrome::None && in_flight->may_be_followed();
+    bool may_be_followed(size_t active) const {
+      return in_flight && first_error == Syndrome::None && in_flight->may_be_followed() &&
+             active < in_flight->window();
     }
   };
 

@@ -4,6 +4,7 @@
 #include <bit>
 #include <utility>
 
+#include "copy_order.h"
 #include "host_requests.h"
 
 namespace pyshmem::core {
@@ -15,6 +16,8 @@ constexpr u64 kFirstSlabBytes = 1 << 20;
 // Two downloads keep the copy engine busy. More would only hold back what is posted next.
 constexpr u64 kMaxDownloads = 2;
 constexpr u32 kPollsPerCheck = 4096;
+// Fewer requests than this cannot be joined into one copy.
+constexpr size_t kMinSorted = 4;
 
 cuda::Context create_context(int ordinal) {
   cuda::Context context, pushed;
@@ -38,13 +41,16 @@ class GpuCopier::Batch final : public InFlightBatch {
   Batch(GpuCopier& copier, int pe, std::span<Request> requests, Outcome outcome)
       : pe(pe), requests(requests.first(outcome.completed)), copier_(copier), outcome_(outcome) {
     const std::lock_guard lock(copier_.mutex_);
-    copier_.waiting_.push_back(this);
+    for (Request& request : this->requests) copier_.waiting_.push_back({this, &request});
+    if (!left) last_slab = 0;
   }
 
   ~Batch() override {
     if (ended_) return;
     const std::lock_guard lock(copier_.mutex_);
-    std::erase(copier_.waiting_, this);
+    if (left && copier_.waiting_.front().batch == this) copier_.offset_ = 0, copier_.begun_ = false;
+    std::erase_if(copier_.waiting_, [&](const Waiting& entry) { return entry.batch == this; });
+    copier_.sorted_ = copier_.waiting_.size();
     for (u64 number = copier_.uploading_; number < copier_.filled_; ++number)
       copier_.stage(number).slab.forget(requests);
   }
@@ -59,13 +65,13 @@ class GpuCopier::Batch final : public InFlightBatch {
   }
 
   bool may_be_followed() const override { return outcome_.syndrome == Syndrome::None; }
+  // Neighbours are joined only if they are here at the same time.
+  size_t window() const override { return 32; }
 
   const int pe;
   const std::span<Request> requests;
-  size_t next = 0;          // the current request...
-  u32 offset = 0;           // ...and how much of it has been taken
-  bool begun = false;       // Its fence has been noted.
-  u64 last_slab = ~u64{0};  // once all are taken, how many slabs must retire
+  size_t left = requests.size();  // to be taken
+  u64 last_slab = ~u64{0};        // once all are taken, how many slabs must retire
 
  private:
   GpuCopier& copier_;
@@ -154,12 +160,12 @@ bool GpuCopier::fill(WaitContext& waiter) {
   open.slab.reset(std::clamp<u64>(std::bit_floor(in_flight), kFirstSlabBytes, Slab::kDataBytes));
 
   const size_t waited = waiting_.size();
-  for (; !waiting_.empty(); waiting_.pop_front()) {
-    Batch& batch = *waiting_.front();
-    while (batch.next < batch.requests.size() && take(waiter, batch, batch.requests[batch.next]))
-      ++batch.next, batch.offset = 0, batch.begun = false;
-    if (batch.next < batch.requests.size()) break;
-    batch.last_slab = taken();
+  for (; !waiting_.empty(); waiting_.pop_front(), --sorted_) {
+    if (!sorted_) sort_next();
+    const auto [batch, request] = waiting_.front();
+    if (!take(waiter, batch->pe, *request)) break;
+    offset_ = 0, begun_ = false;
+    if (!--batch->left) batch->last_slab = taken();
   }
   if (open.slab.empty()) return waiting_.size() != waited;
   open.slab.download(*download_stream_);
@@ -168,11 +174,23 @@ bool GpuCopier::fill(WaitContext& waiter) {
   return true;
 }
 
+// Settles the order of the next request, and of those after it that may change places with it.
+void GpuCopier::sort_next() {
+  const auto stays = [&](const Waiting& entry) { return !may_move(*waiting_[0].request, *entry.request); };
+  const auto end = std::ranges::find_if(waiting_, stays);
+  sorted_ = std::max<size_t>(end - waiting_.begin(), 1);
+  if (sorted_ < kMinSorted) return;
+  const std::vector<Waiting> posted(waiting_.begin(), end);
+  std::vector<const Request*> requests(sorted_);
+  std::ranges::transform(posted, requests.begin(), &Waiting::request);
+  std::ranges::transform(copy_order(requests), waiting_.begin(), [&](u32 number) { return posted[number]; });
+}
+
 // Returns whether all of the request is in a slab, or done. If not, it must wait for a slab.
-bool GpuCopier::take(WaitContext& waiter, Batch& batch, Request& request) {
+bool GpuCopier::take(WaitContext& waiter, int pe, Request& request) {
   using Kind = Request::Kind;
   Stage& open = stage(filled_);
-  if (!std::exchange(batch.begun, true) && request.fence) {
+  if (!std::exchange(begun_, true) && request.fence) {
     open.slab.fence();
     fenced_ = taken();
   }
@@ -184,15 +202,15 @@ bool GpuCopier::take(WaitContext& waiter, Batch& batch, Request& request) {
     return true;
   }
 
-  if (request.kind == Kind::Atomic) return take_atomic(waiter.health.control(batch.pe).atomics_lock, request);
+  if (request.kind == Kind::Atomic) return take_atomic(waiter.health.control(pe).atomics_lock, request);
 
   // The stream keeps uploads behind a fence. Reads, and the processor's stores, must wait.
   const bool reads = request.kind == Kind::Read;
   if ((reads || !request.mapped.on_gpu()) && retired_ < fenced_) return false;
   const char* source = reads ? request.mapped.address : request.local.address;
-  if (!batch.offset && will_change(source, reads ? request.span() : request.bytes, true)) return false;
-  while (const u32 piece = open.slab.add_transfer(request, batch.offset)) {
-    if ((batch.offset += piece) == request.bytes) return true;
+  if (!offset_ && will_change(source, reads ? request.span() : request.bytes, true)) return false;
+  while (const u32 piece = open.slab.add_transfer(request, offset_)) {
+    if ((offset_ += piece) == request.bytes) return true;
   }
   return false;
 }

@@ -2,7 +2,7 @@
 //
 // It has a CUDA context of its own, because any call in the primary one can block behind the main
 // thread's module load or cudaFree, which in turn waits for those kernels. It never copies from GPU to
-// GPU, which takes SMs. Requests pass in order through a ring of slabs: while one is being filled with
+// GPU, which takes SMs. Requests pass through a ring of slabs: while one is being filled with
 // requests, earlier ones are coming down from the GPU, and still earlier ones going up. Nothing here waits.
 #pragma once
 
@@ -44,11 +44,17 @@ class GpuCopier final : public Pollable {
     std::optional<TicketLock::Ticket> ticket = {};  // for the atomics lock of the PE whose words it updates
   };
 
+  struct Waiting {
+    Batch* batch;
+    Request* request;
+  };
+
   bool advance(WaitContext& waiter);
   bool retire();
   bool upload();
   bool fill(WaitContext& waiter);
-  bool take(WaitContext& waiter, Batch& batch, Request& request);
+  void sort_next();
+  bool take(WaitContext& waiter, int pe, Request& request);
   bool take_atomic(TicketLock& lock, Request& request);
   bool will_change(const char* low, u64 bytes, bool by_atomics_too) const;
   Stage& stage(u64 number) { return stages_[number % kSlabs]; }
@@ -58,7 +64,10 @@ class GpuCopier final : public Pollable {
   std::mutex mutex_;
   cuda::Context context_;
   std::optional<CopyStream> download_stream_, upload_stream_;
-  std::deque<Batch*> waiting_;  // batches that are not yet wholly in slabs
+  std::deque<Waiting> waiting_;  // requests that are not yet wholly in slabs
+  size_t sorted_ = 0;            // how many at its front are in their final order
+  u32 offset_ = 0;               // how much of the first has been taken
+  bool begun_ = false;           // The first one's fence has been noted.
   std::vector<Stage> stages_;
   u64 filled_ = 0, uploading_ = 0, retired_ = 0;  // counts of slabs
   u64 fenced_ = 0;                                // those that hold requests from before the latest fence

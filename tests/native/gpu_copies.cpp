@@ -104,6 +104,59 @@ void overlapping(Sender& sender, u64 window) {
   EXPECT(memory == model && olds == expected);
 }
 
+// A matrix's tiles in any order, with additions among them. They take a few calls of the driver, unless one
+// more request lies across them, and must keep its place.
+void tiled(Sender& sender, bool writes, bool flat, bool crossed) {
+  constexpr u32 kRun = 256, kRows = 4, kTileBytes = kRun * kRows, kColumns = 4, kTiles = 400;
+  constexpr u64 kMatrix = 8 * kTileBytes, kPacked = 512 << 10, kCounter = 1 << 20;
+  const Strides strides = flat ? Strides{} : Strides{kRun, kRows, kColumns * kRun, 0};
+  std::ranges::generate(std::span(reinterpret_cast<u64*>(memory.data()), kCounter / 8),
+                        std::ref(random_bits));
+  std::vector<char> model = memory;
+  const auto transfer = [&](u64 remote, u64 local) {
+    for (u64 k = 0; k < kTileBytes; k += kRun) {
+      char *there = &model[remote + strides.offset(k)], *here = &model[local + k];
+      std::memcpy(writes ? there : here, writes ? here : there, kRun);
+    }
+    const Opcode opcode = writes ? Opcode::Write : Opcode::Read;
+    sender.post(flat ? Wqe::with_data_segment(opcode, keyed(remote), keyed(local), kTileBytes)
+                     : Wqe::strided(writes, keyed(remote), strides, keyed(local), kTileBytes),
+                kDefer);
+  };
+  const auto add = [&](u64 word) {
+    ++*reinterpret_cast<u64*>(&model[word]);
+    sender.post(Wqe::fetch_add(keyed(word), 1), kDefer);
+  };
+  std::vector<u64> tiles(kTiles);
+  std::iota(tiles.begin(), tiles.end(), 0);
+  std::ranges::shuffle(tiles, random_bits);
+
+  const u64 calls = gpu::calls;
+  for (u64 i = 0; i < kTiles; ++i) {
+    const u64 tile = tiles[i], band = tile / kColumns * kColumns * kTileBytes;
+    transfer(kMatrix + band + tile % kColumns * (flat ? kTileBytes : kRun), kPacked + tile * kTileBytes);
+    if (i % 10 == 9) add(kCounter);
+    if (!crossed || i != kTiles / 2) continue;
+    const u64 step = random_bits() % 2 ? 8 : kRun,
+              within = random_bits() % (kTiles * kTileBytes / step) * step;
+    switch (random_bits() % 5) {
+      case 0:
+        transfer(kMatrix + within, kPacked + kTiles * kTileBytes);
+        break;
+      case 1:
+        transfer(0, kPacked + within);
+        break;
+      case 2:
+        transfer(0, kMatrix + within);
+        break;
+      default:
+        add((random_bits() % 2 ? kMatrix : kPacked) + within);
+    }
+  }
+  sender.quiet();
+  EXPECT(memory == model && (crossed || gpu::calls - calls < kTiles / 4));
+}
+
 // Groups of scattered puts, each followed by a fenced flag or signal. None may be seen before its group.
 void announced(Sender& sender, u64 round) {
   constexpr u64 kPuts = 800, kSlot = 256, kSource = kPuts * kSlot, kCounter = kSource + kSlot;
@@ -245,6 +298,7 @@ int main(int count, char** arguments) {
   for (u64 round = 0; round < std::stoull(arguments[2]); ++round) {
     scramble();
     overlapping(one, u64{256} << round % 4 * 5);
+    for (int kind = 0; kind < 12; ++kind) tiled(one, kind & 1, kind & 2, kind >= 4);
     announced(one, round);
     announced(one, round + 1);
     echoed(one);
