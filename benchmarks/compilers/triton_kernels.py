@@ -107,9 +107,15 @@ def ring(
         tl.store(inbox + i, i + SALT)
 
 
-def _time(launch: Callable[[], object], iters: int) -> float:
+def _time(ctx: Context, launch: Callable[[], object], iters: int) -> float:
+    def completed() -> None:
+        launch()
+        shmem.quiet(stream=cupy.cuda.get_current_stream())
+
     shmem.barrier_all()
-    seconds = time_on_stream(launch, iters)[0] if ORIGIN else math.nan
+    # Off `direct`, a kernel may end before its stores have arrived.
+    call = launch if ctx.transport == "direct" else completed
+    seconds = time_on_stream(call, iters)[0] if ORIGIN else math.nan
     shmem.barrier_all()
     return seconds
 
@@ -122,7 +128,7 @@ def _stores(ctx: Context, size: int) -> Case:
         launch = partial(
             copy[(source.size // COPY_BLOCK,)], pt.ctx(), target, source, PEER, remote, COPY_BLOCK
         )
-        seconds = _time(launch, ctx.iters(10 if ctx.transport == "direct" else 1))
+        seconds = _time(ctx, launch, ctx.iters(10 if ctx.transport == "direct" else 1))
         check(not (TARGET if remote else ORIGIN) or (target == source).all(), "the stores")
         return size / seconds / 1e9
 
@@ -144,7 +150,7 @@ def _product(ctx: Context) -> Case:
     def measure(remote: bool) -> float:
         c[...], arrived[...] = 0, 0
         seconds = _time(
-            partial(product[grid], pt.ctx(), c, a, b, arrived, PEER, remote, SIDE, num_warps=8), iters
+            ctx, partial(product[grid], pt.ctx(), c, a, b, arrived, PEER, remote, SIDE, num_warps=8), iters
         )
         if TARGET if remote else ORIGIN:
             check((c[::61] == expected).all(), "the product")

@@ -18,7 +18,7 @@ from pyshmem._runtime.job import Job, JobLocal, agree, current_job, failing_job_
 from pyshmem._system.gpus import driver_version
 
 # In which Triton's kernels list the elements of calls that are not plain loads and stores.
-BATCH_AREA_BYTES = 8 << 20
+BATCH_AREA_BYTES = 18 << 20
 
 _FIRST_USE = "for the GPU for the first time"
 _KERNELS: dict[str, tuple[str, ...]] = {

@@ -84,7 +84,8 @@ class CompiledProgram(Program):
                 _elements.direct_signal, self.elements(signal.pointer, pe, None, signal.value), instruction
             )
         else:
-            self._entries.call(f"signal<{self._scope}>", signal.pointer, signal.value, signal.op.value, pe)
+            name = "unfenced_signal" if self._puts_tiles() else "signal"
+            self._entries.call(f"{name}<{self._scope}>", signal.pointer, signal.value, signal.op.value, pe)
 
     def wait(self, name: str, ivar: Tensor, cmp: _core.Cmp, value: Tensor) -> Tensor:
         self._refuse_autotuning(name)
@@ -98,10 +99,18 @@ class CompiledProgram(Program):
             self._refuse_autotuning(name)
         if name != "ok":
             self._complete_descriptor_stores()
-        healthy = self._synchronising(f"{name}<Synchronised<{self._scope}>>")
+        entry = "quiet" if name == "fence" and self._puts_tiles() else name
+        healthy = self._synchronising(f"{entry}<Synchronised<{self._scope}>>")
         if name in ("quiet", "barrier_all"):
             self._order_descriptor_loads()
         return healthy
+
+    def _puts_tiles(self) -> bool:
+        """The engine joins the tiles of many programs only if no fenced WQE comes between them.
+
+        So in such a kernel, a fence waits for the program's calls to complete.
+        """
+        return self._entries.has_called("transfer_tile<core::Direction::Put")
 
     def _refuse_autotuning(self, call: str) -> None:
         if constant(self._ctx.autotuning):

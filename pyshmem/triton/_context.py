@@ -9,14 +9,17 @@ import triton.language as tl
 
 from pyshmem._base import file_cache
 from pyshmem._cuda import link
-from pyshmem._cuda.gpu import BATCH_AREA_BYTES, current_gpu
+from pyshmem._cuda.gpu import current_gpu
 from pyshmem._runtime.job import Job, JobLocal, current_job
 
-# The batch area is cut into slots. The first holds a lock for each of the others, and then a spare word.
+# The batch area is cut into pages, and those into parts. A slot is one or more parts of a page. The first
+# page holds a spare word, and for each page a word with a lock for each part. The next two hold a record for
+# each part. An odd number of pages is left, so tiles that lie a power of two apart spread over them all.
 BATCH_ELEMENTS = 2048
-SLOT_BYTES = 32 * BATCH_ELEMENTS
-SLOTS = BATCH_AREA_BYTES // SLOT_BYTES
-LOCK_BYTES = 128
+PAGE_BYTES = 32 * BATCH_ELEMENTS
+PART_BYTES = PAGE_BYTES // 32
+LOCK_BYTES = 64
+FIRST_SLOT = 3 * PAGE_BYTES
 
 _variants: dict[str, link.Variant] = {}
 
@@ -70,13 +73,13 @@ def _own_source() -> list[bytes]:
 
 
 def _start(job: Job) -> dict[bytes, KernelCtx]:
-    """Clears the batch area's locks."""
+    """Clears the batch area's locks and records."""
     gpu = current_gpu()
     import cupy
 
     with cupy.cuda.Device(gpu.ordinal):
         stream = cupy.cuda.Stream(non_blocking=True)  # Another may be running a kernel that waits.
-        cupy.cuda.runtime.memsetAsync(gpu.batch_area, 0, SLOT_BYTES, stream.ptr)
+        cupy.cuda.runtime.memsetAsync(gpu.batch_area, 0, FIRST_SLOT, stream.ptr)
         stream.synchronize()
     return {}
 

@@ -24,6 +24,7 @@ _NAME = re.compile(r"[\w$]+")
 
 # Only that decorator refuses what would hang, such as warp specialization.
 in_our_jit = contextvars.ContextVar("in_our_jit", default=False)
+_instances: dict[str, str] = {}  # by entry point
 _defined: dict[str, set[str]] = {}  # by entry point, the slow paths that it calls
 
 
@@ -57,6 +58,10 @@ class Entries:
             )
         return self._semantic.cast(tensor, tl.int64)
 
+    def has_called(self, instance: str) -> bool:
+        """Whether the kernel's code so far has an entry point whose instance begins so."""
+        return any(_instances.get(symbol, "").startswith(instance) for symbol, _ in self._options.extern_libs)
+
     def call(self, instance: str, *arguments: Tensor) -> Tensor:
         """Every thread makes the call, on scalars."""
         entry = link.Entry(self.variant, instance, len(arguments))
@@ -77,7 +82,7 @@ def _add_library(options: Any, entry: link.Entry) -> None:
     libraries = dict(options.extern_libs)
     if entry.symbol in libraries:
         return
-    ptx = _parse(entry)
+    ptx, _instances[entry.symbol] = _parse(entry), entry.instance
     _defined[entry.symbol] = {name for name, _ in ptx.functions}
     shared = {name for symbol in libraries for name in _defined.get(symbol, ())}
     outside = "\n".join([*ptx.constants, *(text for name, text in ptx.functions if name not in shared)])

@@ -7,31 +7,12 @@ from triton.runtime.jit import JITFunction
 
 from pyshmem.triton import _context
 from pyshmem.triton._linking import call_entry
+from pyshmem.triton._slots import program_number, records_of, release_slot, take_slot
 
 _BATCH = tl.constexpr(_context.BATCH_ELEMENTS)
-_SLOT_BYTES, _SLOTS = tl.constexpr(_context.SLOT_BYTES), tl.constexpr(_context.SLOTS)
-_LOCK_BYTES = tl.constexpr(_context.LOCK_BYTES)
+_PAGE_BYTES = tl.constexpr(_context.PAGE_BYTES)
 _INLINE_BITS = tl.constexpr(8 * 28)  # kInlineLimit
-_FARTHEST = tl.constexpr(2**64 - 1)
-
-
-@JITFunction
-def _lock_of(ctx: tl.tuple, slot: tl.tensor) -> tl.tensor:
-    return (ctx.batch_area + slot * _LOCK_BYTES).to(tl.pointer_type(tl.int32))
-
-
-@JITFunction
-def _take_slot(ctx: tl.tuple) -> tl.tensor:
-    """A slot's holder waits only for the NIC, and with a deadline, so one soon comes free."""
-    slot = (tl.program_id(0) + 11 * tl.program_id(1) + 59 * tl.program_id(2)).to(tl.uint32) % (_SLOTS - 1) + 1
-    while tl.atomic_cas(_lock_of(ctx, slot), 0, 1, "acquire", "gpu") != 0:
-        slot = slot % (_SLOTS - 1) + 1
-    return slot
-
-
-@JITFunction
-def _release_slot(ctx: tl.tuple, slot: tl.tensor) -> None:
-    tl.atomic_xchg(_lock_of(ctx, slot), 0, sem="release", scope="gpu")
+_FARTHEST, _FARTHEST_OFFSET = tl.constexpr(2**64 - 1), tl.constexpr(2**32 - 1)
 
 
 @JITFunction
@@ -56,8 +37,8 @@ def in_batches(
     number = _numbers(pointer)
     place = number % count
 
-    slot = _take_slot(ctx)
-    batch = ctx.batch_area + slot * _SLOT_BYTES
+    slot = take_slot(ctx, program_number(), 0, 32 * count)
+    batch = ctx.batch_area + slot
     words = batch.to(tl.pointer_type(tl.int64)) + place
     values = (batch + 16 * count).to(pointer.dtype) + place
 
@@ -72,7 +53,7 @@ def in_batches(
         if fetching:
             value = tl.load(values, listed, value, volatile=True)
         tl.debug_barrier()
-    _release_slot(ctx, slot)
+    release_slot(ctx, slot, 32 * count)
     return value
 
 
@@ -93,12 +74,67 @@ def _axis(offset: tl.tensor, mask: tl.tensor, INNER: tl.constexpr, SIZE: tl.cons
     In the block, the axis has `SIZE` places, `INNER` elements apart.
     """
     if SIZE == 1:
-        return 0, 1, tl.full((), _FARTHEST, tl.uint64)
+        return 0, 1, tl.full((), _FARTHEST_OFFSET, tl.uint32)
     else:
         index = _numbers(offset) // INNER % SIZE
         index -= tl.min(tl.where(mask, index, SIZE))
-        stride = tl.min(tl.where(mask & (index > 0), offset, _FARTHEST))
+        stride = tl.min(tl.where(mask & (index > 0), offset, _FARTHEST_OFFSET))
         return index, tl.max(tl.where(mask, index, 0)) + 1, stride
+
+
+@JITFunction
+def _tile_number(tile: tl.tuple, ITEMSIZE: tl.constexpr) -> tl.tensor:
+    """Among tiles of its shape, it rises by 1 along a row of them, and by even steps down a column."""
+    first, columns, column_stride, rows, row_stride, _, _ = tile
+    step = tl.maximum(column_stride, 1).to(tl.uint64)
+    pitch = tl.where(rows > 1, tl.maximum(row_stride, 1).to(tl.uint64), _FARTHEST // 2)
+    width = step * columns
+    return (
+        first // pitch // rows.to(tl.uint64) * tl.cdiv(pitch, width)
+        + first % pitch // width
+        + first % step // ITEMSIZE
+    )
+
+
+@JITFunction
+def _through_slots(
+    ctx: tl.tuple,
+    tile: tl.tuple,
+    pe: tl.tensor,
+    place: tl.tensor,
+    mask: tl.tensor,
+    value: tl.tensor,
+    pointer_type: tl.constexpr,
+    arguments: tl.constexpr,
+    loading: tl.constexpr,
+) -> tl.tensor:
+    """Moves a tile, whose elements are packed in the order of `place`.
+
+    A store's slot follows from its address, so that neighbours can be copied together, and a program's next
+    store need not wait for its last. Many programs may load one tile, so a load's follows from the program.
+    """
+    ITEMSIZE: tl.constexpr = pointer_type.element_ty.primitive_bitwidth // 8
+    PER_SLOT: tl.constexpr = min(value.numel, _PAGE_BYTES // ITEMSIZE)
+    BYTES: tl.constexpr = PER_SLOT * ITEMSIZE
+    TURNS: tl.constexpr = value.numel // PER_SLOT
+    count = tile[1] * tile[3] * tile[5]
+    number = program_number() if loading else _tile_number(tile, ITEMSIZE).to(tl.uint32)
+    for turn in range(1 if TURNS == 1 else tl.cdiv(count, PER_SLOT)):
+        begin = turn * PER_SLOT
+        staged = mask if TURNS == 1 else mask & (place // PER_SLOT == turn)
+        slot = take_slot(ctx, number * TURNS + turn, pe, BYTES)
+        packed = (ctx.batch_area + slot).to(pointer_type)
+        if not loading:
+            tl.store(packed + (place - begin), value, staged)
+        operands = packed, begin, tl.minimum(begin + PER_SLOT, count), pe
+        healthy = call_entry(
+            ctx, "transfer_tile" + arguments, *records_of(ctx, slot, BYTES), *operands, *tile
+        )
+        if loading:
+            value = tl.load(packed + (place - begin), staged & (healthy != 0), value, volatile=True)
+        tl.debug_barrier()
+        release_slot(ctx, slot, BYTES)
+    return value
 
 
 @JITFunction
@@ -125,32 +161,26 @@ def queued_access(
         COLUMNS: tl.constexpr = pointer.shape[-1]
         ROWS: tl.constexpr = pointer.shape[-2] if len(pointer.shape) > 1 else 1
         first = tl.min(tl.where(mask, pointer.to(tl.uint64), _FARTHEST))
-        offset = pointer.to(tl.uint64) - first
+        reach = tl.max(tl.where(mask, pointer.to(tl.uint64), 0)) - first
+        offset = pointer.to(tl.uint64).to(tl.uint32) - first.to(tl.uint32)
         column, columns, column_stride = _axis(offset, mask, 1, COLUMNS)
         row, rows, row_stride = _axis(offset, mask, COLUMNS, ROWS)
         plane, planes, plane_stride = _axis(offset, mask, ROWS * COLUMNS, pointer.numel // (ROWS * COLUMNS))
         in_step = offset == column * column_stride + row * row_stride + plane * plane_stride
         count = columns * rows * planes
+        # The offsets have 32 bits, to spare registers. This shows that none has wrapped round.
+        last = (columns - 1) * column_stride.to(tl.uint64) + (rows - 1) * row_stride.to(tl.uint64)
+        is_exact = (last + (planes - 1) * plane_stride.to(tl.uint64) == reach) & (reach < _FARTHEST_OFFSET)
         rank, on_one_pe = common_pe(pe, mask)
-        if (tl.sum((mask & in_step).to(tl.int32)) == count) & on_one_pe:
+        if (tl.sum((mask & in_step).to(tl.int32)) == count) & is_exact & on_one_pe:
             by_columns = (row_stride > 0) & (row_stride < column_stride)
-            place = tl.where(by_columns, column * rows + row, row * columns + column) + plane * rows * columns
+            place = column * tl.where(by_columns, rows, 1) + (
+                row * tl.where(by_columns, 1, columns) + plane * rows * columns
+            )
             if by_columns:
                 columns, rows, column_stride, row_stride = rows, columns, row_stride, column_stride
             tile = first, columns, column_stride, rows, row_stride, planes, plane_stride
-
-            slot = _take_slot(ctx)
-            packed = (ctx.batch_area + slot * _SLOT_BYTES).to(pointer.dtype)
-            for begin in range(0, count, _SLOT_BYTES * 8 // bits):
-                end = tl.minimum(begin + _SLOT_BYTES * 8 // bits, count)
-                staged = mask & (begin <= place) & (place < end)
-                if not loading:
-                    tl.store(packed + (place - begin), value, staged)
-                healthy = call_entry(ctx, "transfer_tile" + arguments, packed, begin, end, rank, *tile) != 0
-                if loading:
-                    value = tl.load(packed + (place - begin), staged & healthy, value, volatile=True)
-                tl.debug_barrier()
-            _release_slot(ctx, slot)
+            value = _through_slots(ctx, tile, rank, place, mask, value, pointer.dtype, arguments, loading)
         else:
             value = in_batches(ctx, pointer, pe, mask, value, cond, batches, loading, False)
     return value

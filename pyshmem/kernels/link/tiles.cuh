@@ -6,7 +6,7 @@
 
 #include <pyshmem/detail/mlx5/strided_wqes.h>
 
-#include "calls.cuh"
+#include "slots.cuh"
 
 namespace pyshmem::link {
 
@@ -78,22 +78,22 @@ PYSHMEM_FN void queue_tile(core::QueueHandle queue, core::Direction direction, c
   }
 }
 
-// Moves elements [begin, end) of a tile, on a PE that loads and stores do not reach, and completes them. The
-// axes come fastest first.
+// Posts elements [begin, end) of a tile, on a PE that loads and stores do not reach. A get is complete on
+// return, and a put is noted in the `parts` records of its slot. The axes come fastest first.
 template <core::Direction Dir, class T>
-PYSHMEM_FN u64 transfer_tile(const Ctx& ctx, u64 packed, u64 begin, u64 end, u64 pe, u64 address, u64 extent0,
-                             u64 stride0, u64 extent1, u64 stride1, u64 extent2, u64 stride2) {
+PYSHMEM_FN u64 transfer_tile(const Ctx& ctx, u64 records, u64 parts, u64 packed, u64 begin, u64 end, u64 pe,
+                             u64 address, u64 extent0, u64 stride0, u64 extent1, u64 stride1, u64 extent2,
+                             u64 stride2) {
   const auto handle = bit_cast<core::DeviceHandle>(ctx);
   const Tile tile(at<char>(address), sizeof(T), {u32(extent0), stride0}, {u32(extent1), stride1},
                   {u32(extent2), stride2});
   const u64 span = sizeof(T) + (extent0 - 1) * stride0 + (extent1 - 1) * stride1 + (extent2 - 1) * stride2;
   Block::sync();
-  if (pe >= u64(handle.pes)) {
-    refuse_element(ctx, address, pe);
-  } else if (core::check_symmetric(handle.state, tile.data, span)) {
+  if (pe >= u64(handle.pes)) return refuse_element(ctx, address, pe);
+  if (core::check_symmetric(handle.state, tile.data, span))
     queue_tile(handle.queue(pe), Dir, tile, at<char>(packed), begin * sizeof(T), end * sizeof(T));
-  }
-  return ctx.quiet<Block>();
+  if (Dir == core::Direction::Get) return ctx.quiet<Block>();
+  return record_put(handle.queue(pe), records, parts), 1;
 }
 
 }  // namespace pyshmem::link

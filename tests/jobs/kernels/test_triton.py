@@ -134,6 +134,35 @@ def test_a_tile_that_crosses_the_heaps_chunks(me, right):
     shmem.free(table)
 
 
+@pytest.mark.skipif(DEVICE == "cpu" or CHECKING, reason="only the GPU moves tiles")
+@pytest.mark.parametrize("get", [False, True], ids=["put", "get"])
+def test_more_tiles_than_there_are_slots(get, me, left, right):
+    """Kernels with slots of two sizes follow each other with no quiet, and the tiles at the edges are cut."""
+    height, width, tiles = 2500, 2100, [(64, 128), (1, 1024)]
+    pattern = xp.arange(2 * height * width, dtype="int32").reshape(2, height, width)
+    source, target = (shmem.zeros(pattern.shape, "int32", device=DEVICE) for _ in range(2))
+    source[...] = 4 * pattern + me
+    shmem.barrier_all()
+    for i, (rows, columns) in enumerate(tiles):
+        kernel = kernels.copy_tiles[triton.cdiv(width, columns), triton.cdiv(height, rows)]
+        kernel(pt.ctx(), target[i], source[i], width, height, right, rows, columns, get, num_warps=8)
+    shmem.barrier_all()
+    assert (target == 4 * pattern + (right if get else left)).all()
+
+
+def test_a_signal_follows_its_programs_tiles(right):
+    programs, size, turns = (40, 1024, 20) if DEVICE == "cuda" else (2, 8, 2)
+    inbox, arrived = (
+        symmetric(np.zeros(2 * programs * size, "int32")),
+        symmetric(np.zeros(programs, "uint64")),
+    )
+    sums = xp.zeros(programs, "int32")
+    for turn in range(2, 2 + turns):
+        kernels.announce_rows[(programs,)](pt.ctx(), inbox, arrived, sums, turn, right, size)
+        shmem.barrier_all()
+        np.testing.assert_array_equal(host(sums), size * (2 * turn + np.arange(programs)))
+
+
 def test_the_calls_order_a_tensor_descriptors_loads_and_stores(right):
     side, rounds = 16, 3
     if DEVICE == "cuda":  # Only there are they asynchronous.

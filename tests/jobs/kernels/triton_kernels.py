@@ -44,6 +44,32 @@ def copy_block(ctx, target, source, places, loaded, pe, SHAPE: tl.constexpr):
 
 
 @pt.jit
+def copy_tiles(
+    ctx, target, source, width, height, pe, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GET: tl.constexpr
+):
+    rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    at, inside = rows * width + columns, (rows < height) & (columns < width)
+    if GET:
+        tl.store(target + at, pt.load(ctx, source + at, pe, inside), inside)
+    else:
+        pt.store(ctx, target + at, tl.load(source + at, inside), pe, inside)
+
+
+@pt.jit
+def announce_rows(ctx, inbox, arrived, sums, turn, right, N: tl.constexpr):
+    """Each program puts two rows, and adds up those that the same program of the left PE puts."""
+    program = tl.program_id(0)
+    row = inbox + 2 * N * program + tl.arange(0, N)
+    pt.store(ctx, row, turn + program, right)
+    pt.store(ctx, row + N, turn, right)
+    pt.fence(ctx)
+    pt.signal(ctx, arrived + program, turn, pt.SIGNAL_SET, right)
+    pt.wait_until(ctx, arrived + program, pt.CMP_GE, turn)
+    tl.store(sums + program, tl.sum(tl.load(row) + tl.load(row + N)))
+
+
+@pt.jit
 def relay_by_descriptors(ctx, inbox, outbox, arrived, seen, right, rounds, SIDE: tl.constexpr):
     """In each round, a tile is stored locally, put to the right, and loaded there."""
     sent = tl.make_tensor_descriptor(outbox, [SIDE, SIDE], [SIDE, 1], [SIDE, SIDE])
