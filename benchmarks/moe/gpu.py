@@ -41,7 +41,7 @@ def through_engine(ctx: Context) -> Iterator[TableSpec]:
         copies = bare_copies(ctx, 1, layer.crossing_bytes() // BUS_PIECES)
         return lambda: copies.seconds() * BUS_PIECES * 1e6
 
-    ratios = {128: None, 4096: BUS_RATIO if WORLD.size == 2 else None}
+    ratios = {128: None, 4096: BUS_RATIO if WORLD.size in (2, 4) else None}
     cases = {
         f"{tokens:,} tokens": partial(_case, ctx, tokens, "bare copies", bus, ratio, None)
         for tokens, ratio in ratios.items()
