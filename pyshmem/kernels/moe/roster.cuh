@@ -13,7 +13,7 @@
 
 namespace pyshmem::core {
 
-// It lies in shared memory.
+// It lies in shared memory. Its slow paths are out of line, since the kernels have no registers to spare.
 class Roster {
  public:
   struct Turn {
@@ -53,8 +53,13 @@ class Roster {
    public:
     PYSHMEM_FN explicit Patience(const GpuTeam& team) : team_(team) {}
 
-    PYSHMEM_FN bool has_run_out() {
-      if (++polls_ % kPollsPerCheck) return false;
+    PYSHMEM_FN bool has_run_out() { return ++polls_ % kPollsPerCheck == 0 && is_late(); }
+
+   private:
+    static constexpr u32 kPollsPerCheck = 64;
+    static constexpr u64 kSharedNs = 2'000'000;
+
+    PYSHMEM_COLD bool is_late() {
       u64* const ran_out_at = &Link::head(team_, 0).ran_out_at;
       const u64 now = clock_ns();
       if (!start_) start_ = now;
@@ -62,10 +67,6 @@ class Roster {
       store(ran_out_at, now);
       return true;
     }
-
-   private:
-    static constexpr u32 kPollsPerCheck = 64;
-    static constexpr u64 kSharedNs = 2'000'000;
 
     const GpuTeam& team_;
     u32 polls_ = 0;
@@ -78,7 +79,7 @@ class Roster {
   static constexpr u64 kPatienceNs = 20'000'000;
 
   // A lane watches each of the keeper's channels. The wait is bounded, as a helper's is.
-  PYSHMEM_FN void find_unserved(const GpuTeam& team) {
+  PYSHMEM_COLD void find_unserved(const GpuTeam& team) {
     const u32 channel = blockIdx.x + lane_id() * keepers_;
     const bool own = channel % gridDim.x == blockIdx.x;
     u32* const claim = &Link::head(team, channel).claim;
