@@ -13,6 +13,8 @@ namespace {
 constexpr u64 kCachedBytes = 8 << 10;
 // What one step reads of all the private sources stays in the second-level cache.
 constexpr u64 kPrivateStepBytes = 512 << 10;
+// A member folds about this much at a time, so that the others find its results still in a cache.
+constexpr u64 kPrivateSliceBytes = 1 << 20;
 
 class Reduction {
  public:
@@ -74,27 +76,27 @@ class Reduction {
     group_.agree(waiter_, signature_);
   }
 
-  // Each member folds its slice of the private sources, and then reads the others' results. Scratch memory
-  // would have each line cross between two caches twice. Returns false if it cannot, with nothing written.
+  // Returns false if the members cannot read each other's private memory, with nothing written.
   bool from_private_sources() {
-    const auto slice = [&](int member) { return Slice(operands_.bytes, member, size_); };
-    const Slice mine = slice(rank_);
-    char* const target = operands_.target;
-    PrivateSources sources(group_, waiter_, signature_, operands_.source, target, slice(0).bytes);
-    if (!fold_private(sources, target + mine.begin, mine.begin, mine.bytes)) return false;
-
-    PrivateSources results(group_, waiter_, signature_, target, target, operands_.bytes);
-    group_.for_others([&](int from) {
-      results.read(target + slice(from).begin, from, slice(from).begin, slice(from).bytes);
-    });
-    if (!results.finish()) gather_slices(group_, waiter_, signature_, target, operands_.bytes);
+    const int count = std::max<u64>(operands_.bytes / (size_ * kPrivateSliceBytes), 1);
+    for (int i = 0; i < count; ++i) {
+      const Slice chunk(operands_.bytes, i, count);
+      char* const target = operands_.target + chunk.begin;
+      const char* const source = operands_.source + chunk.begin;
+      if (reduce_private(target, source, chunk.bytes)) continue;
+      if (!i) return false;
+      Operands rest = operands_;
+      rest.target = target, rest.source = source, rest.bytes -= chunk.begin;
+      Reduction(group_, waiter_, signature_, kind_, rest, reducer_).in_two_phases();
+      break;
+    }
     return true;
   }
 
   bool scatter_from_private_sources() {
     const u64 bytes = operands_.bytes;
     PrivateSources sources(group_, waiter_, signature_, operands_.source, operands_.target, bytes);
-    return fold_private(sources, operands_.target, rank_ * bytes, bytes);
+    return fold_private(sources, operands_.target, operands_.source, rank_ * bytes, bytes);
   }
 
   // A reduce-scatter, then an all-gather, of as much at a time as the slots hold.
@@ -139,8 +141,24 @@ class Reduction {
     reducer_.fold(out, RankInputs(contributors(kind_, rank_, size_), data_of), bytes);
   }
 
+  // Each member folds its slice of the private sources, and then reads the others' results. Scratch memory
+  // would have each line cross between two caches twice.
+  bool reduce_private(char* target, const char* source, u64 bytes) {
+    const auto slice = [&](int member) { return Slice(bytes, member, size_); };
+    const Slice mine = slice(rank_);
+    PrivateSources sources(group_, waiter_, signature_, source, target, slice(0).bytes);
+    if (!fold_private(sources, target + mine.begin, source, mine.begin, mine.bytes)) return false;
+
+    PrivateSources results(group_, waiter_, signature_, target, target, bytes);
+    group_.for_others([&](int from) {
+      results.read(target + slice(from).begin, from, slice(from).begin, slice(from).bytes);
+    });
+    if (!results.finish()) gather_slices(group_, waiter_, signature_, target, bytes);
+    return true;
+  }
+
   // Folds `bytes` from `offset` on of every member's source.
-  bool fold_private(PrivateSources& sources, char* out, u64 offset, u64 bytes) {
+  bool fold_private(PrivateSources& sources, char* out, const char* source, u64 offset, u64 bytes) {
     if (!sources.open() || !sources.probe()) return false;
     const u64 step = kPrivateStepBytes / size_ / 64 * 64;
     const auto copies = std::make_unique_for_overwrite<char[]>(size_ * step);
@@ -148,7 +166,7 @@ class Reduction {
       const u64 now = std::min(step, bytes - done);
       group_.for_others([&](int from) { sources.read(&copies[from * step], from, offset + done, now); });
       fold(out + done, now,
-           [&](int from) { return from == rank_ ? operands_.source + offset + done : &copies[from * step]; });
+           [&](int from) { return from == rank_ ? source + offset + done : &copies[from * step]; });
     }
     if (sources.finish()) return true;
     waiter_.health.fail(ErrorKind::Transport,

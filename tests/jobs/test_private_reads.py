@@ -60,15 +60,15 @@ def test_they_arrive_when_one_pe_is_refused_and_nobody_asks_again(job, first):
 
 @pytest.mark.parametrize("n", [2, 3])
 def test_sums_have_the_bits_that_symmetric_arrays_give(job, n):
-    """The lengths are random, so slices and steps end anywhere."""
+    """The lengths are random, so chunks, slices and steps end anywhere."""
     program = """
         import ml_dtypes
         shmem.init()
         me, n = shmem.my_pe(), shmem.n_pes()
         lengths, values = numpy.random.default_rng(0), numpy.random.default_rng(me + 1)
         for dtype in ("float32", "bfloat16", "longdouble", "complex128"):
-            for op in ("sum", "avg"):
-                each = int(lengths.integers(60_000, 600_000)) // numpy.dtype(dtype).itemsize
+            for op, size in (("sum", (2 << 20, 4 << 20)), ("avg", (60_000, 600_000))):
+                each = int(lengths.integers(*size)) // numpy.dtype(dtype).itemsize
                 source = values.standard_normal((n, each)).astype(dtype)
                 expected, target, block = shmem.empty(source.shape, dtype), source.copy(), source.copy()
                 expected[...] = source
