@@ -17,7 +17,7 @@ from pyshmem import _core
 from pyshmem._runtime.job import Job, running_job
 from pyshmem.torch._eager import eager_overrides
 from pyshmem.torch._gpu_mailboxes import ENTRIES, FINISHED, TOO_MANY, Action, Mailboxes
-from pyshmem.torch._gpu_work import block_until, is_capturing
+from pyshmem.torch._gpu_work import block_until, current_stream, is_capturing
 from pyshmem.torch._messages import DESTROYED, Envelope, Route
 from pyshmem.torch._operands import Operands
 from pyshmem.torch._work import Timeout, Work
@@ -34,7 +34,7 @@ class _Message(Work):
     ) -> None:
         super().__init__(results)
         self.operands, self.number, self.route, self._owner = operands, number, route, owner
-        self.stream = torch.cuda.current_stream(owner.device)
+        self.stream = current_stream(owner.device.index)
         self.capture = _core.hold_message(self.stream.cuda_stream)  # 0 outside a graph
         self.error: BaseException | None = None
         self.posted = torch.cuda.Event()
@@ -44,8 +44,9 @@ class _Message(Work):
         if self.error:
             raise self.error
         block_until(lambda: self._owner.has_finished(self.number), timeout)
-        stream = torch.cuda.current_stream(self._owner.device)
-        stream.wait_event(self._arrived or self.posted)
+        stream = current_stream(self._owner.device.index)
+        if self._arrived or stream is not self.stream:
+            stream.wait_event(self._arrived or self.posted)
         if not self._arrived:
             self._owner.enqueue_wait(self, stream)
             self.operands.store()
@@ -147,7 +148,7 @@ class GpuMessages:
                 self._thread.start()
         # Posts that overlapped could enter the lanes in different orders, and have their parts mixed.
         previous, self._streams[pe, action] = self._streams.get((pe, action), stream), stream
-        if previous != stream and is_capturing(previous) == captured:
+        if previous is not stream and is_capturing(previous) == captured:
             stream.wait_stream(previous)
         envelope, data = Envelope.of(tensor, route), tensor.data_ptr()
         self._boxes.launch(stream.cuda_stream, action, pe, number, envelope, data, has_flag=not captured)

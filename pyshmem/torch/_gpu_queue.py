@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from pyshmem.torch._gpu_work import GpuWork, is_capturing
+from pyshmem.torch._gpu_work import GpuWork, current_stream, is_capturing
 from pyshmem.torch._operands import Operands
 from pyshmem.torch._work import Work
 
@@ -16,7 +16,7 @@ class GpuQueue:
         self.device, self._ordinal = device, device.index
         # With priority, a collective's blocks do not queue behind those of the computation that it overlaps.
         self._own = torch.cuda.Stream(device, priority=-1)
-        self._last = torch.cuda.current_stream(device)  # the stream of the latest call
+        self._last = current_stream(device.index)  # the stream of the latest call
         self._last_pointer = self._last.cuda_stream
 
     def run(self, collective: Callable[[], None]) -> None:
@@ -25,10 +25,15 @@ class GpuQueue:
         collective()
 
     def submit(self, collective: Callable[[], None], operands: Operands, results: list[torch.Tensor]) -> Work:
-        self._own.wait_stream(torch.cuda.current_stream(self.device))
+        caller = current_stream(self._ordinal)
+        self._own.wait_stream(caller)
         operands.record_stream(self._own)
-        with torch.cuda.stream(self._own):
-            self.run(collective)
+        with torch.cuda.device(self._ordinal):  # `torch.cuda.stream` would take as long as the collective.
+            torch.cuda.set_stream(self._own)
+            try:
+                self.run(collective)
+            finally:
+                torch.cuda.set_stream(caller)
         return GpuWork(results, self._own)
 
     def event(self) -> torch.cuda.Event:
@@ -40,7 +45,7 @@ class GpuQueue:
 
     def _change_stream(self) -> None:
         """A team's kernels must not overlap. The core sees to that, except between the streams of a graph."""
-        stream = torch.cuda.current_stream(self.device)
+        stream = current_stream(self._ordinal)
         if is_capturing(stream) and is_capturing(self._last):
             stream.wait_stream(self._last)
         self._last, self._last_pointer = stream, stream.cuda_stream

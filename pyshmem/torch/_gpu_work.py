@@ -1,5 +1,6 @@
 """Waiting for the backend's calls on the GPU."""
 
+import functools
 import time
 from collections.abc import Callable
 
@@ -22,7 +23,7 @@ class GpuWork(Work):
 
     def wait(self, timeout: Timeout = None) -> bool:
         block_until(self.is_completed, timeout)
-        torch.cuda.current_stream(self._stream.device).wait_event(self._done)
+        current_stream(self._stream.device_index).wait_event(self._done)
         return True
 
     def is_completed(self) -> bool:
@@ -43,6 +44,16 @@ def block_until(is_completed: Callable[[], bool], timeout: Timeout) -> None:
             if time.monotonic() > deadline:
                 raise timed_out(timeout)
             time.sleep(_POLL_SECONDS)
+
+
+def current_stream(ordinal: int) -> torch.cuda.Stream:
+    """PyTorch's own function takes as long as a launch."""
+    return _stream(*torch._C._cuda_getCurrentStream(ordinal))
+
+
+@functools.lru_cache(maxsize=256)
+def _stream(number: int, ordinal: int, device_type: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(stream_id=number, device_index=ordinal, device_type=device_type)
 
 
 def is_capturing(stream: torch.cuda.Stream) -> bool:
