@@ -67,7 +67,7 @@ class Variant(NamedTuple):
     @property
     def paths(self) -> str:
         """The arguments of `context` in calls.cuh."""
-        return f"{int(self.route == 'direct')}, {int(self.flushes)}"
+        return f"Route::{self.route.title()}, {int(self.flushes)}"
 
     @property
     def checking(self) -> bool:

@@ -84,8 +84,10 @@ class TestTriton:
     @pytest.mark.parametrize("name", ["copy_tile", "store_one"])
     def test_only_a_store_too_large_to_be_inline_may_be_a_tile(self, name, kernels):
         arguments = (F16, F16, 80, 1, 8, 8) if name == "copy_tile" else (F16, 1)
-        ptx = compile_triton(getattr(kernels, name), "queued", *arguments).asm["ptx"]
-        assert ("queue_runs" in ptx) == (name == "copy_tile") and "queue_consistency" not in ptx
+        compiled = compile_triton(getattr(kernels, name), "queued", *arguments)
+        ptx = compiled.asm["ptx"]
+        assert ("transfer_tile" in str(compiled.metadata.extern_libs)) == (name == "copy_tile")
+        assert "queue_wqe" in ptx and "queue_copy" not in ptx and "queue_consistency" not in ptx
 
     def test_a_descriptors_accesses_are_ordered_with_the_calls(self, kernels):
         ptx = compile_triton(kernels.relay_by_descriptors, "direct", I32, I32, U64, I32, 0, 9, 32).asm["ptx"]

@@ -4,7 +4,7 @@
 // for each, so it lists the elements with those, and then the block makes one of these calls.
 #pragma once
 
-#include "calls.cuh"
+#include "posts.cuh"
 
 namespace pyshmem::link {
 
@@ -32,6 +32,35 @@ struct Batch {
   u32 count;
 };
 
+// As `put_nbi` or `get_nbi`, which it leaves out of the kernel if it has only to post.
+template <core::Direction Dir, class T>
+PYSHMEM_FN void transfer_run(const Ctx& ctx, T* remote, T* staged, u32 count, int pe) {
+#ifdef PYSHMEM_CHECK
+  constexpr bool kChecking = true;
+#else
+  constexpr bool kChecking = false;
+#endif
+  constexpr bool kPuts = Dir == core::Direction::Put;
+  const auto handle = bit_cast<core::DeviceHandle>(ctx);
+  if (kChecking || !handle.rings || handle.peer_offsets)
+    return kPuts ? ctx.put_nbi(remote, staged, count, pe) : ctx.get_nbi(staged, remote, count, pe);
+  if (u32(pe) >= u32(handle.pes)) return void(refuse_element(ctx, u64(remote), i64(pe)));
+  if (!core::check_symmetric(handle.state, remote, count)) return;
+
+  const core::QueueHandle queue = handle.queue(pe);
+  const char *there = reinterpret_cast<char*>(remote), *here = reinterpret_cast<char*>(staged);
+  core::count_bytes(queue, Dir, count * sizeof(T));
+  PYSHMEM_NO_UNROLL
+  for (u32 left = count * sizeof(T), bytes; left; there += bytes, here += bytes, left -= bytes) {
+    bytes = core::smaller(left, room_at(queue, there));
+    const core::Wqe wqe =
+        kPuts && bytes <= core::kInlineLimit
+            ? core::Wqe::write_inline(core::remote_of(queue, there), core::global(here), bytes)
+            : run_wqe(queue, Dir, there, here, bytes);
+    queue_wqe(queue, wqe, core::kSignalIfIdle);
+  }
+}
+
 // Each run of adjacent elements becomes one put or get. A warp looks at 32 elements at a time, and the lane
 // at which a run starts posts it.
 template <core::Direction Dir, class T>
@@ -52,9 +81,7 @@ PYSHMEM_FN u64 transfer_batch(const Ctx& ctx, u64 address, u64 count) {
     const u32 length = ahead ? __ffs(ahead) : last_end + __ffs(later) - 1 - i;
     const u64 start = i < batch.count && breaks >> lane & 1 ? __ldcg(batch.addresses + i) : batch.kMasked;
     if (start != batch.kMasked) {
-      const int pe = pe_of(__ldcg(batch.pes + i));
-      if (Dir == core::Direction::Put) ctx.put_nbi(at<T>(start), batch.values + i, length, pe);
-      if (Dir == core::Direction::Get) ctx.get_nbi(batch.values + i, at<T>(start), length, pe);
+      transfer_run<Dir>(ctx, at<T>(start), batch.values + i, length, pe_of(__ldcg(batch.pes + i)));
       in_use |= Dir == core::Direction::Get || length * sizeof(T) > core::kInlineLimit;
     }
     __syncwarp();

@@ -14,13 +14,19 @@ struct HandleWords {
   u64 words[sizeof(core::DeviceHandle) / sizeof(u64)];
 };
 
-// A call's context. No code is generated for rings if loads and stores reach every PE, nor for a flush that
-// the job never needs, since each new kernel would have to compile it.
-template <bool Direct, bool Flushes>
+// Whether loads and stores reach all PEs, some, or none.
+enum class Route { Direct, Mixed, Queued };
+
+// A call's context. No code is generated for a route or a flush that the job never takes, since each new
+// kernel would have to compile it.
+template <Route Taken, bool Flushes>
 PYSHMEM_FN Ctx context(HandleWords words) {
   auto handle = bit_cast<core::DeviceHandle>(words);
-  if (Direct) handle.rings = nullptr, handle.peer_offsets = nullptr;
-  handle.needs_flush = Flushes && !Direct;
+  if (Taken == Route::Direct) handle.rings = nullptr;
+  if (Taken != Route::Direct) __builtin_assume(handle.rings);
+  if (Taken == Route::Mixed) __builtin_assume(handle.peer_offsets);
+  if (Taken != Route::Mixed) handle.peer_offsets = nullptr;
+  handle.needs_flush = Flushes && Taken != Route::Direct;
   return Ctx(handle);
 }
 

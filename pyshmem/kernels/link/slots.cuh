@@ -24,21 +24,4 @@ PYSHMEM_FN u64 await_slot(const Ctx& ctx, u64 records, u64 parts) {
   return __syncthreads_or(in_use) ? ctx.quiet<Block>() : 1;
 }
 
-PYSHMEM_COLD void queue_unfenced_signal(core::QueueHandle queue, u64* signal, u64 value, Signal op) {
-  core::post_one_atomic(queue.ring, &queue.state->guard, core::remote_of(queue, signal),
-                        core::signal_call(op, value), core::kSignalIfIdle);
-}
-
-// A signal that waits for no earlier WQE. A fenced one would keep the engine from joining the copies on
-// either side of it.
-template <class Scope>
-PYSHMEM_FN u64 unfenced_signal(const Ctx& ctx, u64 word, u64 value, u64 op, u64 pe) {
-  const auto handle = bit_cast<core::DeviceHandle>(ctx);
-  Scope::sync();
-  if (Scope::rank() != 0) return 0;
-  if (pe >= u64(handle.pes) || word - u64(handle.heap) >= handle.stride || word % sizeof(u64))
-    return core::report_element(handle.state, at<u64>(word), sizeof(u64), pe_of(pe), handle.pes), 0;
-  return queue_unfenced_signal(handle.queue(pe), at<u64>(word), value, Signal(op)), 0;
-}
-
 }  // namespace pyshmem::link

@@ -6,6 +6,7 @@
 
 #include <pyshmem/detail/mlx5/strided_wqes.h>
 
+#include "posts.cuh"
 #include "slots.cuh"
 
 namespace pyshmem::link {
@@ -38,19 +39,6 @@ struct Tile {
   Axis axes[3];
 };
 
-// The runs must lie in one chunk.
-PYSHMEM_COLD void queue_runs(core::QueueHandle queue, core::Direction direction, const char* remote,
-                             const char* packed, core::Strides strides) {
-  const u32 bytes = strides.run * strides.rows;
-  core::count_bytes(queue, direction, bytes);
-  core::keep_on_stack(queue, direction, remote, packed, strides);
-  const auto make = [&] {
-    return core::Wqe::strided(direction == core::Direction::Put, core::remote_of(queue, remote), strides,
-                              queue.state->chunks.local(packed).start, bytes);
-  };
-  queue.ring->post(&queue.state->guard, core::Wqe::strided(true, {}, {}, {}, 0).count(), core::kSignal, make);
-}
-
 // Posts bytes [begin, end) of the tile, which `packed` holds. Each thread takes a sheet, which is one WQE for
 // the engine, or else a run.
 PYSHMEM_FN void queue_tile(core::QueueHandle queue, core::Direction direction, const Tile& tile,
@@ -64,16 +52,18 @@ PYSHMEM_FN void queue_tile(core::QueueHandle queue, core::Direction direction, c
     PYSHMEM_NO_UNROLL
     for (u32 from = core::larger(start, begin), bytes; from < stop; from += bytes) {
       const char *there = tile.data + tile.offset(from), *here = packed + (from - begin);
-      const u32 room = core::smaller(queue.state->chunks.local(there).bytes, u64{~0u});  // in its chunk
+      const u32 room = room_at(queue, there);
       u32 rows = from % tile.run || room < tile.run ? 0 : (stop - from) / tile.run;
       if (rows > 1) rows = core::smaller(rows, (room - tile.run) / pitch + 1);
-      if (rows > 1) {
-        bytes = rows * tile.run;
-        queue_runs(queue, direction, there, here, {tile.run, rows, pitch, 0});
-      } else {
-        bytes = core::smaller(stop - from, tile.run - from % tile.run);
-        core::queue_copy(queue, direction, there, here, bytes, from + bytes == end ? core::kSignal : 0);
-      }
+      bytes = rows > 1 ? rows * tile.run
+                       : core::smaller(core::smaller(stop - from, room), tile.run - from % tile.run);
+      core::count_bytes(queue, direction, bytes);
+      const core::Wqe wqe =
+          rows > 1
+              ? core::Wqe::strided(direction == core::Direction::Put, core::remote_of(queue, there),
+                                   {tile.run, rows, pitch, 0}, queue.state->chunks.local(here).start, bytes)
+              : run_wqe(queue, direction, there, here, bytes);
+      queue_wqe(queue, wqe, rows > 1 || from + bytes == end ? core::kSignal : 0);
     }
   }
 }
