@@ -29,7 +29,7 @@ def test_an_entry_point_is_compiled_once_and_again_after_any_change(tmp_path, mo
         return link.Entry(link.Variant.of(handle(route)), "fence<Block>", 0).code("ptx")
 
     assert code() == code() and b"membar" in code() and b"complete_rings" not in code() and len(compiled) == 1
-    assert b"complete_rings" in code("queued")
+    assert b"complete_rings" in code("mixed")
     monkeypatch.setattr(link, "_compile", lambda *args: compiled.append(args) or b"")
     monkeypatch.setenv("PYSHMEM_CHECK", "1")
     code()
@@ -86,7 +86,7 @@ class TestTriton:
         arguments = (F16, F16, 80, 1, 8, 8) if name == "copy_tile" else (F16, 1)
         compiled = compile_triton(getattr(kernels, name), "queued", *arguments)
         ptx = compiled.asm["ptx"]
-        assert ("transfer_tile" in str(compiled.metadata.extern_libs)) == (name == "copy_tile")
+        assert ("transfer_tile" in compiled.asm["ttir"]) == (name == "copy_tile")
         assert "queue_wqe" in ptx and "queue_copy" not in ptx and "queue_consistency" not in ptx
 
     def test_a_descriptors_accesses_are_ordered_with_the_calls(self, kernels):
