@@ -24,13 +24,14 @@ from ..harness.world import PEER, WORLD, check, unique_value
 
 ROWS, ROW_SIZES = 1024, (512, 14 << 10, 64 << 10)
 GRIDS, GRID_SIZES = (32, 256, 1024, 4096, 32768), (512, 14 << 10)
+SPREAD = 4  # Rows go to one in this many places, since the engine would join neighbours.
 WORDS = 4096
 SOURCES = 128  # rows, each of which goes to several places, as a token goes to its experts
 TABLE_WORDS = 1 << 20
 
 
 def tables(ctx: Context) -> Iterator[TableSpec]:
-    traffic = functools.cache(partial(Traffic, max(GRIDS) * max(GRID_SIZES)))
+    traffic = functools.cache(partial(Traffic, SPREAD * max(GRIDS) * max(GRID_SIZES)))
 
     def from_warps(size: int, signalled: bool) -> Case:
         ours = partial(traffic().rows, Launch("warp_rows", ROWS // 4, 128), ROWS, size, signalled=signalled)
@@ -81,14 +82,15 @@ class Traffic:
 
     def rows(self, launch: Launch, count: int, size: int, *, signalled: bool = False) -> float:
         """Millions of puts a second."""
-        words, first, indices = size // 8, unique_value(), cupy.asarray(_indices(count, count))
+        words, first, indices = size // 8, unique_value(), cupy.asarray(_indices(count, SPREAD * count))
         values = cupy.arange(SOURCES * words, dtype="uint64").reshape(SOURCES, words) * WORLD.size + first
         self._source[: values.size], self._signal[...] = values.ravel() + WORLD.rank, 0
         counts = np.int32(count), np.int32(SOURCES), np.int64(words)
         seconds = self._run(
             launch, self._source, indices, *counts, self._signal if signalled else np.uint64(0)
         )
-        arrived = self._target[: count * words].reshape(count, words)[indices].reshape(-1, SOURCES, words)
+        places = self._target[: SPREAD * count * words].reshape(-1, words)
+        arrived = places[indices].reshape(-1, SOURCES, words)
         check((arrived == values + PEER).all(), f"rows of {size} bytes")
         check(self._signal[0] == count * signalled, "the signal")
         return count / seconds / 1e6
