@@ -1,7 +1,7 @@
 """Keeps a function's own reads of symmetric arrays current.
 
 Numba assumes that nothing else changes an array. It compiles a global one in as a copy, and lets LLVM move a
-load out of a loop that waits for it to change. Neither has a hook, so two of its methods are wrapped.
+load out of a loop that waits for it to change. Neither has a hook, so its methods are wrapped.
 """
 
 import functools
@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy
 from llvmlite import ir
-from numba.core import cgutils, event
+from numba import types
+from numba.core import caching, cgutils, event
 from numba.core.base import BaseContext
 from numba.core.errors import TypingError
 from numba.core.lowering import Lower
@@ -30,6 +31,7 @@ _LOOP_WAIT = ir.ArrayType(LONG, 3)  # room for the core's `LoopWait`
 def register() -> None:
     _refuse_symmetric_constants(BaseContext)
     _before_lowering(Lower, _mend_on_the_cpu)
+    _cache_apart(caching.Cache)
     event.register("numba:compiler_lock", _GpuWatch())
 
 
@@ -47,10 +49,11 @@ class _GpuWatch(event.Listener):  # type: ignore[misc]
 @functools.cache
 def _register_on_the_gpu() -> None:
     """Numba itself refers to a global array in GPU memory by its address."""
-    from numba.cuda import lowering, target
+    from numba.cuda import dispatcher, lowering, target
 
     _refuse_symmetric_constants(target.CUDATargetContext)
     _before_lowering(lowering.Lower, _mend_on_the_gpu)
+    _cache_apart(dispatcher.CUDACache)
 
 
 def _refuse_symmetric_constants(context: Any) -> None:
@@ -78,15 +81,22 @@ def _is_symmetric(array: numpy.ndarray[Any, Any]) -> bool:
 
 
 def _before_lowering(lower: Any, mend: Callable[[Any, WaitLoop], None]) -> None:
-    begin = lower.pre_lower
+    """`pre_lower` would not do, since it also runs for the function that creates a generator."""
+    lower_body = lower.lower_function_body
 
-    @functools.wraps(begin)
-    def pre_lower(self: Any) -> None:
-        begin(self)
+    @functools.wraps(lower_body)
+    def mended(self: Any) -> Any:
         for loop in wait_loops(self.func_ir.blocks, self.fndesc.typemap):
             mend(self, loop)
+        return lower_body(self)
 
-    lower.pre_lower = pre_lower
+    lower.lower_function_body = mended
+
+
+def _cache_apart(cache: Any) -> None:
+    """Another program's code may never see a change, and ours would make that program import pyshmem."""
+    key = cache._index_key
+    cache._index_key = functools.wraps(key)(lambda *arguments: (*key(*arguments), "pyshmem"))
 
 
 def _insert(lower: Any, method: str, places: list[Any], generate: Callable[[Any], object]) -> None:
@@ -108,7 +118,8 @@ def _fence(lower: Any, loop: WaitLoop, generate: Callable[[], object]) -> None:
 
 
 def _mend_on_the_cpu(lower: Any, loop: WaitLoop) -> None:
-    _fence(lower, loop, lambda: lower.builder.fence("acquire"))
+    if not loop.scans:  # A fence would keep it from being vectorised.
+        _fence(lower, loop, lambda: lower.builder.fence("acquire"))
     if loop.polls:
         _make_a_wait(lower, loop)
 
@@ -120,7 +131,10 @@ def _make_a_wait(lower: Any, loop: WaitLoop) -> None:
     addresses = cgutils.alloca_once_value(builder, ir.ArrayType(NULL.type, len(loop.polls))(None))
 
     def note(index: int, name: str, _: object) -> None:
-        array = lower.context.make_array(lower.typeof(name))(lower.context, builder, lower.loadvar(name))
+        kind, value = lower.typeof(name), lower.loadvar(name)
+        if isinstance(kind, types.Optional):
+            kind, value = kind.type, lower.context.make_helper(builder, kind, value).data
+        array = lower.context.make_array(kind)(lower.context, builder, value)
         address = cgutils.gep_inbounds(builder, addresses, 0, index)
         builder.store(builder.bitcast(array.data, NULL.type), address)
 
@@ -132,16 +146,20 @@ def _make_a_wait(lower: Any, loop: WaitLoop) -> None:
             with builder.if_then(builder.icmp_signed("!=", api.call("pause_loop", wait, *arrays), INT(0))):
                 builder.store(LONG(_NEVER), turns)
 
-    def end(_: object = None) -> None:
+    def end(_: object) -> None:
+        # Unsigned, `_NEVER` is above the limit too.
+        with cgutils.if_unlikely(
+            builder, builder.icmp_unsigned(">", builder.load(turns), LONG(_TIGHT_TURNS))
+        ):
+            api.call_unchecked("end_loop", wait)
         builder.store(LONG(0), turns)
-        api.call_unchecked("end_loop", wait)
 
     def post_lower(finish: Callable[[], None] = lower.post_lower) -> None:
         """An exception leaves the loop by a return."""
-        for block in lower.function.blocks:
+        for block in list(lower.function.blocks):
             if isinstance(block.terminator, ir.Ret):
                 with builder.goto_block(block):
-                    end()
+                    api.call_unchecked("end_loop", wait)
         finish()
 
     for index, (statement, name) in enumerate(loop.polls):

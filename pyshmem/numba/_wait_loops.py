@@ -1,13 +1,15 @@
 """Finds the loops of a Numba function that wait for another PE or thread to change an array.
 
 Such a loop has an exit that depends on an array's elements, and on nothing that the loop itself advances.
+Or it has a turn that reads an array and changes nothing.
 """
 
 import collections
 import copy
 import functools
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 from numba import types
@@ -30,6 +32,7 @@ class WaitLoop(NamedTuple):
     # If it does nothing but wait: the statements that read, each with its array. Otherwise it is empty.
     polls: list[tuple[ir.Assign, str]]
     works: bool = False  # It would end by itself, and computes more than its course until then.
+    scans: bool = False  # It only reads, and ends after one pass over an array.
 
 
 def wait_loops(blocks: Mapping[int, ir.Block], typemap: Mapping[str, Type]) -> list[WaitLoop]:
@@ -43,7 +46,8 @@ def wait_loops(blocks: Mapping[int, ir.Block], typemap: Mapping[str, Type]) -> l
         if polls := body.polls_if_idle():
             found.append(WaitLoop(loop.header, loop.exits, polls))
         elif exits := set(body.waiting_exits(loop.header)):
-            found.append(WaitLoop(loop.header, exits, [], body.works()))
+            is_innermost = loop.body & graph.loops().keys() == {loop.header}
+            found.append(WaitLoop(loop.header, exits, [], body.works(), is_innermost and body.scans()))
     return found
 
 
@@ -53,7 +57,7 @@ def has_wait_loop(blocks: Mapping[int, ir.Block], typemap: Mapping[str, Type]) -
     for block in ended.values():
         if not block.is_terminated:
             block.body = [*block.body, ir.Return(ir.Var(block.scope, "$end", block.loc), block.loc)]
-    return bool(wait_loops(ended, typemap))
+    return not all(loop.scans for loop in wait_loops(ended, typemap))
 
 
 class _Body:
@@ -63,6 +67,7 @@ class _Body:
         self._blocks, self._types, self._live = blocks, typemap, live
         self._statements = [statement for block in blocks.values() for statement in block.body]
         self._branches = [each for each in self._statements if _is(each, "Branch")]
+        self._item_stores = [each for each in self._statements if _is(each, "SetItem", "StaticSetItem")]
         self._definitions: dict[str, list[ir.Assign]] = collections.defaultdict(list)
         for statement in self._statements:
             if _is(statement, "Assign"):
@@ -85,18 +90,17 @@ class _Body:
             (statement, name)
             for statement in course
             for name in self._read_by(statement)
-            if isinstance(self._types[name], types.Array)
+            if isinstance(_unless_none(self._types[name]), types.Array)
         ]
 
     def waiting_exits(self, header: int) -> Iterator[int]:
         is_for = any(_op(each) == "iternext" for each in self._blocks[header].body)
         if is_for and any(_is(each, *_STORES) for each in self._statements):
             return  # It ends by itself, and is at work until then.
+        may_idle = self._has_idle_turn(header)
         for branch in filter(self._is_exit, self._branches):
             causes = self._leading_to([branch.cond.name])
-            if not any(map(self._advances, causes)) and (
-                any(map(self._read_by, causes)) or self._is_set_by_a_poll(causes)
-            ):
+            if may_idle or self._is_poll(causes) or self._is_set_by_a_poll(causes):
                 yield from {branch.truebr, branch.falsebr} - self._blocks.keys()
 
     def works(self) -> bool:
@@ -105,15 +109,52 @@ class _Body:
         has_effects = not all(map(self._has_no_effect, self._statements))
         return any(map(self._advances, course)) and (bool(results) or has_effects)
 
+    def scans(self) -> bool:
+        """Whether it is a `for` loop without effects, over an array's elements or indices."""
+        return all(map(self._has_no_effect, self._statements)) and any(map(self._steps, self._statements))
+
+    def _steps(self, statement: ir.Stmt) -> bool:
+        """Whether it reads an array's next element."""
+        if _op(statement) == "iternext":
+            return isinstance(self._types[statement.value.value.name], types.ArrayIterator)
+        if _op(statement) != "getitem" or not self._read_by(statement):
+            return False
+        ops = set(map(_op, self._leading_to([statement.value.index.name])))
+        return "iternext" in ops and ops <= {"", "iternext", "pair_first", "build_tuple"}
+
     def _is_exit(self, branch: ir.Branch) -> bool:
         return not {branch.truebr, branch.falsebr} <= self._blocks.keys()
 
+    def _is_poll(self, causes: list[ir.Assign]) -> bool:
+        return any(map(self._read_by, causes)) and not any(map(self._advances, causes))
+
     def _is_set_by_a_poll(self, causes: list[ir.Assign]) -> bool:
         """As `done` is by `if flag[0]: done = True`."""
-        if all(len(self._definitions[each.target.name]) == 1 for each in causes):
-            return False
-        choices = (self._leading_to([branch.cond.name]) for branch in self._branches)
-        return any(any(map(self._read_by, each)) and not any(map(self._advances, each)) for each in choices)
+        return (
+            any(len(self._definitions[each.target.name]) > 1 for each in causes)
+            and not any(map(self._advances, causes))
+            and any(self._is_poll(self._leading_to([branch.cond.name])) for branch in self._branches)
+        )
+
+    def _has_idle_turn(self, header: int) -> bool:
+        """Whether a turn may read an array and change nothing, as when it finds a mailbox empty."""
+        course = self._leading_to(branch.cond.name for branch in self._branches)
+        state = self._leading_to(self._live & {each.target.name for each in course})
+        changes = {id(each) for each in state if not _is(each.value, "Var")}
+        reads = {id(each) for each in course if self._read_by(each)}
+
+        def is_idle(each: ir.Stmt) -> bool:
+            is_step = _op(each) == "iternext" and each.value.value.name in self._live
+            return self._has_no_effect(each) and id(each) not in changes and not is_step
+
+        pending, seen = [(header, False)], set()
+        while pending:
+            if (step := pending.pop()) not in seen:
+                seen.add(step)
+                if (block := self._blocks.get(step[0])) and all(map(is_idle, block.body)):
+                    has_read = step[1] or any(id(each) in reads for each in block.body)
+                    pending += ((label, has_read) for label in block.terminator.get_targets())
+        return (header, True) in seen
 
     def _leading_to(self, names: Iterable[str]) -> list[ir.Assign]:
         """The loop's assignments to these variables, and to all from which those are computed."""
@@ -137,10 +178,30 @@ class _Body:
             return True
         if op == "call" and not self._only_reads(value):
             return not isinstance(self._types[value.func.name], types.Dispatcher | types.BoundFunction)
-        return op == "static_getitem" and any(
-            _is(each, "StaticSetItem") and (each.target.name, each.index) == (value.value.name, value.index)
-            for each in self._statements
+        return self._is_stored(statement)
+
+    def _is_stored(self, statement: ir.Assign) -> bool:
+        """Whether it reads an element that the loop sets at a fixed index, or computes from the array."""
+        if _op(statement) not in ("getitem", "static_getitem"):
+            return False
+        array, index = statement.value.value.name, self._spelling(statement.value.index)
+        return any(
+            _is(store, "StaticSetItem")
+            or any(array in self._read_by(each) for each in self._leading_to([store.value.name]))
+            for store in self._item_stores
+            if (store.target.name, self._spelling(store.index)) == (array, index)
         )
+
+    def _spelling(self, index: Any) -> object:
+        """The same for two indices that are written alike, though each tuple has a variable of its own."""
+        if not _is(index, "Var"):
+            return index
+        match self._definitions.get(index.name):
+            case [only] if _op(only) == "build_tuple":
+                return tuple(map(self._spelling, only.value.items))
+            case [only] if _is(only.value, "Const"):
+                return only.value.value
+        return [index.name]  # No constant index is a list.
 
     def _feeds_itself(self, variable: str, choices: Sequence[str] = ()) -> bool:
         """Whether it is computed from its value in the last turn, and not just copied.
@@ -167,7 +228,11 @@ class _Body:
             return [value.value.name]
         if op == "getattr" and isinstance(self._types[statement.target.name], types.BoundFunction):
             return [value.value.name] if _holds_elements(self._types[value.value.name]) else []
-        if not op or op in _ELEMENTS_UNREAD:
+        if (
+            not op
+            or op in _ELEMENTS_UNREAD
+            or (op == "binop" and value.fn in (operator.is_, operator.is_not))
+        ):
             return []
         return [name for name in _operands(statement) if _holds_elements(self._types[name])]
 
@@ -227,4 +292,8 @@ def _operands(statement: ir.Assign) -> Iterator[str]:
 def _holds_elements(given: Type) -> bool:
     if isinstance(given, types.BaseTuple):
         return any(map(_holds_elements, given.types))
-    return isinstance(given, types.Array | types.Record | types.ClassInstanceType)
+    return isinstance(_unless_none(given), types.Array | types.Record | types.ClassInstanceType)
+
+
+def _unless_none(given: Type) -> Type:
+    return given.type if isinstance(given, types.Optional) else given

@@ -60,7 +60,35 @@ def test_the_examples(device, tmp_path):
     assert job.stdout.count("2 PEs:") == len(examples), job.stdout
 
 
-def test_a_cached_njit_function_works_in_another_process(tmp_path):
+@pytest.fixture
+def installed(tmp_path):
+    """A PYTHONPATH with metadata that stands for that of an installation."""
+    points = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    (metadata := tmp_path / "entry-0.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: entry\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text(
+        f"[numba_extensions]\ninit = {points['numba_extensions']['init']}"
+    )
+    return f"{PYTHONPATH}:{tmp_path}"
+
+
+def test_a_program_without_pyshmem_has_a_cache_of_its_own(tmp_path, installed):
+    script = tmp_path / "cached.py"
+    script.write_text(
+        "import numba, numpy, sys\n"
+        "if sys.argv[1] == 'with': import pyshmem.numba\n"
+        "@numba.njit(cache=True)\n"
+        "def wait(word):\n"
+        "    while word[0] == 0: pass\n"
+        "wait(numpy.ones(1))\n"
+        "print(len(wait.stats.cache_hits), 'pyshmem' in sys.modules)\n"
+    )
+    turns = "without", "with", "without"
+    printed = [run([sys.executable, script, turn], PYTHONPATH=installed).stdout for turn in turns]
+    assert printed == ["0 False\n", "0 True\n", "1 False\n"]
+
+
+def test_a_cached_njit_function_works_in_another_process(tmp_path, installed):
     script = tmp_path / "cached.py"
     script.write_text(
         "import numba, sys, pyshmem as shmem\n"
@@ -73,19 +101,13 @@ def test_a_cached_njit_function_works_in_another_process(tmp_path):
         "print(add(shmem.full(1, 7)), len(add.stats.cache_hits))\n"
     )
     printed = [
-        run([sys.executable, script, turn], PYTHONPATH=PYTHONPATH).stdout for turn in ("first", "second")
+        run([sys.executable, script, turn], PYTHONPATH=installed).stdout for turn in ("first", "second")
     ]
     assert printed == ["7 0\n", "7 1\n"]
 
 
-def test_numba_guards_a_program_that_does_not_import_our_calls(tmp_path):
-    """It first compiles before it imports pyshmem. The metadata stands for that of an installation."""
-    points = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
-    (metadata := tmp_path / "entry-0.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Name: entry\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text(
-        f"[numba_extensions]\ninit = {points['numba_extensions']['init']}"
-    )
+def test_numba_guards_a_program_that_does_not_import_our_calls(tmp_path, installed):
+    """It first compiles before it imports pyshmem."""
     script = tmp_path / "reads.py"
     script.write_text(
         "import numba, sys\n"
@@ -95,7 +117,7 @@ def test_numba_guards_a_program_that_does_not_import_our_calls(tmp_path):
         "table = shmem.zeros(1)\n"
         "numba.njit(lambda: table[0])()\n"
     )
-    job = run([sys.executable, script], PYTHONPATH=PYTHONPATH)
+    job = run([sys.executable, script], PYTHONPATH=installed)
     assert job.stdout == "1 False\n" and "pass it as an argument" in job.stderr, job.stdout + job.stderr
 
 

@@ -178,6 +178,14 @@ class TestNumba:
         ptx, _ = kernels.cuda.compile_ptx(kernels.poll.py_func, "void(int64[::1], int64[::1])", cc=(9, 0))
         assert re.search(r"(\$L\w+):[^$]*fence.acq_rel.sys.*ld.global.*bra\s+\1;", ptx, re.S)
 
+    def test_a_loop_that_updates_its_own_element_has_no_fence(self, kernels):
+        def compress(parents):
+            i = kernels.cuda.grid(1)
+            while parents[i] != parents[parents[i]]:
+                parents[i] = parents[parents[i]]
+
+        assert "fence.acq_rel" not in kernels.cuda.compile_ptx(compress, "void(int64[::1])", cc=(9, 0))[0]
+
     def test_a_host_call_in_a_kernel_is_explained(self, kernels):
         with pytest.raises(Exception, match="put runs on the CPU; a kernel calls the methods of"):
             compile_numba(kernels.cuda.jit(lambda ctx, a: shmem.put(a, a, 0)), "direct", I32)

@@ -102,6 +102,61 @@ def while_writing(flags):
     return flags[1] + (own[0] < 0)
 
 
+def through_an_element(flags):
+    done = np.zeros(1)
+    while done[0] == 0:
+        if flags[0]:
+            done[0] = 1
+    return flags[1]
+
+
+def emptying_a_mailbox(flags):
+    count = 0
+    while count < 1:
+        if flags[0]:
+            flags[0] = 0
+            count += 1
+    return flags[1]
+
+
+def counting_arrivals(flags):
+    count = 0
+    while count < 2:
+        for i in range(2):
+            if flags[i] > 0:
+                flags[i] *= -1
+                count += 1
+    return -flags[1]
+
+
+def counting_its_turns(flags):
+    turns = 0
+    for _ in range(2**62):
+        if flags[0]:
+            break
+        turns += 1
+    return flags[1] + (turns < 0)
+
+
+def on_an_optional_array(flags):
+    given = flags if len(flags) else None
+    while given is not None and given[0] == 0:
+        pass
+    return flags[1]
+
+
+@njit
+def arrivals(flags):
+    for i in range(2):
+        while flags[i] == 0:
+            pass
+        yield flags[i]
+
+
+def in_a_generator(flags):
+    return list(arrivals(flags))[1]
+
+
 def in_a_parallel_loop(flags):
     seen = np.zeros(1, np.int64)
     for i in numba.prange(1):
@@ -112,9 +167,12 @@ def in_a_parallel_loop(flags):
 
 
 IDLE = [one_element, by_a_break, through_a_variable, by_an_inner_loop, by_a_reduction]
+IDLE += [on_an_optional_array, in_a_generator]
+BUSY = [through_a_function, with_a_bound, while_writing, through_an_element, counting_its_turns]
+BUSY += [emptying_a_mailbox, counting_arrivals]
 
 
-@pytest.mark.parametrize("wait", [*IDLE, through_a_function, with_a_bound, while_writing, in_a_parallel_loop])
+@pytest.mark.parametrize("wait", [*IDLE, *BUSY, in_a_parallel_loop])
 def test_a_loop_sees_a_peers_put(wait, me):
     flags = shmem.zeros(2, "int64")
     compiled = njit("int64(int64[::1])", parallel=wait is in_a_parallel_loop)(wait) if me == 0 else None
@@ -235,7 +293,40 @@ def ascend(values):
         last = values[i]
 
 
-@pytest.mark.parametrize("work", [search, follow, fill, ascend])
+def scan(values):
+    total, table = 0, values.reshape(2, -1)
+    for value in values:
+        if values[0] < 0:
+            raise ValueError("the first is negative")
+        total += value
+    for row in range(2):
+        for column in range(table.shape[1]):
+            if values[row] == 0:
+                break
+            total += table[row, column]
+    return total
+
+
+def compress(values):
+    i, table = len(values) - 1, values.reshape(2, -1)
+    while values[i] != values[values[i]]:
+        values[i] = values[values[i]]
+    while table[0, i] > 0:
+        table[0, i] -= 3
+    return i
+
+
+def merge(values):
+    i, j = 0, len(values) - 1
+    while i < j:
+        if values[i] < values[j]:
+            i += 1
+        else:
+            j -= 1
+    return i
+
+
+@pytest.mark.parametrize("work", [search, follow, fill, ascend, scan, compress, merge])
 def test_loops_that_work_are_left_alone(work, monkeypatch):
     mended = []
     monkeypatch.setattr(_plain_reads, "_fence", lambda lower, *_: mended.append(lower.fndesc.qualname))
