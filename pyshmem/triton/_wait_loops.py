@@ -35,7 +35,7 @@ class _Function:
         # Unlike dedenting, this copes with a comment or a string that is further left than the `def`.
         before = "if True:\n" * source[0].isspace()
         self.tree = ast.increment_lineno(ast.parse(before + source), first - 1 - bool(before))
-        self.file = function.__code__.co_filename
+        self.file, self.variables = function.__code__.co_filename, function.__code__.co_varnames
         self._scope = collections.ChainMap(
             dict(inspect.getclosurevars(function).nonlocals), function.__globals__
         )
@@ -80,7 +80,9 @@ class _Function:
         pointers = [
             pointer
             for call in calls
-            for pointer in (call.args[:1] if _name(call) in ("load", "store") and call.args else [call])
+            for pointer in (
+                [call.func, call.args[0]] if _name(call) in ("load", "store") and call.args else [call]
+            )
         ]
         names = _names(_leading_to(pointers, _sources(self.tree.body)))
         return {name for name in names if not inspect.ismodule(self._scope.get(name))}
@@ -101,8 +103,9 @@ def _may_acquire(call: ast.Call) -> bool:
     return _name(call) in _ACQUIRING or _name(call).startswith("atomic_")
 
 
-def _is_store(_: _Function, call: ast.Call) -> bool:
-    return _name(call) == "store"
+def _is_store(function: _Function, call: ast.Call) -> bool:
+    """A function that comes as an argument may be one."""
+    return _name(call) == "store" or ast.unparse(call.func) in function.variables
 
 
 def _is_tritons(function: object) -> bool:

@@ -103,6 +103,18 @@ def own_stores(ctx, words):
         count_down(words)
 
 
-@pytest.mark.parametrize("kernel", [fresh_loads, progress, own_stores])
+def stores_by_a_method(ctx, word):
+    while tl.load(word) > 0:
+        word.store(0)
+
+
+def stores_by_an_argument(ctx, word, step: tl.constexpr):
+    while tl.load(word) > 0:
+        step(word)
+
+
+@pytest.mark.parametrize(
+    "kernel", [fresh_loads, progress, own_stores, stores_by_a_method, stores_by_an_argument]
+)
 def test_taken(kernel):
     assert refuse_stale_waits(kernel) is None
