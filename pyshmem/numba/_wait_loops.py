@@ -139,7 +139,11 @@ class _Body:
     def _has_idle_turn(self, header: int) -> bool:
         """Whether a turn may read an array and change nothing, as when it finds a mailbox empty."""
         course = self._leading_to(branch.cond.name for branch in self._branches)
-        state = self._leading_to(self._live & {each.target.name for each in course})
+        names = {each.target.name for each in course}
+        # A flag such as `swapped` is not live, since Python tests it at the end of the turn.
+        ends = self._leading_to(branch.cond.name for branch in filter(self._is_exit, self._branches))
+        flags = {each.target.name for each in ends if len(self._definitions[each.target.name]) > 1}
+        state = self._leading_to(self._live & names | flags)
         changes = {id(each) for each in state if not _is(each.value, "Var")}
         reads = {id(each) for each in course if self._read_by(each)}
 

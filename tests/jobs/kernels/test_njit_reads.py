@@ -316,6 +316,16 @@ def compress(values):
     return i
 
 
+def bubble(values):
+    swapped = True
+    while swapped:
+        swapped = False
+        for i in range(len(values) - 1):
+            if values[i] > values[i + 1]:
+                values[i], values[i + 1], swapped = values[i + 1], values[i], True
+    return values[0]
+
+
 def merge(values):
     i, j = 0, len(values) - 1
     while i < j:
@@ -326,7 +336,7 @@ def merge(values):
     return i
 
 
-@pytest.mark.parametrize("work", [search, follow, fill, ascend, scan, compress, merge])
+@pytest.mark.parametrize("work", [search, follow, fill, ascend, scan, compress, bubble, merge])
 def test_loops_that_work_are_left_alone(work, monkeypatch):
     mended = []
     monkeypatch.setattr(_plain_reads, "_fence", lambda lower, *_: mended.append(lower.fndesc.qualname))
