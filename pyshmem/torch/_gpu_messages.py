@@ -87,7 +87,7 @@ class GpuMessages:
         self._unawaited: dict[int, _Message] = {}
         # By peer and direction, the stream of the latest post.
         self._streams: dict[tuple[int, Action], torch.cuda.Stream] = {}
-        self._lock = threading.Lock()
+        self._lock, self._posting = threading.Lock(), threading.Lock()  # CUDA may block the second's holder.
         self._wake, self._closed = threading.Event(), False
         self._idle_pause = _IDLE_PAUSE_SECONDS
         self._thread: threading.Thread | None = None
@@ -146,12 +146,13 @@ class GpuMessages:
             if not self._thread:
                 self._thread = threading.Thread(target=self._serve, name="pyshmem-gpu-messages", daemon=True)
                 self._thread.start()
-        # Posts that overlapped could enter the lanes in different orders, and have their parts mixed.
-        previous, self._streams[pe, action] = self._streams.get((pe, action), stream), stream
-        if previous is not stream and is_capturing(previous) == captured:
-            stream.wait_stream(previous)
         envelope, data = Envelope.of(tensor, route), tensor.data_ptr()
-        self._boxes.launch(stream.cuda_stream, action, pe, number, envelope, data, has_flag=not captured)
+        # Posts that overlapped could enter the lanes in different orders, and have their parts mixed.
+        with self._posting:
+            previous, self._streams[pe, action] = self._streams.get((pe, action), stream), stream
+            if previous is not stream and is_capturing(previous) == captured:
+                stream.wait_stream(previous)
+            self._boxes.launch(stream.cuda_stream, action, pe, number, envelope, data, has_flag=not captured)
         message.posted.record(stream)
         if not captured:
             _core.attend_other_streams(stream.cuda_stream)
