@@ -18,6 +18,7 @@ FUZZED += ["csrc/transport/message.cpp", "csrc/transport/network_batch.cpp", "cs
 LINKED = ["cuda/*.cpp", "failure/wait_context.cpp", "common/signature.cpp", "failure/health.cpp"]
 LINKED += [
     "engine/copy_stream.cpp",
+    "engine/copy_order.cpp",
     "engine/gpu_copier.cpp",
     "engine/slab.cpp",
     "transport/local_link.cpp",

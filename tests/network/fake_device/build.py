@@ -22,6 +22,7 @@ FLAGS = ["-O1", "-g1", "-fPIC", "-fvisibility=hidden"]
 # These are for the copies to and from a GPU.
 BORROWED = [
     "csrc/engine/copy_stream.cpp",
+    "csrc/engine/copy_order.cpp",
     "csrc/engine/gpu_copier.cpp",
     "csrc/engine/host_requests.cpp",
     "csrc/engine/index_list.cpp",
