@@ -110,7 +110,7 @@ class Communicator:
     def all_reduce_at_once(self, tensor: torch.Tensor, op: ReduceOp) -> bool:
         """Makes a blocking call on a plain tensor, or returns False.
 
-        Tensor parallelism is bound by this call's latency, and to which the general steps would add a half.
+        Tensor parallelism is bound by this call's latency, to which the general steps would add a half.
         """
         if self._closed or not is_plain(tensor):
             return False
