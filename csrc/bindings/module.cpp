@@ -73,6 +73,7 @@ NB_MODULE(_core, module) {
   bind_moe(module);
   bind_replay(module);
   bind_messages(module);
+  bind_host_messages(module);
   bind_decode(module);
   bind_queue_pair(module);
   bind_key_spans(module);

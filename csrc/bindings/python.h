@@ -37,6 +37,7 @@ void bind_handles(nb::module_& module);
 void bind_collectives(nb::module_& module);
 void bind_replay(nb::module_& module);
 void bind_messages(nb::module_& module);
+void bind_host_messages(nb::module_& module);
 void bind_decode(nb::module_& module);
 void bind_queue_pair(nb::module_& module);
 void bind_key_spans(nb::module_& module);

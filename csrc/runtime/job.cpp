@@ -3,6 +3,7 @@
 namespace pyshmem::core {
 
 void Job::leave(WaitContext& waiter, bool permanently) {
+  if (messenger) messenger->stop(waiter);  // Its last frames must arrive before the news.
   health.set_pe_state(health.me(), PeState::Leaving);
   world.agree(waiter, kFinalize);
   if (!permanently) return;
@@ -21,6 +22,7 @@ void Job::close() {
   if (health.failed()) health.propagate_failure();
   store(&health.own().finished, 1u);
   health.close();
+  if (WaitContext waiter("finalize", health); messenger) messenger->stop(waiter);
   if (semaphores) semaphores->await_release();
 }
 

@@ -7,6 +7,7 @@
 #include "csrc/collectives/rendezvous.h"
 #include "csrc/collectives/team.h"
 #include "csrc/failure/watchdog.h"
+#include "csrc/messages/messenger.h"
 #include "csrc/rma/stream/semaphores.h"
 #include "csrc/rma/stream/stream_path.h"
 
@@ -66,6 +67,7 @@ struct Job {
   std::array<std::shared_ptr<Team>, kMaxTeams> teams;  // by slot
   std::unique_ptr<Gpu> gpu;                            // from the first use of the GPU on
   std::unique_ptr<Semaphores> semaphores;              // from the first import of one on
+  std::shared_ptr<messages::Messenger> messenger;      // the PyTorch backend's latest
 
  private:
   static std::vector<int> all_pes(const Health& health) {

@@ -9,13 +9,13 @@ import os
 
 from pyshmem import _core
 from pyshmem._base import observers
-from pyshmem._check import numpy_rules
+from pyshmem._check import numpy_rules, records
 from pyshmem._check.checker import Checker
 from pyshmem._check.observer import NumpyObserver, Observer
 from pyshmem._check.regions import Addresses, Scatter
 from pyshmem._check.report import numpy_caller, site_of
 from pyshmem._check.statements import in_loop_condition
-from pyshmem._runtime.job import Job, JobLocal
+from pyshmem._runtime.job import Job, JobLocal, running_job
 
 _checker = JobLocal(Checker)
 
@@ -37,6 +37,23 @@ def note_access(job: Job, call: str, starts: Addresses, itemsize: int, *, writin
     with checker.lock:
         checker.note_local(checker.log.latest, site, [area], writing, in_loop_condition(frame))
         checker.buffers.touch_results(site, area, writing)
+
+
+def note_send(job: Job, pe: int, number: int) -> None:
+    """Records that this PE is about to post a message of the PyTorch backend."""
+    _note_message(job, records.SEND, pe, number)
+
+
+def note_receive(job: Job, pe: int, number: int) -> None:
+    """Records that the message has arrived, which puts this PE behind what its sender did before."""
+    _note_message(job, records.RECEIVE, pe, number)
+
+
+def _note_message(job: Job, kind: int, pe: int, number: int) -> None:
+    if job is running_job():
+        checker = _checker.get(job)
+        with checker.unobserved():
+            checker.note([(checker.log.stamp(), kind, pe, number)], polling=False)
 
 
 def finish(job: Job) -> Exception | None:

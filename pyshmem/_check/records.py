@@ -10,7 +10,8 @@ from pyshmem._check.regions import Area, Region
 # (stamp, QUIET, context or None for all, and the PEs if it completes only the calls to those)
 # (stamp, SYNC, PEs): a team synchronised
 # (stamp, LOCAL, site, accesses): by NumPy or a collective, to the PE's own memory. These do not travel.
-ISSUE, OBSERVE, FENCE, QUIET, SYNC, LOCAL = range(6)
+# (stamp, SEND, PE, number), (stamp, RECEIVE, PE, the send's number): a PyTorch message began, or has arrived
+ISSUE, OBSERVE, FENCE, QUIET, SYNC, LOCAL, SEND, RECEIVE = range(8)
 Record = tuple[Any, ...]
 
 

@@ -6,6 +6,7 @@ by its own PE, or any PE's observation of a write ordered behind it. It precedes
 
 import collections
 import heapq
+import itertools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -44,6 +45,8 @@ class _Replay:
         self._histories: dict[Place, RegionMap[dict[int, History]]] = collections.defaultdict(RegionMap)
         # By PE and mode, then by region and site: a loop's latest access stands for its earlier ones.
         self._accesses: dict[Place, dict[tuple[int, int], RegionMap[dict[str, Issued]]]] = {}
+        # By sender and number: its clock, and the default context's puts that a fence put ahead.
+        self._messages: dict[tuple[int, int], tuple[tuple[int, ...], Channel, int]] = {}
         self._remaining = _count_accesses(logs)
         self._races: dict[frozenset[str], Race] = {}
 
@@ -68,6 +71,12 @@ class _Replay:
                     channel.fenced = len(channel.sent)
             elif kind == records.QUIET:
                 self._quiet(me, *fields)
+            elif kind == records.SEND:
+                channel = self._contexts[me][0].channels[fields[0]]
+                self._messages[me, fields[1]] = tuple(self._clocks[me]), channel, channel.fenced
+            elif kind == records.RECEIVE:
+                if not self._receive(me, stamp, *fields):
+                    break
             else:
                 runnable = self._sync_team(me, *fields)
             for pe in runnable:
@@ -159,6 +168,16 @@ class _Replay:
         write.seen_bytes[me] = write.seen_bytes.get(me, 0) + nbytes
         if write.seen_bytes[me] >= write.issued.access.region.nbytes:
             write.issued.ended.setdefault(me, clock[me])
+
+    def _receive(self, me: int, stamp: int, pe: int, number: int) -> bool:
+        """Returns False if the replay holds the sender at a sync, as in `_has_unreplayed_write`."""
+        if (pe, number) not in self._messages:  # Usually it was sent before the last barrier.
+            earlier = itertools.takewhile(lambda record: record[0] <= stamp, self._left[pe])
+            return not any(record[1] == records.SEND and record[3] == number for record in earlier)
+        clock, (theirs, channel, fenced) = self._clocks[me], self._messages.pop((pe, number))
+        clock[:] = map(max, clock, theirs)
+        channel.deliver(fenced, me, clock[me])
+        return True
 
     def _quiet(self, me: int, context: int | None, pes: list[int] | None = None) -> None:
         contexts = self._contexts[me]

@@ -41,14 +41,6 @@ class Envelope(NamedTuple):
         return f"{self.size // dtype.itemsize} elements of {dtype}"
 
 
-def keys_of(group: int) -> range:
-    return range(group << 32, (group + 1) << 32)
-
-
-def group_of(key: int) -> int:
-    return key >> 32
-
-
 def describe_mismatch(sender: int, sent: Envelope, receiver: int, expected: Envelope) -> str:
     tag = (sent.key + 2**31) % 2**32 - 2**31
     return (

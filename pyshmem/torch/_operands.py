@@ -94,7 +94,13 @@ def is_plain(tensor: torch.Tensor) -> bool:
         type(tensor) is torch.Tensor
         and not (_is_tracing() or _dispatch_modes() or _is_transformed())
         and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
+        and not (
+            tensor.is_nested
+            or tensor.is_neg()
+            or tensor.is_conj()
+            or tensor.is_quantized
+            or tensor._is_zerotensor()
+        )
         and tensor.is_contiguous()
         and tensor.storage_offset() * tensor.itemsize + tensor.nbytes <= tensor.untyped_storage().nbytes()
     )

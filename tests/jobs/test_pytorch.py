@@ -16,7 +16,7 @@ from tests.support.suites import FAULT_INJECTION, TWO_HOSTS, run_suite, suite_fi
 pytest.importorskip("torch")
 pytestmark = whole
 
-CALLS = ("groups", "collectives", "overlap", "messages", "tensors")
+CALLS = ("groups", "collectives", "overlap", "messages", "host_messages", "tensors")
 LOCAL_GLOO = {"GLOO_SOCKET_IFNAME": "lo"}
 QUICK = {"PYTEST_ADDOPTS": "-k 'not compile and not small'"}
 SCENARIOS = (
@@ -26,7 +26,8 @@ SCENARIOS = (
     *("disagreeing", "disagreeing_on_a_message", "one_rank_has_an_unsupported_dtype"),
     *("a_future_carries_the_error", "a_callback_races_in_another_group", "ddp_raises_a_futures_error"),
     *("a_receives_future_times_out", "a_stuck_callback_times_out", "timing_out"),
-    *("a_sender_has_left", "a_futures_sender_has_left", "aborting", "one_rank_skips_the_backward_pass"),
+    *("a_sender_has_left", "a_futures_sender_has_left", "finalizing_with_messages_pending"),
+    *("aborting", "one_rank_skips_the_backward_pass"),
 )
 
 
@@ -92,6 +93,29 @@ def script(tmp_path):
         return path
 
     return write
+
+
+@pytest.mark.parametrize("is_ordered", [True, False])
+def test_the_checker_follows_a_cpu_message_and_the_tracer_shows_it(script, tmp_path, is_ordered):
+    program = f"""
+    import torch, torch.distributed as dist, pyshmem as shmem, pyshmem.torch
+    dist.init_process_group("pyshmem")
+    x, token = shmem.zeros(4), torch.ones(1)
+    if dist.get_rank():
+        dist.recv(token, 0)
+        x.sum()
+    else:
+        {is_ordered} or dist.send(token, 1)
+        shmem.put(x, 1.0, 1)
+        shmem.quiet()
+        {is_ordered} and dist.send(token, 1)
+    shmem.barrier_all()
+    dist.destroy_process_group()
+    """
+    trace = tmp_path / "trace.json"
+    job = run([*torchrun(2), script(program)], PYTHONPATH=PYTHONPATH, PYSHMEM_CHECK=1, PYSHMEM_TRACE=trace)
+    assert (job.returncode == 0, "RaceError" not in job.stderr) == (is_ordered, is_ordered), job.stderr
+    assert not is_ordered or "post_message" in trace.read_text()
 
 
 def test_a_killed_rank_ends_the_job_with_its_name(device, script, tmp_path):

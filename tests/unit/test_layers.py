@@ -16,6 +16,7 @@ BOTTOM_UP = [
     "transport",
     "rma",
     "collectives",
+    "messages",
     "runtime",
     "bindings",
 ]

@@ -59,20 +59,20 @@ class HostPath : public Progress {
 
   // Puts data, and then sets a flag that has one writer. The source is free for other use on return.
   void put_signal(WaitContext& waiter, void* target, const void* source, u64 bytes, u64* flag, u64 value,
-                  int pe) {
+                  int pe, u32 flags = 0) {
     put(waiter, target, source, bytes, pe, kDefer);
     if (direct(pe)) return signal_directly(flag, Signal::Set, value, pe);
     post_signal(waiter, endpoint(waiter, pe), heap_, flag, Signal::Set, value,
-                bytes > kInlineLimit ? kAwait : 0u);
+                flags | (bytes > kInlineLimit ? kAwait : 0u));
   }
 
   // The same, for a peer that is sure to wait for the flag, so that no quiet need cover it. The target lies
-  // within one page.
+  // within one page. `flags` are added to the flag's PostFlags.
   void put_with_flag(WaitContext& waiter, void* target, const void* source, u64 bytes, u64* flag, u64 value,
-                     int pe) {
+                     int pe, u32 flags = 0) {
     if (direct(pe) || bytes > kInlineLimit || by_nic())
-      return put_signal(waiter, target, source, bytes, flag, value, pe);
-    post_unacknowledged(waiter, endpoint(waiter, pe), heap_, target, source, bytes, flag, value);
+      return put_signal(waiter, target, source, bytes, flag, value, pe, flags);
+    post_unacknowledged(waiter, endpoint(waiter, pe), heap_, target, source, bytes, flag, value, flags);
   }
 
   u64 atomic(WaitContext& waiter, char* word, const AtomicCall& atomic, int pe, bool fetching,
@@ -133,9 +133,10 @@ class HostPath : public Progress {
     }
   }
 
- private:
+  // Returns once no posted operand is in use, even if the job has failed.
   void release_operands(WaitContext& waiter);
 
+ private:
   std::span<const std::shared_ptr<Queue>> opened() const {
     return {opened_.data(), open_count_.load(std::memory_order_acquire)};
   }

@@ -34,14 +34,14 @@ inline void post_fetch(WaitContext& waiter, Endpoint to, Wqe wqe, KeyedAddress r
 
 // Posts data that fits inline, and then a flag, for a peer that is waiting for them. Neither is acknowledged.
 inline void post_unacknowledged(WaitContext& waiter, Endpoint to, const Heap& heap, void* target,
-                                const void* source, u32 bytes, u64* flag, u64 value) {
+                                const void* source, u32 bytes, u64* flag, u64 value, u32 flag_flags) {
   const auto post = [&](const void* address, const void* from, u32 count, u32 flags) {
     return to->ring()
         ->post(&waiter, Wqe::posted_write(remote_word(to, heap, address), from, count), flags)
         .ok;
   };
-  to->after_post(waiter, post(target, source, bytes, kDefer) &&
-                             post(flag, &value, sizeof value, kFence | kSignalIfIdle));
+  to->after_post(waiter, (!bytes || post(target, source, bytes, kDefer)) &&
+                             post(flag, &value, sizeof value, flag_flags | kFence | kSignalIfIdle));
 }
 
 inline void post_signal(WaitContext& waiter, Endpoint to, const Heap& heap, const u64* signal, Signal op,

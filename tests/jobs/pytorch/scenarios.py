@@ -319,6 +319,23 @@ def a_futures_sender_has_left(rank):
     shmem.finalize()
 
 
+def finalizing_with_messages_pending(rank):
+    """One message is part way, and the others have no match."""
+    shmem.init(store=rank.store(), rank=rank.me, n_pes=RANKS, timeout=60)
+    rank.start()
+    left, right, long = (rank.me - 1) % RANKS, (rank.me + 1) % RANKS, torch.ones(1 << 24)
+    unmatched = [dist.irecv(torch.ones(1), left, tag=1), dist.isend(long, right, tag=2)]
+    dist.irecv(long + 1, left), dist.isend(long, right)
+    dist.barrier()
+    shmem.finalize()
+    for work in unmatched:
+        with pytest.raises(RuntimeError, match=r"was destroyed|left the job"):
+            work.get_future().wait()
+    with pytest.raises(RuntimeError, match="not running"):
+        dist.isend(long, right)
+    dist.destroy_process_group()
+
+
 def aborting(rank):
     rank.start()
     rank.count()

@@ -1,0 +1,208 @@
+#include "messenger.h"
+
+#include <poll.h>
+
+#include <algorithm>
+
+#include "csrc/common/wait_hint.h"
+
+namespace pyshmem::core::messages {
+namespace {
+
+// A put wakes nobody, so the background polls, ever less often while it finds nothing to do.
+constexpr u64 kMinPauseNs = 50'000, kMaxPauseNs = 2'000'000;
+// Within a transfer it spins instead, for this long after each move.
+constexpr u64 kSpinNs = 1'000'000;
+constexpr u64 kInterruptCheckNs = 50'000'000;
+
+class Counted {
+ public:
+  explicit Counted(std::atomic<int>& count) : count_(count) { ++count_; }
+  Counted(const Counted&) = delete;
+  ~Counted() { --count_; }
+
+ private:
+  std::atomic<int>& count_;
+};
+
+}  // namespace
+
+Messenger::Lock Messenger::take_lock(WaitContext& waiter) {
+  if (Lock lock{mutex_, std::try_to_lock}) return lock;
+  waiter.before_blocking();
+  const Counted waiting(lock_waiters_);
+  return Lock(mutex_);
+}
+
+// Runs a step of the protocol, under the lock. An error may leave a frame half sent, so it fails the job.
+template <class F>
+void Messenger::guarded(WaitContext& waiter, F step) {
+  try {
+    step();
+  } catch (const std::exception& error) {
+    if (!health_.stopped())
+      health_.fail(ErrorKind::Peer, text("PE ", health_.me(), " failed in send or recv: ", error.what()));
+  }
+  if (health_.stopped()) stop_locked(waiter);
+  if (protocol_.ended.empty()) return;
+  // Most messages are collected by their own wait, so this keeps the list short.
+  while (!unreported_.empty() && !unreported_.back()->needs_report()) unreported_.pop_back();
+  for (MessageRef& message : protocol_.ended) {
+    if (message->is_watched) watched_.erase(message), hurry();
+    unreported_.push_back(std::move(message));
+  }
+  protocol_.ended.clear();
+  ++moves_;
+}
+
+void Messenger::hurry() {
+  if (!urgent_.exchange(true)) wakeup_.notify();
+}
+
+void Messenger::progress(WaitContext& waiter) {
+  guarded(waiter, [&] {
+    if (!health_.stopped() && protocol_.progress(waiter)) ++moves_;
+  });
+  streaming_.store(protocol_.is_streaming(), std::memory_order_relaxed);
+}
+
+void Messenger::try_progress(WaitContext& waiter) {
+  if (lock_waiters_) return;
+  if (const Lock lock{mutex_, std::try_to_lock}) progress(waiter);
+}
+
+bool Messenger::post(WaitContext& waiter, const MessageRef& message) {
+  const Lock lock = take_lock(waiter);
+  if (stopped_) return message->status = health_.failed() ? Status::Failed : Status::Cancelled, true;
+  guarded(waiter, [&] { protocol_.post(message); });
+  if (stopped_ && message->is_open()) message->status = Status::Failed;  // There was no memory to list it.
+  progress(waiter);
+  posted_ = true;
+  const bool ended = message->collected = !message->is_open();
+  if (!ended && std::exchange(asleep_, false)) wakeup_.notify();
+  return ended;
+}
+
+// The job's timeout applies to the time for which nothing moves.
+template <class Condition>
+void Messenger::await_move(WaitContext& waiter, const Message& message, Condition is_over) {
+  const u64 moves = moves_, began = health_.clock();
+  waiter.sleeping = false;
+  waiter.wait(Awaited::Value, health_.me(), [&] {
+    try_progress(waiter);
+    if (moves_ != moves || !message.is_open() || is_over()) return true;
+    if (health_.overdue(began)) time_out(waiter, message);
+    return false;
+  });
+}
+
+void Messenger::time_out(WaitContext& waiter, const Message& message) {
+  Lock lock = take_lock(waiter);
+  const std::string awaited = message.peers.size() == 1 ? text("PE ", message.peers[0]) : "any PE";
+  lock.unlock();
+  waiter.before_blocking();
+  health_.time_out(message.name(), awaited, health_.others());
+}
+
+bool Messenger::wait(WaitContext& waiter, Message& message, u64 deadline) {
+  const Counted waiting(waiters_);
+  const auto is_late = [&] { return deadline && clock_ns() > deadline; };
+  for (u64 checked_at = 0; message.is_open();) {
+    await_move(waiter, message, is_late);
+    if (!message.is_open()) break;
+    if (is_late()) return false;
+    // While frames keep moving, no single wait is long enough to do these.
+    waiter.before_blocking();
+    const u64 now = clock_ns();
+    if (!checked_at) checked_at = now;
+    if (now - checked_at > kInterruptCheckNs) checked_at = now, waiter.check_interrupt();
+  }
+  return message.collected = true;
+}
+
+void Messenger::watch(WaitContext& waiter, const MessageRef& message) {
+  const Lock lock = take_lock(waiter);
+  message->is_watched = true;
+  message->is_open() ? void(watched_.insert(message)) : unreported_.push_back(message);
+  hurry();
+}
+
+std::vector<u64> Messenger::serve() {
+  WaitContext waiter("send or recv", health_, path_.progress());
+  for (u64 pause = kMinPauseNs;;) {
+    const bool moved = stream(waiter);
+    pause = moved ? kMinPauseNs : std::min(2 * pause, kMaxPauseNs);
+
+    Lock lock = take_lock(waiter);
+    urgent_ = false;
+    std::vector<u64> numbers;
+    for (const MessageRef& message : std::exchange(unreported_, {})) {
+      if (message->needs_report()) numbers.push_back(message->number);
+    }
+    if (!numbers.empty() || stopped_) return numbers;
+    // While a program keeps posting, polling costs it less than a wake-up for each message.
+    const bool sleeps = asleep_ = !std::exchange(posted_, false) && protocol_.is_idle();
+    const MessageRef watched = pause == kMaxPauseNs && !watched_.empty() ? *watched_.begin() : nullptr;
+    lock.unlock();
+
+    watched ? await_watched(*watched) : sleep(sleeps ? kForever : pause);
+    if (watched || sleeps) pause = kMinPauseNs;
+  }
+}
+
+// Returns whether anything moved.
+bool Messenger::stream(WaitContext& waiter) {
+  u64 moved_at = 0;
+  while (!waiters_ && !urgent_) {
+    const u64 moves = moves_;
+    try_progress(waiter);
+    if (moves_ != moves) {
+      moved_at = clock_ns();
+    } else if (!streaming_ || clock_ns() - moved_at > kSpinNs) {
+      break;
+    } else {
+      if (waiter.progress) waiter.progress->make_progress(waiter);
+      back_off();
+    }
+  }
+  return moved_at;
+}
+
+void Messenger::await_watched(const Message& message) {
+  WaitContext waiter(message.name(), health_, path_.progress());
+  waiter.multithreaded = true;
+  try {
+    await_move(waiter, message, [&] { return urgent_.load(); });
+  } catch (const Error&) {
+    stop(waiter);
+  }
+}
+
+void Messenger::sleep(u64 ns) {
+  pollfd event{wakeup_.fd, POLLIN, 0};
+  const timespec longest{0, long(ns)};
+  if (ppoll(&event, 1, ns == kForever ? nullptr : &longest, nullptr) > 0) wakeup_.clear();
+}
+
+void Messenger::close_group(WaitContext& waiter, u64 group) {
+  const Lock lock = take_lock(waiter);
+  guarded(waiter, [&] { protocol_.close_group(group); });
+}
+
+void Messenger::stop(WaitContext& waiter) {
+  const Lock lock = take_lock(waiter);
+  guarded(waiter, [&] { stop_locked(waiter); });
+}
+
+void Messenger::stop_locked(WaitContext& waiter) {
+  if (std::exchange(stopped_, true)) return;
+  protocol_.stop(waiter);
+  hurry();
+}
+
+void Messenger::announce_stop(WaitContext& waiter) {
+  const Lock lock = take_lock(waiter);
+  protocol_.announce_stop(waiter);
+}
+
+}  // namespace pyshmem::core::messages
