@@ -7,7 +7,10 @@ bool is_imported(nb::handle name) { return PyDict_GetItem(PyImport_GetModuleDict
 PyObject* call_eagerly(PyObject* function, PyObject* arguments, PyObject* keywords) {
   static const nb::handle compiler = PyUnicode_InternFromString("torch._dynamo");
   static nb::handle uncompiled_call;
-  if (!is_imported(compiler)) return PyObject_Call(function, arguments, keywords);
+  // It takes frames over through the hook of PEP 523, which it sets only while a compiled function runs.
+  const bool is_hooked =
+      _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault;
+  if (!is_hooked || !is_imported(compiler)) return PyObject_Call(function, arguments, keywords);
   try {
     if (!uncompiled_call) {
       const nb::object disable = nb::module_::import_("torch.compiler").attr("disable");
