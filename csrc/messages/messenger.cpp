@@ -9,10 +9,10 @@
 namespace pyshmem::core::messages {
 namespace {
 
-// A put wakes nobody, so the background polls, ever less often while it finds nothing to do.
-constexpr u64 kMinPauseNs = 50'000, kMaxPauseNs = 2'000'000;
-// Within a transfer it spins instead, for this long after each move.
-constexpr u64 kSpinNs = 1'000'000;
+// A put wakes nobody, so the background polls, ever less often while it finds nothing to do. It never
+// spins, since it would then have to wait its turn for a core that the program is using.
+constexpr u64 kMinPauseNs = 20'000, kMaxPauseNs = 2'000'000;
+constexpr size_t kMaxUnreported = 64;
 constexpr u64 kInterruptCheckNs = 50'000'000;
 
 class Counted {
@@ -63,7 +63,6 @@ void Messenger::progress(WaitContext& waiter) {
   guarded(waiter, [&] {
     if (!health_.stopped() && protocol_.progress(waiter)) ++moves_;
   });
-  streaming_.store(protocol_.is_streaming(), std::memory_order_relaxed);
 }
 
 void Messenger::try_progress(WaitContext& waiter) {
@@ -130,15 +129,10 @@ void Messenger::watch(WaitContext& waiter, const MessageRef& message) {
 std::vector<u64> Messenger::serve() {
   WaitContext waiter("send or recv", health_, path_.progress());
   for (u64 pause = kMinPauseNs;;) {
-    const bool moved = stream(waiter);
-    pause = moved ? kMinPauseNs : std::min(2 * pause, kMaxPauseNs);
+    pause = move_all(waiter) ? kMinPauseNs : std::min(2 * pause, kMaxPauseNs);
 
     Lock lock = take_lock(waiter);
-    urgent_ = false;
-    std::vector<u64> numbers;
-    for (const MessageRef& message : std::exchange(unreported_, {})) {
-      if (message->needs_report()) numbers.push_back(message->number);
-    }
+    const std::vector<u64> numbers = take_reports(pause < kMaxPauseNs && protocol_.is_streaming());
     if (!numbers.empty() || stopped_) return numbers;
     // While a program keeps posting, polling costs it less than a wake-up for each message.
     const bool sleeps = asleep_ = !std::exchange(posted_, false) && protocol_.is_idle();
@@ -151,21 +145,26 @@ std::vector<u64> Messenger::serve() {
 }
 
 // Returns whether anything moved.
-bool Messenger::stream(WaitContext& waiter) {
-  u64 moved_at = 0;
+bool Messenger::move_all(WaitContext& waiter) {
+  bool moved = false;
   while (!waiters_ && !urgent_) {
     const u64 moves = moves_;
     try_progress(waiter);
-    if (moves_ != moves) {
-      moved_at = clock_ns();
-    } else if (!streaming_ || clock_ns() - moved_at > kSpinNs) {
-      break;
-    } else {
-      if (waiter.progress) waiter.progress->make_progress(waiter);
-      back_off();
-    }
+    if (moves_ == moves) break;
+    moved = true;
   }
-  return moved_at;
+  return moved;
+}
+
+// Reporting takes the GIL, which a busy thread keeps for 5 ms. A transfer should not stand still for that.
+std::vector<u64> Messenger::take_reports(bool is_streaming) {
+  const bool can_wait = !urgent_.exchange(false) && unreported_.size() < kMaxUnreported;
+  if (can_wait && is_streaming) return {};
+  std::vector<u64> numbers;
+  for (const MessageRef& message : std::exchange(unreported_, {})) {
+    if (message->needs_report()) numbers.push_back(message->number);
+  }
+  return numbers;
 }
 
 void Messenger::await_watched(const Message& message) {

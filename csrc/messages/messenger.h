@@ -42,18 +42,18 @@ class Messenger {
   template <class Condition>
   void await_move(WaitContext& waiter, const Message& message, Condition is_over);
   void time_out(WaitContext& waiter, const Message& message);
-  bool stream(WaitContext& waiter);
+  bool move_all(WaitContext& waiter);
+  std::vector<u64> take_reports(bool is_streaming);
   void await_watched(const Message& message);
   void sleep(u64 ns);
 
   Health& health_;
   HostPath& path_;
-  const EventFd wakeup_;                 // for the thread in `serve`
-  std::atomic<int> waiters_ = 0;         // threads in `wait`
-  std::atomic<int> lock_waiters_ = 0;    // Threads that only poll leave the lock to these.
-  std::atomic<u64> moves_ = 0;           // It changes whenever frames move or messages end.
-  std::atomic<bool> streaming_ = false;  // as of the latest progress
-  std::atomic<bool> urgent_ = false;     // A watched message has ended, or all have.
+  const EventFd wakeup_;               // for the thread in `serve`
+  std::atomic<int> waiters_ = 0;       // threads in `wait`
+  std::atomic<int> lock_waiters_ = 0;  // Threads that only poll leave the lock to these.
+  std::atomic<u64> moves_ = 0;         // It changes whenever frames move or messages end.
+  std::atomic<bool> urgent_ = false;   // A watched message has ended, or all have.
 
   std::mutex mutex_;  // for all that follows. No thread asks for the GIL while it holds this.
   Protocol protocol_;
