@@ -526,6 +526,7 @@ class Runtime:
         one_gpu: bool,
         time_sliced: bool,
         sm_share: int,
+        waiting_sms: int,
         cliques: Sequence[int],
         kernels: Mapping[str, int],
         stream_getter: Callable[[], Any],

@@ -15,7 +15,7 @@ namespace {
 using namespace nb::literals;
 
 void start_gpu(Runtime& self, const DeviceRef& device, const HeapRef& heap, GpuRoute route, bool one_gpu,
-               bool time_sliced, u32 sm_share, const std::vector<int>& cliques,
+               bool time_sliced, u32 sm_share, u32 waiting_sms, const std::vector<int>& cliques,
                const std::map<std::string, u64>& kernels, nb::object stream_getter) {
   Job& job = self.job;
   std::unique_ptr<Gpu> gpu;
@@ -23,7 +23,8 @@ void start_gpu(Runtime& self, const DeviceRef& device, const HeapRef& heap, GpuR
   self.run("GPU start-up", [&](WaitContext& waiter) {
     waiter.before_blocking();
     gpu = std::make_unique<Gpu>(waiter, device.device, heap.heap, job.transport,
-                                GpuSharing{route, one_gpu, time_sliced, sm_share, cliques}, kernels);
+                                GpuSharing{route, one_gpu, time_sliced, {sm_share, waiting_sms}, cliques},
+                                kernels);
     if (!job.transport.has_rings()) return;
     const auto self_test = [&] {
       return gpu->path.self_test(waiter, stream, cuda::Function(kernels.at("self_test")));

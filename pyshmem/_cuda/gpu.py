@@ -11,8 +11,9 @@ from pyshmem import _core
 from pyshmem._base import jit
 from pyshmem._base.entry import entry
 from pyshmem._cuda import placement, routes
+from pyshmem._cuda.reservation import Reservation, mps_folder
 from pyshmem._memory.allocator import round_up
-from pyshmem._memory.chunks import ChunkMapper
+from pyshmem._memory.chunks import AllocationFailure, ChunkMapper
 from pyshmem._memory.heap import GRANULE, TEAMS_BYTES, SymmetricHeap
 from pyshmem._runtime.job import Job, JobLocal, agree, current_job, failing_job_on_error
 from pyshmem._system.gpus import driver_version
@@ -45,7 +46,8 @@ _HIERARCHY: dict[str, tuple[str, ...]] = {"shmem/collectives/hierarchical.cu": (
 @dataclass(frozen=True)
 class Gpu:
     ordinal: int
-    sm_share: int  # the SMs that this PE's waiting kernels may hold without starving its peers'
+    sm_share: int  # the SMs that this PE's kernels may hold without starving its peers'
+    waiting_sms: int  # those of them that may wait for a peer without limit, since other jobs need some too
     direct: bool  # Loads and stores reach every PE's.
     shared: bool  # All PEs are on this one.
     time_sliced: bool  # some PEs share a GPU without MPS, so only one of them runs at a time
@@ -56,6 +58,7 @@ class Gpu:
 class _State:
     obstacles: list[str] | None = None
     gpu: Gpu | None = None
+    reservation: Reservation | None = None
 
 
 _state = JobLocal(lambda _: _State())
@@ -145,6 +148,7 @@ def _start(job: Job) -> Gpu:
     # These two prevent deadlock, so they hold even where a test takes one GPU for several.
     sm_share = max(1, min(gpu.sms // count for gpu, count in zip(placements, sharers, strict=True)))
     time_sliced = any(count > 1 and not gpu.under_mps for gpu, count in zip(placements, sharers, strict=True))
+    waiting_sms = min(sm_share, _reserve(job, placements, sharers))
     shared = sharers[0] == job.n and not any(gpu.separate for gpu in placements)
     route, mapped, cliques = routes.plan(job, device, placements)
     if 1 < len(set(cliques)) < job.n:
@@ -160,15 +164,33 @@ def _start(job: Job) -> Gpu:
 
     stream_getter = functools.partial(cupy.cuda.get_current_stream, ordinal)
     job.runtime.start_gpu(
-        device, memory, route, shared, time_sliced, sm_share, cliques, kernels, stream_getter
+        device, memory, route, shared, time_sliced, sm_share, waiting_sms, cliques, kernels, stream_getter
     )
     job.heaps["cuda"] = SymmetricHeap(mapper, job.runtime, reserved)
     if job.settings.check:
         job.runtime.track_arrays()
     agree(_FIRST_USE)  # Every PE has cleared its flags.
-    return Gpu(
-        ordinal, sm_share, route == _core.GpuRoute.DIRECT, shared, time_sliced, memory.base + batch_offset
-    )
+    direct = route == _core.GpuRoute.DIRECT
+    return Gpu(ordinal, sm_share, waiting_sms, direct, shared, time_sliced, memory.base + batch_offset)
+
+
+def _reserve(job: Job, placements: list[placement.Placement], sharers: list[int]) -> int:
+    """Returns the SMs that every PE may hold beside other jobs. A GPU's first PE reserves for all on it."""
+    gpus = list(zip(job.topology.machines, (each.uuid for each in placements), strict=True))
+    mine, reservation = placements[job.me], None
+    if mine.under_mps and job.n > 1 and gpus.index(gpus[job.me]) == job.me:
+        reservation = Reservation(mps_folder(), mine.uuid, mine.sms, sharers[job.me])
+    counts: list[int] = job.gather(reservation.sms_per_pe if reservation else mine.sms)
+    if not all(counts):
+        del reservation  # The error's traceback would keep it.
+        raise AllocationFailure(
+            RuntimeError(
+                f"the GPU of PE {counts.index(0)} has no SMs left for this job's collectives: too many other "
+                "jobs share its MPS. Wait for one to end, or give this job an MPS of its own."
+            )
+        )
+    _state.get(job).reservation = reservation
+    return min(counts)
 
 
 def _load_kernels(cupy: Any, ordinal: int, files: dict[str, tuple[str, ...]]) -> dict[str, int]:

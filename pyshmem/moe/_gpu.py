@@ -55,7 +55,7 @@ class DeviceExchange(Exchange):
         self.device, self._geometry = gpu.ordinal, _geometry(shape, len(pes))
         self._experts = len(shape.experts_of(rank, len(pes)))
         self._room = shape.room(len(pes)) if self._experts else 0
-        keepers = max(gpu.sm_share // _KEEPER_FRACTION, 1)
+        keepers = max(min(gpu.sm_share // _KEEPER_FRACTION, gpu.waiting_sms), 1)
         background = keepers * max(gpu.sm_share // _BACKGROUND_FRACTION // keepers, 1)
         self._background_blocks = min(self._geometry.channels, background)
         # PEs that take turns on a GPU answer late, and cannot hold each other's SMs.

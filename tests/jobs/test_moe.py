@@ -1,14 +1,10 @@
 """Mistakes with a dispatcher that end the job, and the example of a layer of experts."""
 
 import ast
-import contextlib
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pyshmem._system import gpus
-from pyshmem._tools.cli import mps
-from tests.support import PYTHONPATH, ROOT, run_job, snippets, whole, with_whole
+from tests.support import ROOT, run_job, snippets, whole, with_whole
 from tests.support.snippets import lines
 
 job, device, gpu = snippets.job, snippets.device, snippets.gpu
@@ -137,44 +133,6 @@ say(expired[0])
 @snippets.both_transports
 def test_calls_finish_while_another_kernel_holds_most_sms(gpu, job, transport):
     assert lines(job(2, CROWDED, PYSHMEM_TRANSPORT=transport)) == ["0", "0"]
-
-
-# The first PEs of all the jobs have launched their kernels before any second one does.
-RIVAL = """
-from pathlib import Path
-from tests.spmd.test_moe import Layer
-from tests.support import eventually
-
-shmem.init(timeout=20)
-folder, jobs = Path(sys.argv[1]), int(sys.argv[2])
-layer = Layer("cuda", 8, 4, 3000, 1024).draw(0, [3000] * 2)
-
-def meet(stage, arrives):
-    if arrives:
-        (folder / f"{stage}-{os.getpid()}").touch()
-    assert eventually(lambda: len(list(folder.glob(f"{stage}-*"))) == jobs, 60)
-
-layer.check()
-meet("ready", layer.rank == 0)
-if layer.rank == 1:
-    meet("launched", False)
-batch = layer.dispatch()
-meet("launched", layer.rank == 0)
-layer.check_batch(batch)
-layer.check()
-say("done")
-"""
-
-
-def test_jobs_under_one_mps_do_not_keep_each_other_out(gpu, tmp_path):
-    jobs, script = 3, tmp_path / "program.py"
-    script.write_text(snippets.PREAMBLE + RIVAL)
-    shared = contextlib.nullcontext({}) if mps.already_running() else mps.private(gpus.visible()[:1])
-    with shared as env, ThreadPoolExecutor(jobs) as pool:
-        results = pool.map(
-            lambda _: run_job(2, script, tmp_path, jobs, PYTHONPATH=PYTHONPATH, **env), range(jobs)
-        )
-        assert [lines(result) for result in results] == [["done", "done"]] * jobs
 
 
 UNREAD = """

@@ -19,18 +19,18 @@ char* end_of(const GpuTeam& team) {
   return team.memory + u64{team.channels} * team.channel_bytes;
 }
 
-void check_layout(const TeamLayout& layout, int slot, bool direct) {
+void check_layout(const TeamLayout& layout, int slot, bool direct, u32 waiting_sms) {
   EXPECT(reinterpret_cast<char*>(layout.counts) == kHeap + GpuLayout::team_offset(slot, direct));
   char* used = reinterpret_cast<char*>(layout.list + (layout.all.members.size + 3) / 4 * 4);
   if (layout.hierarchy) {
     const auto& [host, rail] = *layout.hierarchy;
-    EXPECT(used <= host.memory && host.channels == rail.channels && host.channels <= layout.sm_share);
+    EXPECT(used <= host.memory && host.channels == rail.channels && host.channels <= waiting_sms);
     EXPECT(host.members.pe(host.members.rank) == layout.all.members.pe(layout.all.members.rank));
     EXPECT(rail.members.pe(rail.members.rank) == layout.all.members.pe(layout.all.members.rank));
     EXPECT(end_of(host) <= rail.memory);
     used = end_of(rail);
   }
-  EXPECT(used <= layout.all.memory && layout.all.channels <= layout.sm_share);
+  EXPECT(used <= layout.all.memory && layout.all.channels <= waiting_sms);
   EXPECT(layout.bulk.memory == layout.all.memory || end_of(layout.all) <= layout.bulk.memory);
   EXPECT(end_of(layout.bulk) <= kHeap + GpuLayout::team_offset(slot + 1, direct));
 }
@@ -81,9 +81,9 @@ int main() {
     for (int pe = 0; pe < size; ++pe) cliques[pe] = pe / per_host;
     const bool direct = per_host >= size && random() % 2;
     const Members members{size - 1, -1, size, int(random() % size)};
-    const TeamLayout layout =
-        GpuLayout::team(kHeap, members, slot, direct, pick({1, 8, 33, 66, 132}), cliques);
-    check_layout(layout, slot, direct);
+    const u32 share = pick({1, 8, 33, 66, 132}), waiting = std::min<u32>(share, pick({1, 3, 16, 132}));
+    const TeamLayout layout = GpuLayout::team(kHeap, members, slot, direct, {share, waiting}, cliques);
+    check_layout(layout, slot, direct, waiting);
     for (u32 kind = u32(Collective::Broadcast); kind <= u32(Collective::ExclusiveScan); ++kind)
       check_plan(layout, Collective(kind), DataType(random() % 14), random() >> (27 + random() % 37) >> 1);
   }

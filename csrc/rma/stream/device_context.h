@@ -15,9 +15,9 @@ enum class GpuRoute {
 
 struct GpuSharing {
   GpuRoute route;
-  bool one_gpu;              // for all PEs
-  bool time_sliced;          // some PEs share a GPU without MPS
-  u32 sm_share;              // the SMs that every PE can count on
+  bool one_gpu;      // for all PEs
+  bool time_sliced;  // some PEs share a GPU without MPS
+  SmBudget sms;
   std::vector<int> cliques;  // a number for each PE, the same for those that all reach each other by stores
 };
 
@@ -48,7 +48,7 @@ class DeviceContext {
   Bounce* bounce() const { return reinterpret_cast<Bounce*>(heap->base() + GpuLayout::bounce_offset()); }
 
   TeamLayout team(Members members, int slot) const {
-    return GpuLayout::team(heap->base(), members, slot, direct_, sharing.sm_share, sharing.cliques);
+    return GpuLayout::team(heap->base(), members, slot, direct_, sharing.sms, sharing.cliques);
   }
   void clear_team(int slot) const {
     device->zero(heap->base() + GpuLayout::team_offset(slot, direct_), GpuLayout::team_bytes(slot, direct_));

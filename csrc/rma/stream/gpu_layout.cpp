@@ -21,9 +21,9 @@ u32 channels_in(u64 bytes, int members, u32 at_most) {
 // A block that waits for its twin holds an SM, however small it is, and a PE that is late needs whole SMs for
 // its other kernels. So the world keeps to a PE's share. Other teams take so few that two of them fit beside
 // it: the more PEs share a GPU, the less the late one's share can spare for each.
-u32 most_blocks(int slot, u32 sm_share) {
-  if (!slot) return sm_share;
-  return sm_share / (slot < GpuLayout::kFirstMediumSlot && sm_share >= 32 ? 8 : 16);
+u32 most_blocks(int slot, u32 sms) {
+  if (!slot) return sms;
+  return sms / (slot < GpuLayout::kFirstMediumSlot && sms >= 32 ? 8 : 16);
 }
 
 GpuTeam divide(Members members, char* memory, u64 bytes, u32 channels, bool direct, bool tagged) {
@@ -53,7 +53,7 @@ int ranks_per_clique(Members members, const std::vector<int>& cliques) {
 
 }  // namespace
 
-TeamLayout GpuLayout::team(char* heap, Members members, int slot, bool direct, u32 sm_share,
+TeamLayout GpuLayout::team(char* heap, Members members, int slot, bool direct, SmBudget sms,
                            const std::vector<int>& cliques) {
   char* memory = heap + team_offset(slot, direct);
   const int size = members.size, per_host = ranks_per_clique(members, cliques);
@@ -62,13 +62,13 @@ TeamLayout GpuLayout::team(char* heap, Members members, int slot, bool direct, u
                     {},
                     {},
                     {},
-                    sm_share};
+                    sms.share};
   if (members.list) members.list = layout.list;
   const u64 tables = round_down(size * (2 * sizeof(i64) + sizeof(u16)) + 255, 256);
   u64 bytes = team_bytes(slot, direct) - tables;
   memory += tables;
 
-  const u32 blocks = most_blocks(slot, sm_share);
+  const u32 blocks = most_blocks(slot, sms.waiting);
   if (per_host > 1 && per_host < size) {
     const u64 quarter = round_down(bytes / 4, 256);
     const u32 channels = channels_in(quarter, size, std::min(blocks, kHierarchyChannels));
@@ -82,13 +82,14 @@ TeamLayout GpuLayout::team(char* heap, Members members, int slot, bool direct, u
     memory += 2 * quarter, bytes -= 2 * quarter;
   }
   const bool all_reach = per_host == size;
-  const bool has_bulk = all_reach && slot && slot < kFirstMediumSlot;
+  const u32 bulk_blocks = std::bit_floor(std::min(sms.share, kDirectChannels));
+  const bool has_bulk = all_reach && slot < kFirstMediumSlot && blocks < bulk_blocks;
   if (has_bulk) bytes = round_down(bytes / 2, 256);
   const u32 channels =
       channels_in(bytes, size, std::min(blocks, all_reach ? kDirectChannels : kQueuedChannels));
   layout.bulk = layout.all = divide(members, memory, bytes, channels, all_reach, all_reach);
   if (has_bulk) {
-    const u32 bulk_channels = channels_in(bytes, size, std::min(sm_share, kDirectChannels));
+    const u32 bulk_channels = channels_in(bytes, size, bulk_blocks);
     layout.bulk = divide(members, memory + bytes, bytes, bulk_channels, true, false);
   }
   return layout;

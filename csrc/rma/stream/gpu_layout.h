@@ -10,6 +10,12 @@
 
 namespace pyshmem::core {
 
+// The SMs that every PE may hold.
+struct SmBudget {
+  u32 share;    // for a short time
+  u32 waiting;  // while it waits for a peer without limit; fewer if other jobs share the GPU
+};
+
 // How a team's memory is divided.
 struct TeamLayout {
   u16* list;    // room for `Members::list`
@@ -45,7 +51,7 @@ struct GpuLayout {
   }
 
   // `direct` is whether the whole job is. PEs with the same number in `cliques` reach each other by stores.
-  static TeamLayout team(char* heap, Members members, int slot, bool direct, u32 sm_share,
+  static TeamLayout team(char* heap, Members members, int slot, bool direct, SmBudget sms,
                          const std::vector<int>& cliques);
 };
 

@@ -44,7 +44,7 @@ class DeviceWorkspace(Workspace):
             limit = Geometry(_LOCAL_COPY_LANES, _SLOT_BYTES)
         else:
             lanes, slot = Geometry(_MAX_LANES, _SLOT_BYTES) if gpu.direct else _QUEUE_PAIR_GEOMETRY
-            limit = Geometry(min(lanes, gpu.sm_share), slot)  # Blocks that wait must all be resident.
+            limit = Geometry(min(lanes, gpu.waiting_sms), slot)  # Blocks that wait must all be resident.
         super().__init__(team, "cuda", limit)
         addresses = [0] * 3 if alone else [array.data.ptr for array in (self.flags, self.inbox, self.outbox)]
         self._constants = (*addresses, *self.geometry, self.me, len(self.pes))

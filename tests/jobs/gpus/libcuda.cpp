@@ -66,8 +66,9 @@ int cuDeviceGetByPCIBusId(int* ordinal, const char* address) {
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {
   constexpr int kComputeMode = 20, kUsesHostPageTables = 100, kRdmaFlushOptions = 117,
-                kRdmaWritesOrdering = 118;
+                kRdmaWritesOrdering = 118, kMpsEnabled = 133;
   if (attribute == kComputeMode) return succeed(value, is("exclusive") ? 3 : 0);
+  if (attribute == kMpsEnabled) return succeed(value, is("mps"));
   if (attribute == kUsesHostPageTables) return succeed(value, is("grace"));
   if (attribute == kRdmaFlushOptions) return succeed(value, is("ampere"));
   return succeed(value, attribute == kRdmaWritesOrdering && !is("unordered") && !is("ampere") ? 100 : 0);

@@ -8,6 +8,7 @@ from mpi4py import MPI
 import pyshmem as shmem
 from pyshmem import _lifecycle
 from pyshmem._cuda.gpu import current_gpu
+from pyshmem._cuda.reservation import Reservation
 from pyshmem._runtime import network
 from tests.jobs.gpus import fake_cupy as cupy
 
@@ -100,6 +101,21 @@ def test_separate_gpus(gpus, env, init):
     gpu = current_gpu()
     assert gpu.direct and not gpu.shared
     assert (gpu.sm_share, gpu.time_sliced) == ((SMS // 3, True) if env else (SMS, False))
+
+
+def test_jobs_under_one_mps_share_its_sms(init, me, tmp_path):
+    folder, uuid = MPI.COMM_WORLD.bcast(str(tmp_path)), "0" * 32
+    first = Reservation(folder, uuid, SMS, 2) if me == 0 else None
+    init("0", MOCK_GPU="mps", CUDA_MPS_PIPE_DIRECTORY=folder)
+    assert (current_gpu().sm_share, current_gpu().waiting_sms) == (40, 7)  # Two PEs hold a quarter of 60.
+    shmem.finalize()
+
+    later = [Reservation(folder, uuid, SMS, 2) for _ in range(30 * (me == 0))]
+    init("0", MOCK_GPU="mps", CUDA_MPS_PIPE_DIRECTORY=folder)
+    with pytest.raises(RuntimeError, match=r"PE 0 has no SMs left.*too many other jobs share its MPS"):
+        current_gpu()
+    del first, later
+    assert current_gpu().waiting_sms == 40
 
 
 def test_only_gpus_with_peer_access_are_tested(init, me):
