@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from .workloads import finish
 
 SIZES = (8, 64 << 10, 1 << 20, 16 << 20)
 CPU_SPEEDUPS = {8: 10, 64 << 10: 10, 16 << 20: 3}
-MAX_ITERS = 1000
+MAX_ITERS, GRAPH_CALLS = 1000, 50
 CLASSES = 1000
 BATCHES = {"cpu": (8, 3, 64, 64), "cuda": (32, 3, 224, 224)}  # of each rank
 
@@ -58,6 +58,9 @@ def tables(ctx: Context) -> Iterator[TableSpec]:
         yield Comparison(ctx, lambda: groups.ours, {}).table(
             "GPU dist.all_reduce of 8 B, host time", "us", costs, 100
         )
+        yield Comparison(ctx, lambda: groups.ours, {}).sweep(
+            "GPU dist.all_reduce of float32, replayed", "us", SIZES, replayed_latency, 20
+        )
     if WORLD.size == 2:
         # Gloo cannot send CUDA tensors.
         senders = both if device == "cpu" else Comparison(ctx, lambda: groups.ours, {})
@@ -86,11 +89,29 @@ def all_reduce_latency(
     call = all_reduce if async_op else partial(dist.all_reduce, x, group=group)
     finish(device)
     seconds = timing.slowest(timing.loop(iters, call, then=partial(finish, device) if to_the_end else None))
-    ramp = torch.arange(len(x), device=device) % 1000 + (unique_value() >> 32) % 1000
+    _check_sum(x, call, 1)
+    return seconds / iters * 1e6
+
+
+def replayed_latency(group: Any, size: int, iters: int) -> float:
+    x, graph = torch.zeros(size // 4, device="cuda"), torch.cuda.CUDAGraph()
+    dist.all_reduce(x, group=group)
+    with torch.cuda.graph(graph):
+        for _ in range(GRAPH_CALLS):
+            dist.all_reduce(x, dist.ReduceOp.AVG, group)
+    graph.replay()
+    finish("cuda")
+    seconds = timing.slowest(timing.loop(iters, graph.replay, then=partial(finish, "cuda")))
+    _check_sum(x, graph.replay, WORLD.size)
+    return seconds / (iters * GRAPH_CALLS) * 1e6
+
+
+def _check_sum(x: torch.Tensor, call: Callable[[], object], divisor: int) -> None:
+    ramp = torch.arange(len(x), device=x.device) % 1000 + (unique_value() >> 32) % 1000
     x += ramp + WORLD.rank
     call()
-    check(torch.equal(x, (WORLD.size * ramp + sum(range(WORLD.size))).float()), f"all_reduce of {size} bytes")
-    return seconds / iters * 1e6
+    expected = (WORLD.size * ramp + sum(range(WORLD.size))) / divisor
+    check(torch.equal(x, expected), f"all_reduce of {x.nbytes} bytes")
 
 
 def _host_cost(async_op: bool, group: Any, iters: int) -> float:

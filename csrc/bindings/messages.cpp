@@ -14,16 +14,20 @@ void on_path(const char* name, F f) {
   });
 }
 
-std::string copy_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
-void start_attending(u64 function, u32 threads, nb::bytes attend, nb::bytes mark, u64 marked) {
-  MessageKernel kernel{cuda::Function(function), threads, copy_of(attend), copy_of(mark),
-                       reinterpret_cast<u64*>(marked)};
-  on_path("a message", [&](WaitContext&, StreamPath& path) { path.attendant.start(std::move(kernel)); });
+void start_attending(u64 attend, u64 mark, u32 threads, u64 attendance, u64 marked, bool overlaps) {
+  const AttendingKernels kernels{cuda::Function(attend),
+                                 cuda::Function(mark),
+                                 threads,
+                                 reinterpret_cast<void*>(attendance),
+                                 reinterpret_cast<u64*>(marked),
+                                 overlaps};
+  on_path("a message", [&](WaitContext&, StreamPath& path) { path.attendant.start(kernels); });
 }
 
-void stop_attending() {
-  on_path("a message", [](WaitContext&, StreamPath& path) { path.attendant.stop(); });
+bool stop_attending() {
+  bool in_graphs;
+  on_path("a message", [&](WaitContext&, StreamPath& path) { in_graphs = path.attendant.stop(); });
+  return in_graphs;
 }
 
 void launch_for_messages(u64 function, u64 stream, u32 blocks, u32 threads, nb::bytes call, u64 number) {
@@ -50,7 +54,7 @@ void release_message(u64 capture) { CurrentRuntime()->job.gpu->path.attendant.re
 void launch_attended(u64 stream, nb::handle launch) {
   if (!CurrentRuntime()->job.gpu->path.attendant.active()) return void(launch());
   on_path("a launch", [&](WaitContext& waiter, StreamPath& path) {
-    path.attendant.around(cuda::Stream(stream), [&] {
+    path.attendant.around_kernel(cuda::Stream(stream), [&] {
       static_cast<PythonCall&>(waiter).resume();
       launch();
       waiter.before_blocking();

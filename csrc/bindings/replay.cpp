@@ -4,6 +4,7 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/vector.h>
 
+#include "csrc/cuda/capture.h"
 #include "runtime.h"
 
 namespace pyshmem::core {
@@ -50,32 +51,18 @@ bool replayed(u64 number, bool wait) {
   return finished;
 }
 
-cuda::GraphNode last_launch(u64 stream) {
-  int status;
-  const cuda::GraphNode* last;
-  size_t count;
-  cuda::cuStreamGetCaptureInfo_v2(cuda::Stream(stream), &status, nullptr, nullptr, &last, &count);
-  if (count != 1) throw_error(ErrorKind::Runtime, "the capture does not end in one launch");
-  return *last;
-}
-
 // Lets kernels change the launch that a stream has just captured, and returns their handle to it.
 u64 expose_last_launch(u64 stream) {
-  const cuda::GraphNode last = last_launch(stream);
+  const cuda::GraphNode last = cuda::last_launch(cuda::Stream(stream));
   cuda::DeviceUpdatable value;
   cuda::cuGraphKernelNodeSetAttribute(last, cuda::kDeviceUpdatable, &value);
   cuda::cuGraphKernelNodeGetAttribute(last, cuda::kDeviceUpdatable, &value);
   return value.node;
 }
 
-// The next kernel that the stream captures must await that launch's end by itself. Starting it any sooner
-// than this could take the room that a peer's kernel needs, for which the launch may be waiting.
-void overlap_last_launch(u64 stream) {
-  const cuda::GraphNode last = last_launch(stream);
-  const cuda::OverlapEdge edge;
-  cuda::cuStreamUpdateCaptureDependencies_v2(cuda::Stream(stream), &last, &edge, 1,
-                                             cuda::kReplaceDependencies);
-}
+// Starting the next kernel any sooner could take the room that a peer's kernel needs, for which the launch
+// may be waiting.
+void overlap_last_launch(u64 stream) { cuda::overlap_last_launch(cuda::Stream(stream), {}); }
 
 std::vector<size_t> parameter_sizes(u64 kernel) {
   std::vector<size_t> sizes;

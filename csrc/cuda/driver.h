@@ -99,10 +99,10 @@ struct DeviceUpdatable {
   u64 padding[6] = {};
 };
 
-// An edge between kernels that lets the second start once the first's blocks have exited, or have triggered
-// it.
+// An edge between kernels that lets the second start once the first's blocks have all exited, or all started.
 struct OverlapEdge {
-  u8 from_port = 1, to_port = 0, type = 1;
+  static constexpr u8 kBlocksExited = 1, kBlocksStarted = 2;
+  u8 from_port = kBlocksExited, to_port = 0, type = 1;
   u8 reserved[5] = {};
 };
 

@@ -20,7 +20,7 @@ from pyshmem._base.operands import runs_on_gpu
 from pyshmem._base.tensors import is_tensor, tensor_behind
 
 _CUPY, _TORCH = 1, 2  # in a set of libraries, as in stream_scope.h
-_RELAXED_CAPTURE = 2  # from cuda.h
+RELAXED_CAPTURE = 2  # from cuda.h
 _MAX_AXES = 64
 
 _waits: dict[int, Any] = {}  # by stream, an event that follows its latest wait for a value or a semaphore
@@ -130,7 +130,7 @@ def _choose(
     other = cupy_stream if chosen is torch_stream else torch_stream
     if captured:
         # PyTorch's captures forbid all allocation, though what pyshmem allocates outlives the graph.
-        scope.callback(_core.exchange_capture_mode, _core.exchange_capture_mode(_RELAXED_CAPTURE))
+        scope.callback(_core.exchange_capture_mode, _core.exchange_capture_mode(RELAXED_CAPTURE))
     if chosen.ptr != cupy_stream.ptr:
         scope.enter_context(chosen)
     unused = other is cupy_stream and not cupy_stream.ptr and not libraries & _CUPY

@@ -1,9 +1,9 @@
 """A PE's GPU. Nothing touches it before the job's first use of it, which is collective."""
 
 import functools
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 import numpy
 
@@ -138,7 +138,7 @@ def _start(job: Job) -> Gpu:
 
     ordinal = placement.choose(cupy, job)
     device = _core.Device(ordinal)
-    kernels = _load_kernels(cupy, ordinal, _KERNELS | (_SELF_TEST if job.network == "mlx5" else {}))
+    kernels = load_kernels(ordinal, _KERNELS | (_SELF_TEST if job.network == "mlx5" else {}))
     mine = placement.describe(cupy, job, ordinal, device)
 
     agree(_FIRST_USE)
@@ -152,7 +152,7 @@ def _start(job: Job) -> Gpu:
     shared = sharers[0] == job.n and not any(gpu.separate for gpu in placements)
     route, mapped, cliques = routes.plan(job, device, placements)
     if 1 < len(set(cliques)) < job.n:
-        kernels |= _load_kernels(cupy, ordinal, _HIERARCHY)
+        kernels |= load_kernels(ordinal, _HIERARCHY)
     reserved = _core.gpu_reserved_bytes(route == _core.GpuRoute.DIRECT)
     # With addresses to spare, the gaps that released chunks leave do not keep a large array out.
     stride = round_up(2 * max(gpu.memory_bytes for gpu in placements), GRANULE)
@@ -193,8 +193,9 @@ def _reserve(job: Job, placements: list[placement.Placement], sharers: list[int]
     return min(counts)
 
 
-def _load_kernels(cupy: Any, ordinal: int, files: dict[str, tuple[str, ...]]) -> dict[str, int]:
+def load_kernels(ordinal: int, files: Mapping[str, tuple[str, ...]]) -> dict[str, int]:
     """Loads all kernels now, since a later module load could wait for a kernel that waits for its caller."""
+    import cupy
 
     def load(file: str) -> dict[str, int]:
         cupy.cuda.runtime.setDevice(ordinal)

@@ -1,22 +1,24 @@
-"""The memory and the kernel of kernels/torch/messages.cu."""
+"""The memory and the kernels of kernels/torch/."""
 
 import enum
 import struct
+from collections.abc import Sequence
 
 import numpy
 import torch
 
 import pyshmem as shmem
 from pyshmem import _core
-from pyshmem._base import jit
-from pyshmem._runtime.job import Job
+from pyshmem._cuda.gpu import current_gpu, load_kernels
+from pyshmem._runtime.job import Job, JobLocal
 from pyshmem.torch._messages import Envelope, describe_mismatch
 
-# As in messages.cu.
+# As in those kernels.
 ENTRIES = 1 << 15  # in a lane's table, of which one is never used
-_LANES, _THREADS, _SLOTS = 8, 256, 2
-_LANE_BYTES, _LINK_BYTES, _STATUS_WORDS = 2340 << 10, 4352, 11
+_LANES, _THREADS, _SLOTS, _MARKS = 8, 256, 2, 4096
+_LANE_BYTES, _LINK_BYTES, _STATUS_WORDS, _BOXES_WORDS = 2340 << 10, 4352, 11, 5
 _CALL = struct.Struct("5Q2i5Q")
+_KERNELS = {"torch/messages.cu": ("messages",), "torch/attend.cu": ("attend", "mark")}
 FINISHED = int.from_bytes(b"\1" * _LANES)  # a message's flag, once all lanes are done with it
 
 TOO_MANY = f"a rank can have {ENTRIES - 1:,} CUDA messages under way, counting the receives that name it"
@@ -29,10 +31,12 @@ class Action(enum.IntEnum):
     SEND = 0
     RECEIVE = 1
     WITHDRAW = 2
-    MARK = 3
-    WAIT = 4
-    HELP = 5
-    ATTEND = 6
+    WAIT = 3
+    HELP = 4
+
+
+# An `Attendance`. Graphs refer to it, so it lasts as long as the job.
+_attendance = JobLocal(lambda _: shmem.zeros(_BOXES_WORDS + _MARKS, "uint64", device="cuda"))
 
 
 class Mailboxes:
@@ -41,8 +45,9 @@ class Mailboxes:
         self._job = job
         share = _TOTAL_BYTES // (job.n * _LANES * _SLOTS) // _MIN_SLOT_BYTES * _MIN_SLOT_BYTES
         slot_bytes = min(max(share, _MIN_SLOT_BYTES), _MAX_SLOT_BYTES)
-        # This loads it. Later, that could wait for a kernel that waits for us.
-        self._kernel = jit.load("torch/messages.cu", "messages").kernel.ptr
+        # This loads them. Later, that could wait for a kernel that waits for us.
+        self._kernel, attend, mark = load_kernels(current_gpu().ordinal, _KERNELS).values()
+        self._waiting_blocks = min(_LANES, current_gpu().waiting_sms)
         # The kernels write these in host memory: a flag for each message, and their `Status`.
         self._pinned = torch.zeros(ENTRIES + _STATUS_WORDS, dtype=torch.int64, device="cpu", pin_memory=True)
         self.flags, self._status = numpy.split(self._pinned.numpy(), [ENTRIES])
@@ -53,8 +58,16 @@ class Mailboxes:
             shmem.empty((job.n + 1, _LANES, _SLOTS, slot_bytes), "uint8", device="cuda"),
         ]
         self._boxes = *(array.data.ptr for array in self._memory), slot_bytes, self._status.ctypes.data
-        attend, mark = (_CALL.pack(*self._boxes, action, *[0] * 6) for action in (Action.ATTEND, Action.MARK))
-        _core.start_attending(self._kernel, _THREADS, attend, mark, self._status[-1:].ctypes.data)
+        self._attendance = _attendance.get(job)
+        self._show_attendants(self._boxes)
+        marked, overlaps = self._status[-1:].ctypes.data, torch.cuda.get_device_capability() >= (9, 0)
+        _core.start_attending(attend, mark, _THREADS + 32, self._attendance.data.ptr, marked, overlaps)
+
+    def close(self, *, used: bool) -> None:
+        """Once this returns, no graph uses their memory, and nor does any kernel launched so far."""
+        if _core.stop_attending() or used:
+            self._attendance.device.synchronize()
+        self._show_attendants([0] * _BOXES_WORDS)
 
     def launch(
         self,
@@ -69,7 +82,8 @@ class Mailboxes:
     ) -> None:
         flag = self._flags_address + number % ENTRIES * self.flags.itemsize if has_flag else 0
         call = _CALL.pack(*self._boxes, action, pe, *envelope, data, flag)
-        _core.launch_for_messages(self._kernel, stream, _LANES, _THREADS, call, number)
+        blocks = self._waiting_blocks if action == Action.WAIT else _LANES
+        _core.launch_for_messages(self._kernel, stream, blocks, _THREADS, call, number)
 
     def are_busy(self) -> bool:
         """Whether the kernels hold any message. It fails the job for what they have found."""
@@ -80,3 +94,11 @@ class Mailboxes:
             why = describe_mismatch(self._job.me, Envelope(*words[:3]), pe, Envelope(*words[3:]))
             self._job.runtime.fail_with_mismatch(why)
         return bool(busy)
+
+    def _show_attendants(self, boxes: Sequence[int]) -> None:
+        import cupy
+
+        with self._attendance.device:
+            stream = cupy.cuda.Stream(non_blocking=True)
+            self._attendance[:_BOXES_WORDS].set(numpy.array(boxes, numpy.uint64), stream)
+            stream.synchronize()

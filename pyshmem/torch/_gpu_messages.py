@@ -1,4 +1,4 @@
-"""Tagged sends and receives of CUDA tensors, in stream order. kernels/torch/messages.cu has the protocol.
+"""Tagged sends and receives of CUDA tensors, in stream order. kernels/torch/progress.cuh has the protocol.
 
 Posting a message and waiting for it are each a kernel on the current stream, and only the second waits for
 the peer. So no stream holds up another, and a pending message blocks neither `torch.cuda.synchronize` nor the
@@ -14,6 +14,7 @@ import numpy
 import torch
 
 from pyshmem import _core
+from pyshmem._base.streams import RELAXED_CAPTURE
 from pyshmem._runtime.job import Job, running_job
 from pyshmem.torch._eager import eager_overrides
 from pyshmem.torch._gpu_mailboxes import ENTRIES, FINISHED, TOO_MANY, Action, Mailboxes
@@ -24,7 +25,6 @@ from pyshmem.torch._work import Timeout, Work
 
 _BUSY_PAUSE_SECONDS, _IDLE_PAUSE_SECONDS = 3e-4, 0.1
 _GRAPH_PAUSE_SECONDS = 2e-3  # Only the kernels know when a graph has posted a message.
-_RELAXED_CAPTURE = 2  # from cuda.h
 
 
 @eager_overrides
@@ -125,9 +125,8 @@ class GpuMessages:
 
     def close(self) -> None:
         """The kernels must be done before their memory is dropped."""
-        _core.stop_attending()
+        self._boxes.close(used=self._thread is not None)
         if self._thread:
-            torch.cuda.synchronize(self.device)
             self._closed = True
             self._wake.set()
             self._thread.join()
@@ -169,7 +168,7 @@ class GpuMessages:
     def _serve(self) -> None:
         """It pauses first, since most messages are awaited at once, which takes the GIL."""
         self._cupy_device.use()
-        _core.exchange_capture_mode(_RELAXED_CAPTURE)  # Or a query would spoil another thread's capture.
+        _core.exchange_capture_mode(RELAXED_CAPTURE)  # Or a query would spoil another thread's capture.
         while not self._closed and self._job is running_job():
             self._wake.wait(self._idle_pause)
             time.sleep(_BUSY_PAUSE_SECONDS)

@@ -79,9 +79,9 @@ def test_a_scenario(scenarios, name):
     assert f"{name} [0, 0, 0]" in scenarios.stdout.splitlines(), scenarios.stdout + scenarios.stderr
 
 
-def test_the_limit_on_cuda_messages():
+def test_the_scenarios_that_need_a_gpu():
     require_gpu()
-    names = "ended_receives_leave_no_entries", "too_many_messages"
+    names = "ended_receives_leave_no_entries", "too_many_messages", "a_graph_outlives_its_process_group"
     job = run([sys.executable, "-m", "tests.jobs.pytorch.scenarios", "cuda", *names], 200, **LOCAL_GLOO)
     assert job.stdout.splitlines() == [f"{name} [0, 0, 0]" for name in names], job.stdout + job.stderr
 

@@ -10,6 +10,8 @@ from pyshmem._tools.cli import mps
 from tests.support import PYTHONPATH, run_job, snippets
 from tests.support.snippets import lines
 
+gpu = snippets.gpu
+
 # For each call, the other PEs of all the jobs have launched their kernels before any last one does. That one
 # then runs a kernel whose block needs an SM to itself.
 RIVAL = """

@@ -273,7 +273,8 @@ SAME_VALUE(kReplaceDependencies, CU_STREAM_SET_CAPTURE_DEPENDENCIES);
 SAME_VALUE(sizeof(OverlapEdge), sizeof(CUgraphEdgeData));
 SAME_FIELD(OverlapEdge, from_port, CUgraphEdgeData, from_port);
 SAME_FIELD(OverlapEdge, type, CUgraphEdgeData, type);
-SAME_VALUE(OverlapEdge{}.from_port, CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC);
+SAME_VALUE(OverlapEdge::kBlocksExited, CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC);
+SAME_VALUE(OverlapEdge::kBlocksStarted, CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER);
 SAME_VALUE(OverlapEdge{}.type, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC);
 
 SAME_VALUE(sizeof(StreamOp), sizeof(CUstreamBatchMemOpParams));

@@ -4,44 +4,56 @@
 #include <ranges>
 #include <utility>
 
+#include "csrc/cuda/capture.h"
+
 namespace pyshmem::core {
+namespace {
+
+cuda::Stream new_stream() {
+  cuda::Stream stream;
+  cuda::cuStreamCreateWithPriority(&stream, cuda::kStreamNonBlocking, -1);
+  return stream;
+}
+
+}  // namespace
 
 Attendant::~Attendant() {
   if (!beside_) return;
   context_.device->clean_up([&] {
-    for (const cuda::Stream stream : {beside_, beside_in_graphs_, beside_late_, marking_late_})
+    for (const cuda::Stream stream : {beside_, beside_late_, marking_late_})
       cuda::cuStreamDestroy_v2.unchecked(stream);
+    for (const cuda::Stream stream : branches_) cuda::cuStreamDestroy_v2.unchecked(stream);
     for (const Launch& launch : recent_) {
       for (const cuda::Event event : {launch.begun, launch.ended}) cuda::cuEventDestroy_v2.unchecked(event);
     }
   });
 }
 
-void Attendant::start(MessageKernel kernel) {
+void Attendant::start(const AttendingKernels& kernels) {
   const std::lock_guard lock(mutex_);
   if (!beside_) {
-    for (cuda::Stream* stream : {&beside_, &beside_in_graphs_, &beside_late_, &marking_late_})
-      cuda::cuStreamCreateWithPriority(stream, cuda::kStreamNonBlocking, -1);
+    beside_ = new_stream(), beside_late_ = new_stream(), marking_late_ = new_stream();
     for (Launch& launch : recent_) {
       for (cuda::Event* event : {&launch.begun, &launch.ended})
         cuda::cuEventCreate(event, cuda::kEventNoTiming);
     }
   }
-  kernel_ = std::move(kernel);
+  kernels_ = kernels;
+  std::atomic_ref(*kernels_.marked).store(number_);
   active_ = true;
 }
 
-void Attendant::stop() {
+bool Attendant::stop() {
   const std::scoped_lock lock(mutex_, held_mutex_);
   active_ = false;
   first_unattended_ = count_;
   held_.clear();
+  return in_graphs_;
 }
 
-// Outside a graph every launch is noted, since another stream may post a message while it waits.
+// Every launch is noted, since another stream may post a message while it waits.
 Attendant::Launch* Attendant::begin(cuda::Stream stream) {
   const u64 capture = cuda::capture_of(stream);
-  if (capture && !holds(capture)) return nullptr;
   std::unique_lock lock(mutex_);
   Launch& launch = recent_[count_++ % recent_.size()];
   launch.stream = stream, launch.capture = capture, launch.unattended = false;
@@ -54,11 +66,14 @@ void Attendant::end(Launch& launch) {
   const std::lock_guard lock(mutex_);
   if (!active_) return;
   if (launch.capture) {
-    attend(launch, beside_in_graphs_, launch.stream);
-    cuda::cuEventRecord(launch.ended, beside_in_graphs_);
+    in_graphs_ = true;
+    // CUDA may run a graph's branches in turn, so a block that may have no work must not await the mark.
+    const cuda::Stream branch = branch_of(launch.capture);
+    attend(launch, branch, launch.stream, holds(launch.capture) ? Until::Mark : Until::MarkOrNoMessage);
+    cuda::cuEventRecord(launch.ended, branch);
     cuda::cuStreamWaitEvent(launch.stream, launch.ended, 0);
   } else if (holds(0)) {
-    attend(launch, beside_, launch.stream);
+    attend(launch, beside_, launch.stream, Until::Mark);
   } else {
     cuda::cuEventRecord(launch.ended, launch.stream);
     launch.unattended = true;
@@ -84,7 +99,7 @@ void Attendant::attend_other_streams(cuda::Stream stream) {
   const cuda::RelaxedCapture relaxed;
   for (Launch& launch : launches) {
     if (!std::exchange(launch.unattended, false) || cuda::cuEventQuery.ready(launch.ended)) continue;
-    attend(launch, beside_late_, marking_late_);
+    attend(launch, beside_late_, marking_late_, Until::Mark);
   }
   first_unattended_ = count_;
 }
@@ -99,20 +114,39 @@ bool Attendant::holds(u64 capture) {
   return held_.contains(capture);
 }
 
+// The block starts once the kernel's have, and ends after it. That needs neither a branch nor a mark, and
+// costs a fifth as much.
+void Attendant::follow_in_graph(cuda::Stream stream) {
+  const std::lock_guard lock(mutex_);
+  if (!active_) return;
+  in_graphs_ = true;
+  cuda::overlap_last_launch(stream, {.from_port = cuda::OverlapEdge::kBlocksStarted});
+  enqueue(kernels_.attend, kernels_.threads, stream, Until::LaunchEnds);
+}
+
+cuda::Stream Attendant::branch_of(u64 capture) {
+  for (const u64 wanted : {capture, u64{0}}) {
+    const auto found = std::ranges::find(branches_, wanted, cuda::capture_of);
+    if (found != branches_.end()) return *found;
+  }
+  return branches_.emplace_back(new_stream());
+}
+
 // The block spans nothing but the launch, since it would keep out a kernel that needs every SM at once.
-void Attendant::attend(const Launch& launch, cuda::Stream beside, cuda::Stream marking) {
-  DeviceHandle handle = context_.latest_handle();
-  const auto enqueue = [&](cuda::Stream stream, std::string& call) {
-    void* parameters[] = {&handle, call.data(), &number_};
-    cuda::cuLaunchKernel(kernel_.function, 1, 1, 1, kernel_.threads, 1, 1, 0, stream, parameters, nullptr);
-  };
+void Attendant::attend(const Launch& launch, cuda::Stream beside, cuda::Stream marking, Until until) {
   ++number_;
   cuda::cuStreamWaitEvent(beside, launch.begun, 0);
-  enqueue(beside, kernel_.attend);
+  enqueue(kernels_.attend, kernels_.threads, beside, until);
   // The mark comes second, since it would hold up a hardware queue that the two streams share.
   if (marking != launch.stream) cuda::cuStreamWaitEvent(marking, launch.ended, 0);
-  enqueue(marking, kernel_.mark);
-  std::atomic_ref(*kernel_.marked).store(number_);
+  enqueue(kernels_.mark, 1, marking, until);
+  std::atomic_ref(*kernels_.marked).store(number_);
+}
+
+void Attendant::enqueue(cuda::Function kernel, u32 threads, cuda::Stream stream, Until until) {
+  DeviceHandle handle = context_.latest_handle();
+  void* parameters[] = {&handle, &kernels_.attendance, &number_, &until};
+  cuda::cuLaunchKernel(kernel, 1, 1, 1, threads, 1, 1, 0, stream, parameters, nullptr);
 }
 
 }  // namespace pyshmem::core

@@ -2,24 +2,26 @@
 //
 // A peer may need a message before it joins that launch. A host thread cannot be relied on to move it: CUDA
 // blocks them all while one loads a kernel or finds its launch queue full, which lasts as long as the wait.
-// So one block attends each such launch, from its beginning until a mark that follows it.
+// So one block attends each such launch, from its beginning until a mark that follows it. A graph may be
+// replayed with any messages pending, so all its launches that wait are attended.
 #pragma once
 
 #include <atomic>
 #include <map>
 #include <mutex>
-#include <string>
+#include <vector>
 
 #include "device_context.h"
 
 namespace pyshmem::core {
 
-// Its parameters are the device handle, one of these structs, and a number.
-struct MessageKernel {
-  cuda::Function function;
+// From kernels/torch/attend.cu.
+struct AttendingKernels {
+  cuda::Function attend, mark;
   u32 threads;
-  std::string attend, mark;
-  u64* marked;  // in pinned memory, the number of the latest mark that has been launched
+  void* attendance;  // their memory, which lasts as long as the job
+  u64* marked;       // in pinned memory, the number of the latest mark that has been launched
+  bool overlaps;     // The GPU lets a kernel start before its predecessor in a graph has ended.
 };
 
 // All but `active` and `release` need the device's context to be current.
@@ -28,11 +30,19 @@ class Attendant {
   explicit Attendant(const DeviceContext& context) : context_(context) {}
   ~Attendant();
 
-  void start(MessageKernel kernel);
-  void stop();
+  void start(const AttendingKernels& kernels);
+  bool stop();  // Returns whether any graph has an attending block.
   bool active() const { return active_; }
 
-  // Calls `launch`, which enqueues something that may wait for other PEs.
+  // Calls `launch`, which enqueues one kernel that may wait for other PEs.
+  template <class F>
+  void around_kernel(cuda::Stream stream, F launch) {
+    if (!active_ || !kernels_.overlaps || !cuda::capture_of(stream)) return around(stream, launch);
+    launch();
+    follow_in_graph(stream);
+  }
+
+  // The same for any work.
   template <class F>
   void around(cuda::Stream stream, F launch) {
     Launch* const noted = active_ ? begin(stream) : nullptr;
@@ -48,6 +58,8 @@ class Attendant {
   void attend_other_streams(cuda::Stream stream);
 
  private:
+  enum class Until : u32 { Mark, MarkOrNoMessage, LaunchEnds };
+
   struct Launch {
     cuda::Stream stream;
     cuda::Event begun, ended;
@@ -58,17 +70,22 @@ class Attendant {
   Launch* begin(cuda::Stream stream);
   void end(Launch& launch);
   bool holds(u64 capture);
-  void attend(const Launch& launch, cuda::Stream beside, cuda::Stream marking);
+  void follow_in_graph(cuda::Stream stream);
+  cuda::Stream branch_of(u64 capture);
+  void attend(const Launch& launch, cuda::Stream beside, cuda::Stream marking, Until until);
+  void enqueue(cuda::Function kernel, u32 threads, cuda::Stream stream, Until until);
 
   const DeviceContext& context_;
   std::atomic<bool> active_ = false;
 
   std::mutex mutex_;
-  MessageKernel kernel_;
-  u64 number_ = u64{1} << 62;  // No message has one so high.
+  AttendingKernels kernels_{};
+  u64 number_ = 0;
+  bool in_graphs_ = false;
   // Attending streams serve launches in order, so those that are attended late need their own.
-  cuda::Stream beside_{}, beside_in_graphs_{}, beside_late_{}, marking_late_{};
-  std::array<Launch, 1024> recent_{};  // CUDA's launch queue holds no more than these.
+  cuda::Stream beside_{}, beside_late_{}, marking_late_{};
+  std::vector<cuda::Stream> branches_;  // one for each capture that is under way
+  std::array<Launch, 1024> recent_{};   // CUDA's launch queue holds no more than these.
   u64 first_unattended_ = 0, count_ = 0;
 
   std::mutex held_mutex_;    // A thread may hold the other while CUDA blocks it.

@@ -130,6 +130,12 @@ void StreamPath::launch(cuda::Function kernel, Stream stream, Grid grid, u32 thr
                        nullptr);
 }
 
+template <class... Arguments>
+void StreamPath::launch_waiting(cuda::Function kernel, Stream stream, Grid grid, u32 threads,
+                                const Arguments&... arguments) {
+  attendant.around_kernel(stream, [&] { launch(kernel, stream, grid, threads, arguments...); });
+}
+
 template <class F>
 bool StreamPath::logged(WaitContext& waiter, Stream stream, F enqueue) {
   const DriverScope scope(*this, waiter);
@@ -269,16 +275,14 @@ void StreamPath::collective(WaitContext& waiter, Stream stream, const TeamOnStre
   }
   const CollectivePlan plan = plan_collective(layout, args);
   const cuda::Function kernel = collectives_[int(plan.kernel)];
-  attendant.around(stream, [&] {
-    if (plan.bulk_blocks) {
-      args.stage = Stage::Offer;
-      launch(kernel, stream, 1, 32, handle_, args);
-      args.stage = Stage::Bulk;
-      launch(kernel, stream, {plan.bulk_blocks, plan.shared_bytes}, plan.threads, handle_, args);
-      args.stage = Stage::Finish;
-    }
-    launch(kernel, stream, {plan.blocks, plan.shared_bytes}, plan.threads, handle_, args);
-  });
+  if (plan.bulk_blocks) {
+    args.stage = Stage::Offer;
+    launch_waiting(kernel, stream, 1, 32, handle_, args);
+    args.stage = Stage::Bulk;
+    launch(kernel, stream, {plan.bulk_blocks, plan.shared_bytes}, plan.threads, handle_, args);
+    args.stage = Stage::Finish;
+  }
+  launch_waiting(kernel, stream, {plan.blocks, plan.shared_bytes}, plan.threads, handle_, args);
   if (options.logs && !captured) log_.record(stream);
 }
 
@@ -308,7 +312,7 @@ bool StreamPath::signal(WaitContext& waiter, Stream stream, const SignalLaunch& 
 
 void StreamPath::enqueue_wait(WaitContext& waiter, Stream stream, const WaitLaunch& wait) {
   const DriverScope scope(*this, waiter);
-  attendant.around(stream, [&] { launch(word_wait_, stream, 1, 1, handle_, wait); });
+  launch_waiting(word_wait_, stream, 1, 1, handle_, wait);
 }
 
 // A quiet covers earlier calls on other streams too.
@@ -321,11 +325,11 @@ void StreamPath::enqueue_quiet(WaitContext& waiter, Stream stream) {
 void StreamPath::enqueue_barrier(WaitContext& waiter, Stream stream) {
   const DriverScope scope(*this, waiter);
   if (!capturing(stream)) log_.order_after(stream, log_.latest());
-  attendant.around(stream, [&] { launch_barrier(stream); });
+  if (!context_.sharing.time_sliced) return launch_waiting(sync_barrier_, stream, 1, 1, handle_);
+  attendant.around(stream, [&] { enqueue_time_sliced_barrier(stream); });
 }
 
-void StreamPath::launch_barrier(Stream stream) {
-  if (!context_.sharing.time_sliced) return launch(sync_barrier_, stream, 1, 1, handle_);
+void StreamPath::enqueue_time_sliced_barrier(Stream stream) {
   if (!handle_.rings) {
     auto operations = context_.stream_barrier();
     return cuda::cuStreamBatchMemOp_v2(stream, operations.size(), operations.data(), 0);

@@ -50,7 +50,7 @@ class StreamPath {
   void enqueue_quiet(WaitContext& waiter, Stream stream);
   void enqueue_barrier(WaitContext& waiter, Stream stream);
 
-  // Launches a `MessageKernel`. The device's context must be current.
+  // Launches the backend's kernel `messages`. The device's context must be current.
   void launch_for_messages(cuda::Function kernel, Stream stream, u32 blocks, u32 threads, const char* call,
                            u64 number);
 
@@ -116,11 +116,15 @@ class StreamPath {
 
   template <class... Arguments>
   void launch(cuda::Function kernel, Stream stream, Grid grid, u32 threads, const Arguments&... arguments);
+  // For a kernel that waits for other PEs without limit.
+  template <class... Arguments>
+  void launch_waiting(cuda::Function kernel, Stream stream, Grid grid, u32 threads,
+                      const Arguments&... arguments);
   template <class F>
   bool logged(WaitContext& waiter, Stream stream, F enqueue);
   void launch_transfer(Stream stream, TransferLaunch args);
   void launch_atomic(Stream stream, char* word, const AtomicCall& atomic, int pe, void* result);
-  void launch_barrier(Stream stream);
+  void enqueue_time_sliced_barrier(Stream stream);
   void write(Stream stream, void* target, const void* data, u64 bytes);
   const TeamLayout& prepare_team(Stream stream, const TeamOnStream& team, bool captured);
   void await(WaitContext& waiter, Stream stream);

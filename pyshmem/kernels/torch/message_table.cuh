@@ -26,7 +26,6 @@ enum class Role : unsigned char {
   AskedReceive,  // whose request has been
   Withdrawal,    // of such a request, which has yet to be written
   Request,       // of a peer's, for which there is no send yet
-  Mark,          // that a stream has passed an attended launch
 };
 
 struct Entry {

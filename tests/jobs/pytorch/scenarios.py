@@ -85,6 +85,37 @@ def joining_a_running_job(rank):
     shmem.finalize()
 
 
+def a_graph_outlives_its_process_group(rank):
+    """It still moves the next group's messages, though it was captured with the first one's memory."""
+    shmem.init(store=rank.store(), rank=rank.me, n_pes=RANKS, timeout=20)
+    rank.start(seconds=None)
+    assert rank.count() == RANKS
+    ones, total, graph = rank.ones(), rank.ones(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        shmem.sum_reduce(total, ones)
+    dist.destroy_process_group()
+    litter = [shmem.ones(1 << 20, "int64", device="cuda") for _ in range(8)]
+    graph.replay()
+    assert total.item() == RANKS and all((array == 1).all() for array in litter)
+
+    rank.start(seconds=None)
+    assert rank.count() == RANKS
+    x = rank.ones(3_000_000) * rank.me
+    total += 1
+    works = [dist.isend(x, 1)] if rank.me == 0 else []
+    if rank.me == 1:
+        time.sleep(0.3)
+        dist.recv(x, 0)
+    graph.replay()
+    for _ in range(3000):  # This fills the launch queue.
+        total += 1
+    for work in works:
+        work.wait()
+    assert total.item() == RANKS + 3000 and (x == (2 if rank.me == 2 else 0)).all()
+    dist.destroy_process_group()
+    shmem.finalize()
+
+
 def beside_gloo(rank):
     rank.start("gloo")
     if rank.me:

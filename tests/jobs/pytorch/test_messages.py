@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import itertools
 import time
 
 import pytest
@@ -163,6 +164,9 @@ def waiting_call(kind, device, right):
     ones = pyshmem.torch.ones(1, 4, 32, 8, device=device)
     if kind == "sum":
         return lambda: shmem.sum_reduce(torch.empty_like(ones), ones)
+    if kind == "long sum":  # On a team other than the world, it takes three launches.
+        team, long = shmem.TEAM_WORLD.split_strided(), torch.zeros(1 << 20, device=device)
+        return lambda: shmem.sum_reduce(long, long, team=team)
     if kind == "barrier":
         return lambda: shmem.barrier_all(stream=torch.cuda.current_stream())
     if kind == "conv":
@@ -182,11 +186,22 @@ def waiting_call(kind, device, right):
 
 @pytest.mark.only("cuda")
 @pytest.mark.parametrize("order", ["send_first", "collective_first"])
-@pytest.mark.parametrize("kind", ["sum", "barrier", "conv", "dispatch", "commands"])
-def test_a_send_goes_on_during_any_call_that_waits(device, kind, order, me, right):
+@pytest.mark.parametrize(
+    ("kind", "replayed"),
+    [
+        *itertools.product(["sum", "long sum", "barrier", "conv", "dispatch"], [False, True]),
+        ("commands", False),
+    ],
+)
+def test_a_send_goes_on_during_any_call_that_waits(device, kind, replayed, order, me, right):
     x, count, side = ramp(me, LONG, device), torch.zeros(1, device=device), torch.cuda.Stream()
     call = waiting_call(kind, device, right)
     for _ in range(2):
+        call()
+    if replayed:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            call()
+        kept, call = call, graph.replay  # noqa: F841
         call()
     fill_the_launch_queue(count)
     torch.cuda.synchronize()
@@ -218,6 +233,36 @@ def test_a_graphs_send_goes_on_while_its_rank_is_in_a_collective(device, me, n):
         wait(works)
     graph.replay()
     assert count.item() == n * n and torch.equal(x, ramp(0 if me < 2 else me, LONG, device))
+
+
+@pytest.mark.only("cuda")
+def test_a_pending_message_leaves_a_graph_all_the_sms(device, me, n):
+    import cupy
+
+    source = 'extern "C" __global__ void fill(float* x) { atomicAdd(x, 1); }'
+    fill = cupy.RawKernel(source, "fill", enable_cooperative_groups=True)
+    attributes = cupy.cuda.Device().attributes
+    sms = attributes["MultiProcessorCount"]
+    room = fill.max_dynamic_shared_size_bytes = attributes["MaxSharedMemoryPerBlockOptin"]
+    x, count, blocks = ramp(me, LONG, device), torch.ones(1, device=device), torch.zeros(1, device=device)
+
+    def step():
+        dist.all_reduce(count, dist.ReduceOp.MAX)
+        stream = cupy.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream)
+        if me == 0:
+            fill((sms,), (1,), (blocks.data_ptr(),), shared_mem=room, stream=stream)
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    works = [dist.irecv(x, 1)] if me == 0 else []
+    graph.replay()
+    assert blocks.item() == (2 * sms if me == 0 else 0)
+    WORLD.Barrier()
+    if me == 1:
+        dist.send(x, 0)
+    wait(works)
+    assert torch.equal(x, ramp(1 if me < 2 else me, LONG, device))
 
 
 def test_a_receive_finishes_unattended(device, me, left, right):
