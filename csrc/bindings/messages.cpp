@@ -37,19 +37,13 @@ void launch_for_messages(u64 function, u64 stream, u32 blocks, u32 threads, nb::
   });
 }
 
-u64 hold_message(u64 stream) {
-  u64 capture;
-  on_path("a message",
-          [&](WaitContext&, StreamPath& path) { capture = path.attendant.hold(cuda::Stream(stream)); });
-  return capture;
-}
-
 void attend_other_streams(u64 stream) {
   on_path("a message",
           [&](WaitContext&, StreamPath& path) { path.attendant.attend_other_streams(cuda::Stream(stream)); });
 }
 
-void release_message(u64 capture) { CurrentRuntime()->job.gpu->path.attendant.release(capture); }
+void hold_message() { CurrentRuntime()->job.gpu->path.attendant.hold(); }
+void release_message() { CurrentRuntime()->job.gpu->path.attendant.release(); }
 
 void launch_attended(u64 stream, nb::handle launch) {
   if (!CurrentRuntime()->job.gpu->path.attendant.active()) return void(launch());

@@ -36,7 +36,7 @@ class Action(enum.IntEnum):
 
 
 # An `Attendance`. Graphs refer to it, so it lasts as long as the job.
-_attendance = JobLocal(lambda _: shmem.zeros(_BOXES_WORDS + _MARKS, "uint64", device="cuda"))
+_attendance = JobLocal(lambda _: shmem.zeros(_BOXES_WORDS + 1 + _MARKS, "uint64", device="cuda"))
 
 
 class Mailboxes:

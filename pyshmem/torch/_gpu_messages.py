@@ -35,7 +35,6 @@ class _Message(Work):
         super().__init__(results)
         self.operands, self.number, self.route, self._owner = operands, number, route, owner
         self.stream = current_stream(owner.device.index)
-        self.capture = _core.hold_message(self.stream.cuda_stream)  # 0 outside a graph
         self.error: BaseException | None = None
         self.posted = torch.cuda.Event()
         self._arrived: torch.cuda.Event | None = None
@@ -104,8 +103,8 @@ class GpuMessages:
         self._job.runtime.check()
         self._boxes.launch(stream.cuda_stream, Action.WAIT, message.route.peers[0], message.number)
         with self._lock:
-            if self._unawaited.pop(message.number, None) or message.capture:
-                _core.release_message(message.capture)
+            if self._unawaited.pop(message.number, None):
+                _core.release_message()
 
     def has_finished(self, number: int) -> bool:
         self._job.runtime.check()
@@ -137,11 +136,12 @@ class GpuMessages:
         (tensor,), (pe,) = operands.outputs or operands.inputs, route.peers
         with self._lock:
             message = _Message(self, tensors, operands, self._free_number(), route)
-            stream, number, captured = message.stream, message.number, bool(message.capture)
+            stream, number, captured = message.stream, message.number, is_capturing(message.stream)
             if captured:
                 self._idle_pause = _GRAPH_PAUSE_SECONDS
             else:
                 self._pending[number % ENTRIES], self._unawaited[number] = number, message
+                _core.hold_message()
             if not self._thread:
                 self._thread = threading.Thread(target=self._serve, name="pyshmem-gpu-messages", daemon=True)
                 self._thread.start()
@@ -153,8 +153,7 @@ class GpuMessages:
                 stream.wait_stream(previous)
             self._boxes.launch(stream.cuda_stream, action, pe, number, envelope, data, has_flag=not captured)
         message.posted.record(stream)
-        if not captured:
-            _core.attend_other_streams(stream.cuda_stream)
+        _core.attend_other_streams(stream.cuda_stream)
         if not self._wake.is_set():
             self._wake.set()
         return message
@@ -185,4 +184,4 @@ class GpuMessages:
             for flag in flags[self._boxes.flags[flags] == FINISHED].tolist():
                 self._boxes.flags[flag] = 0
                 if self._unawaited.pop(self._pending.pop(flag), None):
-                    _core.release_message(0)
+                    _core.release_message()

@@ -62,6 +62,12 @@ def test_a_send_goes_on_where_all_streams_share_a_hardware_queue():
     run_suite(2, "direct", "cuda", files=files, CUDA_DEVICE_MAX_CONNECTIONS=1)
 
 
+def test_a_send_goes_on_without_mps():
+    require_gpu()
+    files = [*suite_files("pytorch", ["messages"]), "-k", "goes_on"]
+    run_suite(2, "direct", "cuda", "--no-mps", files=files)
+
+
 def test_pytorchs_own_tests():
     if not find_spec("expecttest"):
         missing("expecttest is not installed")

@@ -353,9 +353,12 @@ def test_large_private_collectives_of_eight_teams_at_once(me, n, count):
 HOLD_SMS = r"""
 extern "C" __global__ void hold(volatile int* started, volatile int* released) {
   extern __shared__ int all_of_it[];
-  if (threadIdx.x == 0) atomicAdd(const_cast<int*>(started), 1);
-  const long long start = clock64();
-  while (!*released && clock64() - start < 20'000'000'000) __nanosleep(10000);
+  if (threadIdx.x == 0) {  // The polls of all threads would leave the engine none of the bus.
+    atomicAdd(const_cast<int*>(started), 1);
+    const long long start = clock64();
+    while (!*released && clock64() - start < 20'000'000'000) __nanosleep(100'000);
+  }
+  __syncthreads();
 }"""
 
 

@@ -20,9 +20,10 @@ cuda::Stream new_stream() {
 Attendant::~Attendant() {
   if (!beside_) return;
   context_.device->clean_up([&] {
-    for (const cuda::Stream stream : {beside_, beside_late_, marking_late_})
+    for (const cuda::Stream stream : {beside_, beside_late_, marking_late_, beside_graphs_})
       cuda::cuStreamDestroy_v2.unchecked(stream);
     for (const cuda::Stream stream : branches_) cuda::cuStreamDestroy_v2.unchecked(stream);
+    cuda::cuEventDestroy_v2.unchecked(posted_);
     for (const Launch& launch : recent_) {
       for (const cuda::Event event : {launch.begun, launch.ended}) cuda::cuEventDestroy_v2.unchecked(event);
     }
@@ -32,22 +33,23 @@ Attendant::~Attendant() {
 void Attendant::start(const AttendingKernels& kernels) {
   const std::lock_guard lock(mutex_);
   if (!beside_) {
-    beside_ = new_stream(), beside_late_ = new_stream(), marking_late_ = new_stream();
+    for (cuda::Stream* stream : {&beside_, &beside_late_, &marking_late_, &beside_graphs_})
+      *stream = new_stream();
+    cuda::cuEventCreate(&posted_, cuda::kEventNoTiming);
     for (Launch& launch : recent_) {
       for (cuda::Event* event : {&launch.begun, &launch.ended})
         cuda::cuEventCreate(event, cuda::kEventNoTiming);
     }
   }
-  kernels_ = kernels;
+  kernels_ = kernels, held_ = 0;
   std::atomic_ref(*kernels_.marked).store(number_);
   active_ = true;
 }
 
 bool Attendant::stop() {
-  const std::scoped_lock lock(mutex_, held_mutex_);
+  const std::lock_guard lock(mutex_);
   active_ = false;
   first_unattended_ = count_;
-  held_.clear();
   return in_graphs_;
 }
 
@@ -67,12 +69,11 @@ void Attendant::end(Launch& launch) {
   if (!active_) return;
   if (launch.capture) {
     in_graphs_ = true;
-    // CUDA may run a graph's branches in turn, so a block that may have no work must not await the mark.
     const cuda::Stream branch = branch_of(launch.capture);
-    attend(launch, branch, launch.stream, holds(launch.capture) ? Until::Mark : Until::MarkOrNoMessage);
+    attend(launch, branch, launch.stream, Until::MarkOrNoMessage);
     cuda::cuEventRecord(launch.ended, branch);
     cuda::cuStreamWaitEvent(launch.stream, launch.ended, 0);
-  } else if (holds(0)) {
+  } else if (held_) {
     attend(launch, beside_, launch.stream, Until::Mark);
   } else {
     cuda::cuEventRecord(launch.ended, launch.stream);
@@ -80,15 +81,10 @@ void Attendant::end(Launch& launch) {
   }
 }
 
-u64 Attendant::hold(cuda::Stream stream) {
-  const u64 capture = cuda::capture_of(stream);
-  const std::lock_guard lock(held_mutex_);
-  ++held_[capture];
-  return capture;
-}
-
 void Attendant::attend_other_streams(cuda::Stream stream) {
   const std::lock_guard lock(mutex_);
+  if (!branches_.empty()) attend_graphs_late(stream);
+  if (cuda::capture_of(stream)) return;
   if (count_ - first_unattended_ > recent_.size()) first_unattended_ = count_ - recent_.size();
   const auto numbers = std::views::iota(first_unattended_, count_);
   auto launches =
@@ -102,16 +98,6 @@ void Attendant::attend_other_streams(cuda::Stream stream) {
     attend(launch, beside_late_, marking_late_, Until::Mark);
   }
   first_unattended_ = count_;
-}
-
-void Attendant::release(u64 capture) {
-  const std::lock_guard lock(held_mutex_);
-  if (const auto found = held_.find(capture); found != held_.end() && !--found->second) held_.erase(found);
-}
-
-bool Attendant::holds(u64 capture) {
-  const std::lock_guard lock(held_mutex_);
-  return held_.contains(capture);
 }
 
 // The block starts once the kernel's have, and ends after it. That needs neither a branch nor a mark, and
@@ -130,6 +116,18 @@ cuda::Stream Attendant::branch_of(u64 capture) {
     if (found != branches_.end()) return *found;
   }
   return branches_.emplace_back(new_stream());
+}
+
+// The block follows the post, and nothing follows the block.
+void Attendant::attend_graphs_late(cuda::Stream stream) {
+  if (cuda::capture_of(stream)) {
+    const cuda::GraphNode post = cuda::last_launch(stream);
+    enqueue(kernels_.attend, kernels_.threads, stream, Until::AllMarksOrNoMessage);
+    return cuda::cuStreamUpdateCaptureDependencies_v2(stream, &post, nullptr, 1, cuda::kReplaceDependencies);
+  }
+  cuda::cuEventRecord(posted_, stream);
+  cuda::cuStreamWaitEvent(beside_graphs_, posted_, 0);
+  enqueue(kernels_.attend, kernels_.threads, beside_graphs_, Until::AllMarksOrNoMessage);
 }
 
 // The block spans nothing but the launch, since it would keep out a kernel that needs every SM at once.

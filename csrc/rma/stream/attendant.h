@@ -7,7 +7,6 @@
 #pragma once
 
 #include <atomic>
-#include <map>
 #include <mutex>
 #include <vector>
 
@@ -24,7 +23,7 @@ struct AttendingKernels {
   bool overlaps;     // The GPU lets a kernel start before its predecessor in a graph has ended.
 };
 
-// All but `active` and `release` need the device's context to be current.
+// All but `active`, `hold` and `release` need the device's context to be current.
 class Attendant {
  public:
   explicit Attendant(const DeviceContext& context) : context_(context) {}
@@ -50,15 +49,20 @@ class Attendant {
     if (noted) end(*noted);
   }
 
-  // A message is held from its posting until it is finished, or a stream waits for it. `hold` returns the
-  // stream's capture, which `release` takes.
-  u64 hold(cuda::Stream stream);
-  void release(u64 capture);
+  // A message that no graph has captured is held from its posting until it is finished, or a stream waits for
+  // it.
+  void hold() { ++held_; }
+  void release() { --held_; }
   // Attends the launches that may be under way on other streams than the one that has just posted.
   void attend_other_streams(cuda::Stream stream);
 
  private:
-  enum class Until : u32 { Mark, MarkOrNoMessage, LaunchEnds };
+  enum class Until : u32 {
+    LaunchEnds,  // that of the kernel before it in a graph
+    Mark,
+    MarkOrNoMessage,      // CUDA may run a graph's branches in turn, so an idle one must not await its mark.
+    AllMarksOrNoMessage,  // for a message that may come too late for those branches
+  };
 
   struct Launch {
     cuda::Stream stream;
@@ -69,27 +73,26 @@ class Attendant {
 
   Launch* begin(cuda::Stream stream);
   void end(Launch& launch);
-  bool holds(u64 capture);
   void follow_in_graph(cuda::Stream stream);
   cuda::Stream branch_of(u64 capture);
+  void attend_graphs_late(cuda::Stream stream);
   void attend(const Launch& launch, cuda::Stream beside, cuda::Stream marking, Until until);
   void enqueue(cuda::Function kernel, u32 threads, cuda::Stream stream, Until until);
 
   const DeviceContext& context_;
   std::atomic<bool> active_ = false;
+  std::atomic<u32> held_ = 0;
 
   std::mutex mutex_;
   AttendingKernels kernels_{};
   u64 number_ = 0;
   bool in_graphs_ = false;
   // Attending streams serve launches in order, so those that are attended late need their own.
-  cuda::Stream beside_{}, beside_late_{}, marking_late_{};
+  cuda::Stream beside_{}, beside_late_{}, marking_late_{}, beside_graphs_{};
+  cuda::Event posted_{};
   std::vector<cuda::Stream> branches_;  // one for each capture that is under way
   std::array<Launch, 1024> recent_{};   // CUDA's launch queue holds no more than these.
   u64 first_unattended_ = 0, count_ = 0;
-
-  std::mutex held_mutex_;    // A thread may hold the other while CUDA blocks it.
-  std::map<u64, u32> held_;  // by capture, how many messages
 };
 
 }  // namespace pyshmem::core

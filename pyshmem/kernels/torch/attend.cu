@@ -10,11 +10,12 @@ constexpr u32 kMarks = 4096;  // _gpu_mailboxes.py has this too.
 constexpr u64 kMarkNs = 100'000'000, kLookNs = 10'000;
 
 // As in attendant.h.
-enum class Until : u32 { Mark, MarkOrNoMessage, LaunchEnds };
+enum class Until : u32 { LaunchEnds, Mark, MarkOrNoMessage, AllMarksOrNoMessage };
 
 // It outlives the mailboxes, as a graph may.
 struct Attendance {
   Mailboxes boxes;  // zero while there are none
+  u64 unmarked;     // how many launches are under way that a block has attended until MarkOrNoMessage
   u64 marks[kMarks];
 };
 
@@ -26,59 +27,75 @@ __device__ bool any_pending(const Mailboxes& boxes) {
 
 // Of a mark and the block that attends its launch, the first to end sets their word, and the second clears
 // it.
-__device__ void toggle_mark(const DeviceHandle& handle, u64* word, u64 number) {
+__device__ void toggle_mark(const DeviceHandle& handle, Attendance& attendance, u64 number, Until until) {
+  u64* const word = &attendance.marks[number % kMarks];
   SpinGuard::Spin spin(&handle.state->guard, Awaited::Value, handle.me);
-  while (const u64 seen = atomicCAS(word, 0, number)) {
-    if (seen == number) return store(word, u64{0});
-    if (!spin.again()) return;  // Another launch has the word.
+  for (u64 seen; (seen = atomicCAS(word, 0, number)) != number;) {
+    if (!seen || !spin.again()) return;  // If it spins, another launch has the word.
   }
+  store(word, u64{0});
+  if (until == Until::MarkOrNoMessage) atomicAdd(&attendance.unmarked, ~u64{0});
 }
 
-}  // namespace
+__shared__ volatile bool launch_has_ended;
 
-// One block. The deadline is the attended launch's, whose error says more.
-extern "C" __global__ void __launch_bounds__(kThreads + 32, 1)
-    attend(const __grid_constant__ DeviceHandle handle, Attendance* attendance, u64 number, Until until) {
+// The deadline is the attended launch's, whose error says more.
+__device__ __noinline__ void move_messages(const DeviceHandle& handle, Attendance& attendance, u64 number,
+                                           Until until) {
   __shared__ Mailboxes boxes;
-  __shared__ volatile bool has_ended;
-  if (threadIdx.x == 0) has_ended = false;
-  __syncthreads();
-  if (threadIdx.x >= kThreads) {
-#if __CUDA_ARCH__ >= 900
-    if (until != Until::LaunchEnds) return;
-    asm volatile("griddepcontrol.wait;" : : : "memory");
-    has_ended = true;
-#endif
-    return;
+  if (threadIdx.x == 0) {
+    boxes = attendance.boxes;
+    // A message that is posted from now on either is seen here, or sees this launch.
+    if (until == Until::MarkOrNoMessage) atomicAdd(&attendance.unmarked, 1), fence(FenceScope::Gpu);
   }
-  if (threadIdx.x == 0) boxes = attendance->boxes;
-
-  u64* const mark = &attendance->marks[number % kMarks];
   const u64 start = clock_ns();
   const auto ended = [&] {
-    if (until == Until::LaunchEnds) return bool(has_ended);
+    if (until == Until::LaunchEnds) return bool(launch_has_ended);
+    if (until == Until::AllMarksOrNoMessage) return !load(&attendance.unmarked);
     // The host launches the mark after this, and cannot while another of its threads waits for all kernels.
     const bool abandoned =
         boxes.status && clock_ns() - start > kMarkNs && load(&boxes.status->marked) < number;
-    return load(mark) == number || abandoned;
+    return load(&attendance.marks[number % kMarks]) == number || abandoned;
   };
-  // It looks at the lanes only now and then, so that it ends promptly after a short launch.
   const auto await_work = [&] {
-    for (u64 looked = clock_ns(); !ended();) {
-      if (clock_ns() - looked < kLookNs) continue;
-      if (!handle.state->guard.cached_ok()) return false;
+    while (!ended() && handle.state->guard.cached_ok()) {
       if (any_pending(boxes)) return true;
-      if (until == Until::MarkOrNoMessage) return false;
-      looked = clock_ns();
+      if (until >= Until::MarkOrNoMessage) break;
+      for (const u64 looked = clock_ns(); clock_ns() - looked < kLookNs && !ended();) {
+      }
     }
     return false;
   };
   while (by_leader<Workers>(await_work)) Progress(handle, boxes, 0).attend(ended);
-  if (threadIdx.x == 0 && until != Until::LaunchEnds) toggle_mark(handle, mark, number);
+  if (threadIdx.x == 0 && (until == Until::Mark || until == Until::MarkOrNoMessage))
+    toggle_mark(handle, attendance, number, until);
+}
+
+}  // namespace
+
+// One block, with a warp more than the workers.
+extern "C" __global__ void __launch_bounds__(kThreads + 32, 1)
+    attend(const __grid_constant__ DeviceHandle handle, Attendance* attendance, u64 number, Until until) {
+#if __CUDA_ARCH__ >= 900
+  if (until == Until::LaunchEnds) {
+    if (threadIdx.x == 0) launch_has_ended = false;
+    __syncthreads();
+    if (threadIdx.x >= kThreads) {
+      asm volatile("griddepcontrol.wait;" : : : "memory");
+      launch_has_ended = true;
+      return;
+    }
+    // A short launch should not be held up by a look at the messages.
+    for (const u64 start = clock_ns(); !launch_has_ended && clock_ns() - start < kLookNs;) {
+    }
+    if (Workers::all(launch_has_ended)) return;
+  }
+#endif
+  if (threadIdx.x < kThreads) move_messages(handle, *attendance, number, until);
 }
 
 // One thread.
 extern "C" __global__ void mark(const __grid_constant__ DeviceHandle handle, Attendance* attendance,
-                                u64 number) {
-  toggle_mark(handle, &attendance->marks[number % kMarks], number);
+                                u64 number, Until until) {
+  toggle_mark(handle, *attendance, number, until);
 }

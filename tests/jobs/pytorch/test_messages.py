@@ -132,8 +132,9 @@ def fill_the_launch_queue(x):
 
 
 @pytest.mark.only("cuda")
-@pytest.mark.parametrize("order", ["send_first", "collective_first", "captured"])
-def test_a_send_goes_on_while_cuda_blocks_its_ranks_threads(device, order, me, n):
+@pytest.mark.parametrize("order", ["send_first", "collective_first"])
+@pytest.mark.parametrize("captured", [False, True])
+def test_a_send_goes_on_while_cuda_blocks_its_ranks_threads(device, order, captured, me, n):
     x, count = ramp(me, LONG, device), torch.zeros(1, device=device)
     dist.all_reduce(count)
 
@@ -146,14 +147,14 @@ def test_a_send_goes_on_while_cuda_blocks_its_ranks_threads(device, order, me, n
         return works
 
     graph = torch.cuda.CUDAGraph()
-    if order == "captured":
+    if captured:
         with torch.cuda.graph(graph):
             wait(step())
     for _ in range(2):
         count.fill_(1)
         WORLD.Barrier()
         time.sleep(0.3 * (me == 1))
-        works = graph.replay() if order == "captured" else step()
+        works = graph.replay() if captured else step()
         fill_the_launch_queue(count)
         wait(works or [])
         assert count.item() == n + 3000 and torch.equal(x, ramp(0 if me < 2 else me, LONG, device))
@@ -248,7 +249,7 @@ def test_a_pending_message_leaves_a_graph_all_the_sms(device, me, n):
 
     def step():
         dist.all_reduce(count, dist.ReduceOp.MAX)
-        stream = cupy.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream)
+        stream = cupy.cuda.Stream.from_external(torch.cuda.current_stream())
         if me == 0:
             fill((sms,), (1,), (blocks.data_ptr(),), shared_mem=room, stream=stream)
 
