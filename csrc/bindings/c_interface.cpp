@@ -516,11 +516,11 @@ int end_loop(LoopWait* wait) {
 // Called in each turn, as `WaitContext::Spin::again` would be. Returns 1 if no array is symmetric.
 int pause_loop(LoopWait* wait, const char* const* arrays, int count) {
   constexpr const char* kName = "a compiled loop";
-  constexpr u64 kYieldAfterNs = 50'000, kSleepAfterNs = 1'000'000, kMaxSleepNs = 4'000'000;
   const u64 now = clock_ns();
   if (!wait->start) wait->start = now;
   const u64 waited = now - wait->start;
-  if (waited < kSleepAfterNs) return waited < kYieldAfterNs ? cpu_relax() : back_off(), 0;
+  if (waited < WaitContext::kSleepAfterNs)
+    return waited < WaitContext::kYieldAfterNs ? cpu_relax() : back_off(), 0;
   return with_gil([=] {
     if (!wait->job) {
       Runtime* runtime = CurrentRuntime::if_any();
@@ -537,7 +537,7 @@ int pause_loop(LoopWait* wait, const char* const* arrays, int count) {
       if (waited > kStalledNs && !waiter.multithreaded) health.activity().stall(now);
       if (health.overdue(wait->began)) health.time_out(kName, "a symmetric array to change", health.others());
       if (health.stopped()) health.raise();
-      std::this_thread::sleep_for(std::chrono::nanoseconds(std::min(waited / 16, kMaxSleepNs)));
+      std::this_thread::sleep_for(std::chrono::nanoseconds(std::min(waited / 16, waiter.max_sleep_ns)));
     });
     return 0;
   });
