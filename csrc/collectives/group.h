@@ -5,10 +5,13 @@
 
 #include "csrc/common/page_map.h"
 #include "csrc/rma/host/host_path.h"
+#include "write_gate.h"
 
 namespace pyshmem::core {
 
 constexpr u64 kPayloadBytes = 4096 - 32;
+// With more readers of the same pages, Linux's locks cost more than one copy into shared memory.
+constexpr int kMaxPrivateReaders = 8;
 
 // What a barrier's flag carries: the merged contributions of the members heard from so far.
 struct BarrierPayload {
@@ -28,7 +31,8 @@ struct alignas(4096) GroupMemory {
 
   // Each has one writer. A PE is at most one `agree` ahead of another, so two banks suffice.
   BarrierSlot barrier_slots[2][kMaxRounds];
-  alignas(64) u64 step_flag;  // see `send_step`
+  alignas(64) u64 step_flag;            // see `send_step`
+  WriteGate gates[kMaxPrivateReaders];  // through which this PE writes each member's private target
 
   // Read by others only to explain a failure.
   struct alignas(64) Counts {
@@ -121,9 +125,10 @@ class Group : CollectiveMembers {
     store(&launches, captured || launches == kUncounted ? kUncounted : launches + 1);
   }
 
-  // See PrivateSources.
+  // See PrivateOperands.
   const PageMap& pages;
-  bool refuses_private_reads = false;
+  bool refuses_private_access = false;
+  WriteGate& gate(int writer, int owner) const { return *peer_ptr(writer, &memory_.gates[owner]); }
 
   // Leaves the memory as another group expects to find it. No member may be using it.
   void clear();

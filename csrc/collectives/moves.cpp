@@ -3,7 +3,7 @@
 #include <bit>
 #include <numeric>
 
-#include "private_sources.h"
+#include "private_operands.h"
 #include "round.h"
 
 namespace pyshmem::core {
@@ -88,7 +88,7 @@ bool gather_in_place(Group& group, WaitContext& waiter, const Signature& signatu
 // The same, for sources that are not all symmetric.
 bool gather_private(Group& group, WaitContext& waiter, const Signature& signature, const Operands& operands,
                     const char* source, u64 skip) {
-  PrivateSources sources(group, waiter, signature, source, operands.target, operands.bytes);
+  PrivateOperands sources(group, waiter, signature, source, operands.target, operands.bytes);
   if (!sources.open()) return false;
   for (int i = 0; i < group.size(); ++i) {
     const int from = (group.rank() + i) % group.size();
@@ -102,7 +102,7 @@ bool broadcast_private(Group& group, WaitContext& waiter, const Signature& signa
   const u64 bytes = operands.bytes;
   const char* const source =
       group.rank() == root ? lasting_source(operands, bytes, bytes, operands.target) : operands.target;
-  PrivateSources sources(group, waiter, signature, source, operands.target, bytes);
+  PrivateOperands sources(group, waiter, signature, source, operands.target, bytes);
   if (!sources.open()) return false;
   sources.read(operands.target, root, 0, bytes);
   return sources.finish();

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "moves.h"
-#include "private_sources.h"
+#include "private_operands.h"
 #include "round.h"
 
 namespace pyshmem::core {
@@ -13,8 +13,6 @@ namespace {
 constexpr u64 kCachedBytes = 8 << 10;
 // What one step reads of all the private sources stays in the second-level cache.
 constexpr u64 kPrivateStepBytes = 512 << 10;
-// A member folds about this much at a time, so that the others find its results still in a cache.
-constexpr u64 kPrivateSliceBytes = 1 << 20;
 
 class Reduction {
  public:
@@ -76,27 +74,22 @@ class Reduction {
     group_.agree(waiter_, signature_);
   }
 
+  // As `in_place`. Writing a result while it is in the cache takes half as long as having the others read it.
   // Returns false if the members cannot read each other's private memory, with nothing written.
-  bool from_private_sources() {
-    const int count = std::max<u64>(operands_.bytes / (size_ * kPrivateSliceBytes), 1);
-    for (int i = 0; i < count; ++i) {
-      const Slice chunk(operands_.bytes, i, count);
-      char* const target = operands_.target + chunk.begin;
-      const char* const source = operands_.source + chunk.begin;
-      if (reduce_private(target, source, chunk.bytes)) continue;
-      if (!i) return false;
-      Operands rest = operands_;
-      rest.target = target, rest.source = source, rest.bytes -= chunk.begin;
-      Reduction(group_, waiter_, signature_, kind_, rest, reducer_).in_two_phases();
-      break;
-    }
+  bool in_private_operands() {
+    const u64 bytes = operands_.bytes;
+    const Slice mine(bytes, rank_, size_);
+    PrivateOperands peers(group_, waiter_, signature_, operands_.source, operands_.target,
+                          Slice(bytes, 0, size_).bytes);
+    if (!fold_private(peers, operands_.target + mine.begin, mine.begin, mine.bytes)) return false;
+    if (group_.refuses_private_access) gather_slices(group_, waiter_, signature_, operands_.target, bytes);
     return true;
   }
 
   bool scatter_from_private_sources() {
     const u64 bytes = operands_.bytes;
-    PrivateSources sources(group_, waiter_, signature_, operands_.source, operands_.target, bytes);
-    return fold_private(sources, operands_.target, operands_.source, rank_ * bytes, bytes);
+    PrivateOperands peers(group_, waiter_, signature_, operands_.source, operands_.target, bytes);
+    return fold_private(peers, operands_.target, rank_ * bytes, bytes);
   }
 
   // A reduce-scatter, then an all-gather, of as much at a time as the slots hold.
@@ -141,34 +134,21 @@ class Reduction {
     reducer_.fold(out, RankInputs(contributors(kind_, rank_, size_), data_of), bytes);
   }
 
-  // Each member folds its slice of the private sources, and then reads the others' results. Scratch memory
-  // would have each line cross between two caches twice.
-  bool reduce_private(char* target, const char* source, u64 bytes) {
-    const auto slice = [&](int member) { return Slice(bytes, member, size_); };
-    const Slice mine = slice(rank_);
-    PrivateSources sources(group_, waiter_, signature_, source, target, slice(0).bytes);
-    if (!fold_private(sources, target + mine.begin, source, mine.begin, mine.bytes)) return false;
-
-    PrivateSources results(group_, waiter_, signature_, target, target, bytes);
-    group_.for_others([&](int from) {
-      results.read(target + slice(from).begin, from, slice(from).begin, slice(from).bytes);
-    });
-    if (!results.finish()) gather_slices(group_, waiter_, signature_, target, bytes);
-    return true;
-  }
-
-  // Folds `bytes` from `offset` on of every member's source.
-  bool fold_private(PrivateSources& sources, char* out, const char* source, u64 offset, u64 bytes) {
-    if (!sources.open() || !sources.probe()) return false;
+  // Folds `bytes` from `offset` on of every member's source. A reduce also writes them to the others'
+  // targets.
+  bool fold_private(PrivateOperands& peers, char* out, u64 offset, u64 bytes) {
+    if (!peers.open() || !peers.probe()) return false;
     const u64 step = kPrivateStepBytes / size_ / 64 * 64;
     const auto copies = std::make_unique_for_overwrite<char[]>(size_ * step);
     for (u64 done = 0; done < bytes; done += step) {
-      const u64 now = std::min(step, bytes - done);
-      group_.for_others([&](int from) { sources.read(&copies[from * step], from, offset + done, now); });
+      const u64 at = offset + done, now = std::min(step, bytes - done);
+      group_.for_others([&](int from) { peers.read(&copies[from * step], from, at, now); });
       fold(out + done, now,
-           [&](int from) { return from == rank_ ? source + offset + done : &copies[from * step]; });
+           [&](int from) { return from == rank_ ? operands_.source + at : &copies[from * step]; });
+      if (kind_ == Collective::Reduce)
+        group_.for_others([&](int to) { peers.write(to, at, out + done, now); });
     }
-    if (sources.finish()) return true;
+    if (peers.finish()) return true;
     waiter_.health.fail(ErrorKind::Transport,
                         text("Linux let the PEs read only part of each other's operands in ", waiter_.name));
     waiter_.health.raise();
@@ -207,7 +187,7 @@ void reduce(Group& group, WaitContext& waiter, const Signature& signature, Colle
   if (const PeerOperands peers(group, waiter, signature, operands);
       peers.all_sources() && peers.all_targets())
     return reduction.in_place(peers);
-  if (may_read_private && reduction.from_private_sources()) return;
+  if (may_read_private && reduction.in_private_operands()) return;
   // Between two PEs, two phases would move just as much.
   if (group.size() == 2 || operands.bytes * (group.size() - 1) <= kOneRoundBytes)
     return reduction.in_rounds();

@@ -127,6 +127,11 @@ std::vector<int> children_of(int pid) {
 
 bool is_zombie(int pid) { return Stat(text("/proc/", pid)).state() == 'Z'; }
 
+bool is_stopped_or_dead(int thread) {
+  const char state = Stat(text("/proc/", thread)).state();
+  return !state || std::string_view("TtZX").find(state) != std::string_view::npos;
+}
+
 bool has_thread(int pid, const char* role) {
   const std::string name = text(kThreadPrefix, role);
   return std::ranges::any_of(threads_with_descendants(pid),

@@ -19,6 +19,7 @@ void become_service_thread(const char* role);
 
 std::vector<int> children_of(int pid);
 bool is_zombie(int pid);
+bool is_stopped_or_dead(int thread);
 // Whether a thread of the process, or of a descendant, has this role.
 bool has_thread(int pid, const char* role);
 // Kills this process's descendants, except those that have left its process group.

@@ -1,4 +1,4 @@
-"""Large private operands of collectives, which Linux may or may not let a neighbour read."""
+"""Large private operands of collectives, which Linux may or may not let a neighbour read and write."""
 
 import platform
 
@@ -51,16 +51,49 @@ say("done")
 """
 
 
-@pytest.mark.parametrize("first", ["sums", "moves"])
-def test_they_arrive_when_one_pe_is_refused_and_nobody_asks_again(job, first):
-    if not (call := {"x86_64": 310, "aarch64": 270}.get(platform.machine())):
+@pytest.mark.parametrize(("first", "refused"), [("sums", "reads"), ("moves", "reads"), ("sums", "writes")])
+def test_they_arrive_when_one_pe_is_refused_and_nobody_asks_again(job, first, refused):
+    if not (readv := {"x86_64": 310, "aarch64": 270}.get(platform.machine())):
         pytest.skip("the number of process_vm_readv is not known")
+    call = readv + (refused == "writes")
     assert snippets.lines(job(3, PROGRAM.format(call=call, first=first))) == ["done"] * 3
+
+
+def test_no_peer_writes_an_operand_once_its_sum_has_failed(job):
+    """PE 1 is stopped within its long slice, and goes on after PE 0 has timed out and reused the array."""
+    program = """
+        import signal, threading
+        from mpi4py import MPI
+
+        pids, x = MPI.COMM_WORLD.allgather(os.getpid()), numpy.zeros(32 << 20, "float32")
+        shmem.init(timeout=1)
+        me = shmem.my_pe()
+
+        def stop_pe_1():
+            while not x[len(x) // 2]:
+                time.sleep(0.0001)
+            os.kill(pids[1], signal.SIGSTOP)
+
+        x[:] = me
+        stopper = threading.Thread(target=stop_pe_1 if me == 0 else None)
+        stopper.start()
+        try:
+            shmem.sum_reduce(x, x)
+            stopper.join()
+            shmem.barrier_all()
+        except shmem.TimeoutError:
+            if me == 0:
+                x[:] = -1
+                os.kill(pids[1], signal.SIGCONT)
+        MPI.COMM_WORLD.Barrier()
+        say(me == 1 or (x == -1).all())
+    """
+    assert snippets.lines(job(2, program)) == ["True"] * 2
 
 
 @pytest.mark.parametrize("n", [2, 3])
 def test_sums_have_the_bits_that_symmetric_arrays_give(job, n):
-    """The lengths are random, so chunks, slices and steps end anywhere."""
+    """The lengths are random, so slices and steps end anywhere."""
     program = """
         import ml_dtypes
         shmem.init()
