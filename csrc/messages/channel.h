@@ -47,6 +47,9 @@ class Channel {
   // Tells the peer of the released frames, once they are enough to be worth a write.
   void return_credit(WaitContext& waiter);
 
+  // Of a PE's channel with itself.
+  bool is_empty() const { return received_.frames == sent_.frames; }
+
   // Whether the peer has closed it. Its last frames may still be in the ring.
   bool is_closed() const { return load(&incoming_->closed); }
   // A quiet then covers all that was sent. With `closing`, the peer also learns that no more will come.

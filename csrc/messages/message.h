@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <vector>
 
 namespace pyshmem::core::messages {
@@ -42,13 +43,14 @@ struct Message {
   u64 sent_number = 0;
   Envelope sent{};
 
-  u64 moved = 0;  // bytes
-  bool is_watched = false;
+  u64 moved = 0;                  // bytes
+  std::atomic<u64> moved_at = 0;  // its latest part, on the job's clock
+  std::optional<u64> watched_at{};
   std::atomic<Status> status = Status::Open;
   std::atomic<bool> collected = false;  // A caller has learned of its end.
 
   bool is_open() const { return status == Status::Open; }
-  bool needs_report() const { return is_watched || !collected; }
+  bool needs_report() const { return watched_at || !collected; }
   const char* name() const { return is_send ? "send" : "recv"; }
 };
 

@@ -48,7 +48,7 @@ void Messenger::guarded(WaitContext& waiter, F step) {
   // Most messages are collected by their own wait, so this keeps the list short.
   while (!unreported_.empty() && !unreported_.back()->needs_report()) unreported_.pop_back();
   for (MessageRef& message : protocol_.ended) {
-    if (message->is_watched) watched_.erase(message), hurry();
+    if (message->watched_at) watched_.erase({*message->watched_at, message}), hurry();
     unreported_.push_back(std::move(message));
   }
   protocol_.ended.clear();
@@ -73,7 +73,7 @@ void Messenger::try_progress(WaitContext& waiter) {
 bool Messenger::post(WaitContext& waiter, const MessageRef& message) {
   const Lock lock = take_lock(waiter);
   if (stopped_) return message->status = health_.failed() ? Status::Failed : Status::Cancelled, true;
-  guarded(waiter, [&] { protocol_.post(message); });
+  guarded(waiter, [&] { protocol_.post(waiter, message); });
   if (stopped_ && message->is_open()) message->status = Status::Failed;  // There was no memory to list it.
   progress(waiter);
   posted_ = true;
@@ -82,17 +82,21 @@ bool Messenger::post(WaitContext& waiter, const MessageRef& message) {
   return ended;
 }
 
-// The job's timeout applies to the time for which nothing moves.
 template <class Condition>
-void Messenger::await_move(WaitContext& waiter, const Message& message, Condition is_over) {
-  const u64 moves = moves_, began = health_.clock();
+void Messenger::await_move(WaitContext& waiter, const Message& message, u64 since, Condition is_over) {
+  const u64 moves = moves_;
   waiter.sleeping = false;
   waiter.wait(Awaited::Value, health_.me(), [&] {
     try_progress(waiter);
-    if (moves_ != moves || !message.is_open() || is_over()) return true;
-    if (health_.overdue(began)) time_out(waiter, message);
-    return false;
+    if (!message.is_open()) return true;
+    if (is_overdue(message, since)) time_out(waiter, message);
+    return is_over() || moves_ != moves;
   });
+}
+
+// Only the message's own parts put off the job's timeout. Other traffic may go on for ever.
+bool Messenger::is_overdue(const Message& message, u64 since) const {
+  return health_.overdue(std::max(since, message.moved_at.load()));
 }
 
 void Messenger::time_out(WaitContext& waiter, const Message& message) {
@@ -106,8 +110,10 @@ void Messenger::time_out(WaitContext& waiter, const Message& message) {
 bool Messenger::wait(WaitContext& waiter, Message& message, u64 deadline) {
   const Counted waiting(waiters_);
   const auto is_late = [&] { return deadline && clock_ns() > deadline; };
+  const u64 since = health_.clock();
   for (u64 checked_at = 0; message.is_open();) {
-    await_move(waiter, message, is_late);
+    await_move(waiter, message, since,
+               [&] { return polled_.store(true, std::memory_order_relaxed), is_late(); });
     if (!message.is_open()) break;
     if (is_late()) return false;
     // While frames keep moving, no single wait is long enough to do these.
@@ -121,8 +127,9 @@ bool Messenger::wait(WaitContext& waiter, Message& message, u64 deadline) {
 
 void Messenger::watch(WaitContext& waiter, const MessageRef& message) {
   const Lock lock = take_lock(waiter);
-  message->is_watched = true;
-  message->is_open() ? void(watched_.insert(message)) : unreported_.push_back(message);
+  if (message->watched_at) return;
+  message->watched_at = health_.clock();
+  message->is_open() ? void(watched_.emplace(*message->watched_at, message)) : unreported_.push_back(message);
   hurry();
 }
 
@@ -136,7 +143,7 @@ std::vector<u64> Messenger::serve() {
     if (!numbers.empty() || stopped_) return numbers;
     // While a program keeps posting, polling costs it less than a wake-up for each message.
     const bool sleeps = asleep_ = !std::exchange(posted_, false) && protocol_.is_idle();
-    const MessageRef watched = pause == kMaxPauseNs && !watched_.empty() ? *watched_.begin() : nullptr;
+    const MessageRef watched = next_watched(pause == kMaxPauseNs);
     lock.unlock();
 
     watched ? await_watched(*watched) : sleep(sleeps ? kForever : pause);
@@ -144,10 +151,13 @@ std::vector<u64> Messenger::serve() {
   }
 }
 
+// A thread in `wait` moves nothing while it runs a signal's handler, which may itself wait for a peer.
+bool Messenger::is_attended() { return waiters_ && polled_.exchange(false); }
+
 // Returns whether anything moved.
 bool Messenger::move_all(WaitContext& waiter) {
   bool moved = false;
-  while (!waiters_ && !urgent_) {
+  while (!is_attended() && !urgent_) {
     const u64 moves = moves_;
     try_progress(waiter);
     if (moves_ == moves) break;
@@ -167,11 +177,18 @@ std::vector<u64> Messenger::take_reports(bool is_streaming) {
   return numbers;
 }
 
+// The message for the background to wait for, if any.
+MessageRef Messenger::next_watched(bool is_quiet) const {
+  if (watched_.empty()) return nullptr;
+  const auto& [since, oldest] = *watched_.begin();
+  return is_quiet || is_overdue(*oldest, since) ? oldest : nullptr;
+}
+
 void Messenger::await_watched(const Message& message) {
   WaitContext waiter(message.name(), health_, path_.progress());
   waiter.multithreaded = true;
   try {
-    await_move(waiter, message, [&] { return urgent_.load(); });
+    await_move(waiter, message, *message.watched_at, [&] { return urgent_.load(); });
   } catch (const Error&) {
     stop(waiter);
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <mutex>
+#include <set>
 
 #include "csrc/common/event_fd.h"
 #include "protocol.h"
@@ -40,10 +41,13 @@ class Messenger {
   void try_progress(WaitContext& waiter);
   void stop_locked(WaitContext& waiter);
   template <class Condition>
-  void await_move(WaitContext& waiter, const Message& message, Condition is_over);
+  void await_move(WaitContext& waiter, const Message& message, u64 since, Condition is_over);
+  bool is_overdue(const Message& message, u64 since) const;
   void time_out(WaitContext& waiter, const Message& message);
+  bool is_attended();
   bool move_all(WaitContext& waiter);
   std::vector<u64> take_reports(bool is_streaming);
+  MessageRef next_watched(bool is_quiet) const;
   void await_watched(const Message& message);
   void sleep(u64 ns);
 
@@ -51,13 +55,14 @@ class Messenger {
   HostPath& path_;
   const EventFd wakeup_;               // for the thread in `serve`
   std::atomic<int> waiters_ = 0;       // threads in `wait`
+  std::atomic<bool> polled_ = false;   // by one of those, since the thread in `serve` last looked
   std::atomic<int> lock_waiters_ = 0;  // Threads that only poll leave the lock to these.
   std::atomic<u64> moves_ = 0;         // It changes whenever frames move or messages end.
   std::atomic<bool> urgent_ = false;   // A watched message has ended, or all have.
 
   std::mutex mutex_;  // for all that follows. No thread asks for the GIL while it holds this.
   Protocol protocol_;
-  std::unordered_set<MessageRef> watched_;
+  std::set<std::pair<u64, MessageRef>> watched_;  // with `watched_at`
   std::vector<MessageRef> unreported_;
   bool posted_ = false;  // since the thread in `serve` last looked
   bool asleep_ = false;  // That thread has stopped polling.

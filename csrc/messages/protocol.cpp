@@ -27,7 +27,7 @@ Protocol::Peer& Protocol::peer(int pe) {
   return *peers_[pe];
 }
 
-void Protocol::post(const MessageRef& message) {
+void Protocol::post(WaitContext& waiter, const MessageRef& message) {
   for (const int pe : message->peers) {
     Peer& each = peer(pe);
     ++each.open;
@@ -39,9 +39,20 @@ void Protocol::post(const MessageRef& message) {
     return peer(message->peers[0]).outbox.push_back({fits ? Kind::Whole : Kind::Offer, message});
   }
   const int source = message->peers.size() == 1 ? message->peers[0] : kAnySource;
+  if (source == kAnySource) line_up(waiter, *message);
   if (const std::optional<Early> early = early_.take(message->envelope.key, source))
     return match(message, early->pe, early->frame, early->payload.data());
   posted_.add(message->envelope.key, source, message);
+}
+
+// Rings do not say whose message came first, and the PEs that are polled first could starve the others. So
+// each PE's next message for the receive joins the early ones, which are matched in order.
+void Protocol::line_up(WaitContext& waiter, const Message& receive) {
+  for (const int pe : receive.peers) {
+    Peer& each = peer(pe);
+    if (take_frames(each, [&] { return early_.has(receive.envelope.key, pe); }))
+      each.channel.return_credit(waiter);
+  }
 }
 
 bool Protocol::progress(WaitContext& waiter) {
@@ -72,7 +83,9 @@ bool Protocol::has_left(const Peer& peer) const {
 // A frame that no message may need stays in its ring, which spares it a copy.
 bool Protocol::exchange(WaitContext& waiter, Peer& peer) {
   const bool sent = send_frames(waiter, peer);
-  if (!peer.open || !take_frames(peer)) return sent;
+  // It stops at a complete receive, or a slow receiver would copy ever more of a fast sender's messages.
+  const size_t ended_before = ended.size();
+  if (!peer.open || !take_frames(peer, [&] { return ended.size() != ended_before; })) return sent;
   send_frames(waiter, peer);
   peer.channel.return_credit(waiter);
   return true;
@@ -91,6 +104,7 @@ bool Protocol::send_frames(WaitContext& waiter, Peer& peer) {
     const u64 ticket =
         peer.channel.send(waiter, {kind, bytes, number, message->envelope}, message->data + message->moved);
     message->moved += bytes;
+    if (kind == Kind::Part) message->moved_at = health_.clock();
     if (bytes < left) continue;
     peer.outbox.pop_front();
     if (kind == Kind::Offer) peer.offered.emplace(number, message);
@@ -103,13 +117,12 @@ bool Protocol::send_frames(WaitContext& waiter, Peer& peer) {
   return frames;
 }
 
-// It stops at a complete receive. Otherwise a slow receiver would copy ever more of a fast sender's messages.
-bool Protocol::take_frames(Peer& peer) {
-  const size_t ended_before = ended.size();
+template <class Condition>
+bool Protocol::take_frames(Peer& peer, Condition is_enough) {
   int frames = 0;
-  for (; frames < kFramesPerTurn && ended.size() == ended_before; ++frames) {
+  for (; frames < kFramesPerTurn; ++frames) {
     const Frame* frame = peer.channel.peek();
-    if (!frame) break;
+    if (!frame || is_enough()) break;
     take(peer, *frame, peer.channel.payload());
     peer.channel.release();
   }
@@ -122,6 +135,7 @@ void Protocol::take(Peer& peer, const Frame& frame, const char* payload) {
   if (frame.kind == Kind::Part) {
     Message& receive = *peer.accepted.at(frame.number);
     copy_bytes(receive.data + receive.moved, payload, frame.bytes);
+    receive.moved_at = health_.clock();
     if ((receive.moved += frame.bytes) == receive.envelope.size)
       end(take_from(peer.accepted, frame.number), Status::Complete);
     return;
@@ -146,9 +160,12 @@ void Protocol::match(const MessageRef& receive, int pe, const Frame& frame, cons
   peer(pe).outbox.push_front({Kind::Accept, receive});  // ahead of this PE's own parts
 }
 
-// A receive from any source waits for as long as one other PE could still send.
+// A receive from any source waits for as long as one other PE could still send, or this one has sent.
 bool Protocol::end_deserted() {
-  const auto is_gone = [&](int pe) { return pe == health_.me() || peer(pe).exhausted; };
+  const auto is_gone = [&](int pe) {
+    const Peer& each = peer(pe);
+    return pe == health_.me() ? each.outbox.empty() && each.channel.is_empty() : each.exhausted;
+  };
   std::vector<MessageRef> deserted;
   for (const MessageRef& message : open_) {
     const bool is_own = message->peers.size() == 1 && message->peers[0] == health_.me();

@@ -19,7 +19,7 @@ class Protocol {
   Protocol(Health& health, HostPath& path, const Rings& rings)
       : health_(health), path_(path), rings_(rings), peers_(health.pes()) {}
 
-  void post(const MessageRef& message);
+  void post(WaitContext& waiter, const MessageRef& message);
   // Moves the frames that can move now. Returns whether there were any, or a message has ended.
   bool progress(WaitContext& waiter);
 
@@ -69,7 +69,9 @@ class Protocol {
   bool has_left(const Peer& peer) const;
   bool exchange(WaitContext& waiter, Peer& peer);
   bool send_frames(WaitContext& waiter, Peer& peer);
-  bool take_frames(Peer& peer);
+  template <class Condition>
+  bool take_frames(Peer& peer, Condition is_enough);
+  void line_up(WaitContext& waiter, const Message& receive);
   void take(Peer& peer, const Frame& frame, const char* payload);
   void match(const MessageRef& receive, int pe, const Frame& frame, const char* payload);
   bool end_deserted();

@@ -30,6 +30,11 @@ class Unmatched {
     return std::move(items_.extract(oldest).mapped());
   }
 
+  bool has(u64 key, int pe) const {
+    const auto found = items_.lower_bound({key, pe, 0});
+    return found != items_.end() && found->first.key == key && found->first.pe == pe;
+  }
+
   std::vector<Item> take_group(u64 group) {
     std::vector<Item> taken;
     auto next = items_.lower_bound({group << 32, kAnySource, 0});

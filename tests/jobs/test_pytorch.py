@@ -26,6 +26,7 @@ SCENARIOS = (
     *("disagreeing", "disagreeing_on_a_message", "one_rank_has_an_unsupported_dtype"),
     *("a_future_carries_the_error", "a_callback_races_in_another_group", "ddp_raises_a_futures_error"),
     *("a_receives_future_times_out", "a_stuck_callback_times_out", "timing_out"),
+    *("other_messages_do_not_put_off_a_timeout", "the_last_rank_receives_its_own_messages"),
     *("a_sender_has_left", "a_futures_sender_has_left", "finalizing_with_messages_pending"),
     *("aborting", "one_rank_skips_the_backward_pass"),
 )

@@ -3,6 +3,7 @@
 Each runs on 3 ranks, which are forked, so that PyTorch is imported once for all. A line tells how it ended.
 """
 
+import concurrent.futures
 import datetime
 import multiprocessing
 import os
@@ -305,6 +306,40 @@ def a_receives_future_times_out(rank):
     with pytest.raises(RuntimeError, match=r"recv on PE \d timed out after 1 s waiting for PE \d"):
         torch.futures.wait_all([dist.irecv(torch.ones(1), (rank.me + 1) % RANKS).get_future()])
     rank.fails(shmem.TimeoutError, "recv", dist.barrier)
+
+
+def other_messages_do_not_put_off_a_timeout(rank):
+    rank.device = "cpu"
+
+    def chatter():
+        with pytest.raises(shmem.TimeoutError):
+            for _ in range(10_000):
+                dist.group.WORLD.send([torch.ones(1)], rank.me, 0).wait()
+                dist.group.WORLD.recv([torch.ones(1)], rank.me, 0).wait()
+                time.sleep(0.001)
+
+    for wait in (lambda work: work.wait(), lambda work: work.get_future().wait()):
+        rank.start(seconds=1)
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            chat = pool.submit(chatter)
+            with pytest.raises((shmem.TimeoutError, RuntimeError), match="timed out after 1 s"):
+                wait(dist.irecv(torch.ones(1), (rank.me + 1) % RANKS))
+        chat.result()
+        rank.fails(shmem.TimeoutError, "recv", dist.barrier)
+
+
+def the_last_rank_receives_its_own_messages(rank):
+    """They are more than its ring holds, and it takes them from any source."""
+    rank.start()
+    if rank.me == 0:
+        for other in range(1, RANKS):
+            with pytest.raises(RuntimeError, match="left the job"):
+                dist.irecv(torch.ones(1), other).get_future().wait()
+        for tag in range(200):
+            dist.group.WORLD.send([torch.tensor(tag)], 0, tag)
+        for tag in reversed(range(200)):
+            assert dist.irecv(got := torch.tensor(-1), tag=tag).wait() and got == tag
+    dist.destroy_process_group()
 
 
 def a_stuck_callback_times_out(rank):

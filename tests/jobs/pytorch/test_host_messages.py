@@ -161,3 +161,32 @@ def test_a_wait_that_a_signal_ends_leaves_the_message_pending(device, me):
         if me == 1:
             dist.send(NOISE, 0)
     assert me or (receive.wait() and torch.equal(got, NOISE))
+
+
+def test_a_send_goes_on_while_a_signals_handler_interrupts_a_wait(device, me):
+    """The handler waits for the rank that needs the send."""
+    got = ~NOISE
+    if me == 0:
+        send, receive = dist.isend(NOISE, 1), dist.irecv(got, 1)
+        previous = signal.signal(signal.SIGALRM, lambda *_: (WORLD.Barrier(), dist.barrier()))
+        signal.setitimer(signal.ITIMER_REAL, 0.02)
+        assert receive.wait() and send.wait()
+        signal.signal(signal.SIGALRM, previous)
+    else:
+        WORLD.Barrier()
+        if me == 1:
+            dist.recv(got, 0)
+        dist.barrier()
+        if me == 1:
+            dist.send(got, 0)
+    assert me > 1 or torch.equal(got, NOISE)
+
+
+@pytest.mark.parametrize("size", [1, FRAME + 1])
+def test_receives_from_any_source_serve_all_senders_in_turn(device, size, me, n):
+    sends, got = [dist.isend(NOISE[:size], 0) for _ in range(8 if me else 0)], ~NOISE[:size]
+    dist.barrier()
+    if me == 0:
+        sources = [dist.recv(got) for _ in range(8 * (n - 1))]
+        assert set(sources[: 2 * (n - 1)]) == set(range(1, n)), sources
+    assert all(send.wait() for send in sends)
