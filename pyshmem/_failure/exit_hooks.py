@@ -32,6 +32,10 @@ def on_exception(listener: Listener, silenced: Callable[[], bool]) -> None:
     sys.excepthook = in_main
 
 
+class CancelledError(RuntimeError):
+    """The program has itself cancelled the call, so a thread that ends with this does not end the job."""
+
+
 def on_thread_exception(listener: Listener) -> None:
     """Reports an uncaught exception of any other thread. The listener runs in the thread that raised."""
     thread_hook = threading.excepthook
@@ -39,7 +43,7 @@ def on_thread_exception(listener: Listener) -> None:
     def in_thread(raised: threading.ExceptHookArgs) -> None:
         # A program with a hook of its own has decided what such an exception means.
         unhandled = threading.excepthook is in_thread and thread_hook is threading.__excepthook__
-        if unhandled and raised.exc_value and not isinstance(raised.exc_value, SystemExit):
+        if unhandled and raised.exc_value and not isinstance(raised.exc_value, SystemExit | CancelledError):
             cause, status = describe_exit(raised.exc_value)
             listener(f"{cause} (in the thread {threading.current_thread().name!r})", status)
         thread_hook(raised)

@@ -8,6 +8,7 @@ import torch
 
 import pyshmem as shmem
 from pyshmem import _core
+from pyshmem._failure.exit_hooks import CancelledError
 from pyshmem._runtime.job import Job, running_job
 from pyshmem.torch._callback_threads import CallbackThreads
 from pyshmem.torch._eager import eager_overrides
@@ -117,7 +118,7 @@ class _Message(Work):
     def _raise_cause(self) -> None:
         job, status = self._owner.job, self.core.status
         if status is _Status.CANCELLED:
-            raise RuntimeError(DESTROYED)
+            raise CancelledError(DESTROYED)
         if status is _Status.DESERTED:
             pe, name = next(pe for pe in self.core.peers if pe != job.me), "send" if self._is_send else "recv"
             raise PeerLeftError(f"PE {pe} left the job while PE {job.me} waited in {name}")

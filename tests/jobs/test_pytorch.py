@@ -193,3 +193,17 @@ def test_the_name_alone_is_enough_under_spawn_and_pending_calls_finish_at_exit(s
     """
     job = run([sys.executable, script(program)], PYTHONPATH=PYTHONPATH)
     assert (job.returncode, job.stdout) == (0, "True 2.0\n"), job.stderr
+
+
+@pytest.mark.parametrize("ending", ["dist.destroy_process_group()", "pass"])
+def test_cancelling_a_listening_threads_receive_does_not_fail_the_job(script, ending):
+    program = f"""
+    import threading, time, torch, torch.distributed as dist, pyshmem.torch
+    dist.init_process_group("pyshmem")
+    if dist.get_rank() == 0:
+        threading.Thread(target=dist.group.WORLD.recv([torch.ones(1)], 0, 0).wait, daemon=True).start()
+    time.sleep(0.2 + dist.get_rank())
+    {ending}
+    """
+    job = run([*torchrun(2), script(program)], 60, PYTHONPATH=PYTHONPATH)
+    assert not job.returncode and "was destroyed before" in job.stderr, job.stderr
