@@ -9,8 +9,9 @@ namespace pyshmem::core {
 // source must not change.
 class PrivateOperands {
  public:
-  // Below this much from each member, the system calls cost more than the second copy.
-  static constexpr u64 kMinBytes = 64 << 10;
+  // Below this much from each member, the system calls cost more than a second copy, even between distant
+  // cores.
+  static constexpr u64 kMinBytes = 16 << 10;
 
   // A member passes null for a source that the collective would overwrite.
   PrivateOperands(Group& group, WaitContext& waiter, const Signature& signature, const char* source,
