@@ -30,6 +30,7 @@ def test_large_cases(transport):
     run_suite(2, transport, "cpu", **LARGE)
 
 
+@whole
 def test_cpu_on_eight_pes():
     run_suite(8, "direct", "cpu", files=MANY_PES)
 
@@ -54,6 +55,7 @@ def test_attention_on_four_pes():
     run_suite(4, "direct", "cpu", files=spmd_files(["ops_attention"]))
 
 
+@whole
 def test_collectives_between_hosts():
     """Two hosts of two PEs and one of one, over a link that demands all it may and promises nothing."""
     files = spmd_files(
