@@ -138,8 +138,6 @@ void bind_runtime(nb::class_<Runtime>& runtime) {
            [](Runtime& self, const std::string& why) { self.job.health.fail(ErrorKind::Mismatch, why); })
       .def("fail_in_kernel",
            [](Runtime& self, const std::string& why) { self.job.health.fail(ErrorKind::Kernel, why); })
-      .def("has_left",
-           [](const Runtime& self, int pe) { return self.job.health.pe_state(pe) >= PeState::Leaving; })
       .def("leave", leave, nb::arg("for_good") = true)
       .def("complete_calls", [](Runtime& self) { complete_calls(self, [](WaitContext&) {}); })
       .def("close", [](Runtime& self) { self.job.close(); }, ReleaseGil());

@@ -12,7 +12,6 @@ namespace {
 
 constexpr u32 kIterationsPerClock = 16;
 constexpr u64 kBlockAfterNs = 2'000;
-constexpr u64 kInterruptCheckNs = 50'000'000;
 constexpr u32 kChecksPerRemoteRead = 20;
 // A kernel that times out can say what it waited for, so it should be the first to.
 constexpr u64 kStreamGraceNs = 1'000'000'000;

@@ -32,7 +32,7 @@ class WaitContext {
  public:
   // A copy of this size takes long enough to let other threads run meanwhile.
   static constexpr u64 kLongCopyBytes = 64 << 10;
-  static constexpr u64 kYieldAfterNs = 50'000, kSleepAfterNs = 1'000'000;
+  static constexpr u64 kYieldAfterNs = 50'000, kSleepAfterNs = 1'000'000, kInterruptCheckNs = 50'000'000;
 
   WaitContext(const char* name, Health& health, Progress* progress = nullptr)
       : name(name), health(health), progress(progress) {}

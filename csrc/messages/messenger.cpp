@@ -13,7 +13,6 @@ namespace {
 // spins, since it would then have to wait its turn for a core that the program is using.
 constexpr u64 kMinPauseNs = 20'000, kMaxPauseNs = 2'000'000;
 constexpr size_t kMaxUnreported = 64;
-constexpr u64 kInterruptCheckNs = 50'000'000;
 
 class Counted {
  public:
@@ -120,7 +119,7 @@ bool Messenger::wait(WaitContext& waiter, Message& message, u64 deadline) {
     waiter.before_blocking();
     const u64 now = clock_ns();
     if (!checked_at) checked_at = now;
-    if (now - checked_at > kInterruptCheckNs) checked_at = now, waiter.check_interrupt();
+    if (now - checked_at > WaitContext::kInterruptCheckNs) checked_at = now, waiter.check_interrupt();
   }
   return message.collected = true;
 }
